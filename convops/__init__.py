@@ -1,0 +1,40 @@
+"""Convolutions for PyTorch, each registered once, with CUDA, MPS, CPU and Meta implementations."""
+
+import importlib
+from typing import Any
+
+from convops import registry  # noqa: F401
+from convops.diagnostics import explain, use_kernel
+from convops.functional import (
+    causal_conv1d,
+    causal_conv1d_update,
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+    fft_conv1d,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "causal_conv1d",
+    "causal_conv1d_update",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "explain",
+    "fft_conv1d",
+    "use_kernel",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("compat", "export", "testing"):  # loaded on demand, to keep the import short
+        return importlib.import_module(f"convops.{name}")
+    raise AttributeError(f"module 'convops' has no attribute {name!r}")

@@ -1,0 +1,181 @@
+"""The public ops, written over the primitives: padding strings and modes, unbatched input, autocast."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from convops import fft, layout, torch_private
+from convops.activations import DEFAULT_SLOPE
+from convops.meta import causal, public
+from convops.meta.signature import signatures
+
+ops = torch.ops.convops
+
+
+def _with_margins(input: Tensor, margins: Sequence[tuple[int, int]], mode: str) -> Tensor:
+    channels_last = layout.is_channels_last(input)
+    padded = F.pad(layout.arranged(input, channels_last), [n for pair in margins[::-1] for n in pair], mode)
+    return layout.arranged(padded, channels_last)
+
+
+def _convolve(
+    name: str,
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int] | str,
+    output_padding: Sequence[int] | None,
+    dilation: Sequence[int],
+    groups: int,
+    *,
+    padding_after: Sequence[int] | None = None,
+    padding_mode: str = "zeros",
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    negative_slope: float = DEFAULT_SLOPE,
+    channels_last: bool | None = None,
+) -> Tensor:
+    batched, margins, size, shared, channels_last, activation = public.resolve(
+        name,
+        rank,
+        signatures((input, weight, bias, residual)),
+        tuple(stride),
+        padding if isinstance(padding, str) else tuple(padding),
+        None if padding_after is None else tuple(padding_after),
+        None if output_padding is None else tuple(output_padding),
+        tuple(dilation),
+        groups,
+        padding_mode,
+        activation,
+        channels_last,
+    )
+    if not batched:
+        input, residual = input[None], None if residual is None else residual[None]
+    if margins is not None:
+        input = _with_margins(input, margins, padding_mode)
+    op = ops.conv_forward.default if output_padding is None else ops.conv_adjoint.default
+    output = op(input, weight, bias, residual, size, *shared, channels_last, activation, negative_slope)
+    return output if batched else output.squeeze(0)
+
+
+# The dispatcher leaves out trailing arguments that equal the schema's defaults, hence those here.
+def conv(
+    name: str,
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sequence[int] = (1,),
+    padding: Sequence[int] | str = (0,),
+    dilation: Sequence[int] = (1,),
+    groups: int = 1,
+    **options: Any,
+) -> Tensor:
+    return _convolve(name, rank, input, weight, bias, stride, padding, None, dilation, groups, **options)
+
+
+def conv_transpose(
+    name: str,
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sequence[int] = (1,),
+    padding: Sequence[int] | str = (0,),
+    output_padding: Sequence[int] = (0,),
+    groups: int = 1,
+    dilation: Sequence[int] = (1,),
+    **options: Any,
+) -> Tensor:
+    return _convolve(
+        name, rank, input, weight, bias, stride, padding, output_padding, dilation, groups, **options
+    )
+
+
+def _as_matrix(weight: Tensor) -> Tensor:
+    return weight.squeeze(1) if weight.dim() == 3 else weight
+
+
+def causal_conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    dilation: int = 1,
+    activation: str | None = None,
+    initial_state: Tensor | None = None,
+    return_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    tensors = signatures((input, weight, bias, initial_state, cu_seqlens, seq_idx))
+    call = causal.resolve_conv(tensors, dilation, activation, return_final_state)
+    if initial_state is not None and (unused := initial_state.shape[2] - call.span) > 0:
+        initial_state = layout.arranged(initial_state, layout.is_channels_last(initial_state))[..., unused:]
+    return ops.causal_forward.default(
+        input,
+        _as_matrix(weight),
+        bias,
+        initial_state,
+        cu_seqlens,
+        seq_idx,
+        dilation,
+        call.activation,
+        return_final_state,
+    )
+
+
+def causal_conv1d_update(
+    input: Tensor,
+    state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    dilation: int = 1,
+    activation: str | None = None,
+    state_indices: Tensor | None = None,
+    cache_seqlens: Tensor | None = None,
+) -> Tensor:
+    others = (bias, state_indices, cache_seqlens)
+    activation = causal.resolve_update(
+        signatures((input, state, weight, *others)), dilation, activation
+    ).activation
+    if input.dim() == 3:
+        return ops.causal_update.default(input, state, _as_matrix(weight), *others, dilation, activation)
+    token = input.unsqueeze(2)
+    return ops.causal_update.default(token, state, _as_matrix(weight), *others, dilation, activation).squeeze(
+        2
+    )
+
+
+def under_autocast(op: Any, device_type: str, *args: Any, **kwargs: Any) -> Any:
+    """Cast the input and the weight to the active dtype, as stock does: any float but float64."""
+    dtype = torch.get_autocast_dtype(device_type)
+    cast = list(args)
+    for i, argument in enumerate(torch_private.schema(op).arguments[: len(args)]):
+        if (
+            argument.name in ("input", "weight")
+            and args[i].is_floating_point()
+            and args[i].dtype != torch.float64
+        ):
+            cast[i] = args[i].to(dtype)
+    with torch_private.autocast_disabled():
+        return op(*cast, **kwargs)
+
+
+COMPOSITES: dict[str, Callable[..., Any]] = {
+    "causal_conv1d": causal_conv1d,
+    "causal_conv1d_update": causal_conv1d_update,
+    "fft_conv1d": fft.fft_conv1d,
+}
+for _rank in (1, 2, 3):
+    for _name, _body in ((f"conv{_rank}d", conv), (f"conv_transpose{_rank}d", conv_transpose)):
+        COMPOSITES[_name] = COMPOSITES[f"{_name}.padding"] = functools.partial(_body, _name, _rank)

@@ -1,0 +1,3 @@
+from convops.family import Family
+
+FAMILIES: tuple[Family, ...] = ()

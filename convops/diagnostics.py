@@ -1,0 +1,146 @@
+"""Seeing and forcing the choice of kernel: `explain` and `use_kernel`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from convops import dispatch, family, selection, settings, torch_private
+from convops.problem import Problem
+from convops.schemas import PRIMITIVES
+
+
+@contextlib.contextmanager
+def use_kernel(name: str) -> Iterator[None]:
+    """Force a kernel family on this thread: "native" (any of our own), "aten", or a name from `explain`.
+
+    A call that it cannot serve raises. In eager mode it also holds for the backward of calls made inside
+    it; a compiled graph obeys the setting that is active when it runs.
+    """
+    if name not in (selection.NATIVE, selection.ATEN):
+        known = {f.name for backend in dispatch.BACKENDS.values() for f in backend.families()}
+        if name not in known:
+            names = ", ".join(sorted(known | {selection.NATIVE}))
+            raise RuntimeError(f"use_kernel: {name!r} is not one of {names}")
+    with settings.changed(kernel=name):
+        yield
+
+
+class Step(NamedTuple):
+    """One primitive of a call."""
+
+    phase: str  # "forward" or "backward"
+    op: str
+    device: str
+    family: str
+    kind: str  # "native", "aten" or "composed"
+    passed_over: tuple[tuple[str, str], ...]
+    depth: int  # how many composed ops it is part of
+    problem: Problem
+
+
+_NOTES = {family.BACKWARD: " (conv_adjoint and conv_weight_grad)"}
+
+
+class Explanation(str):
+    """The report as text, with its `steps`."""
+
+    steps: list[Step]
+
+    def __new__(cls, steps: list[Step]) -> Explanation:
+        lines = []
+        for step in steps:
+            indent = "  " * step.depth
+            lines.append(
+                f"{step.phase:9}{indent}{step.op}{_NOTES.get(step.op, '')} on {step.device}: {step.family}"
+            )
+            lines += [f"{'':9}{indent}    not {name}: {reason}" for name, reason in step.passed_over]
+        self = super().__new__(cls, "\n".join(lines) or "this call runs no convops kernel")
+        self.steps = steps
+        return self
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+class _Recorder(torch_private.TorchDispatchMode):
+    """Asks selection about each primitive, while fake tensors stand in for the data."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        self.phase, self.depth = "forward", 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        namespace, _, name = func.name().partition("::")
+        if namespace == "convops" and name in PRIMITIVES:
+            self._record(name, args)
+        elif namespace == "convops":  # in inference mode, composites arrive whole
+            with self:
+                return func.decompose(*args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+    def _record(self, op: str, args: tuple[Any, ...]) -> None:
+        active, device = settings.current(), args[0].device.type
+        backend = dispatch.backend_for(
+            "cpu" if device == "meta" and active.emulator else device, active.emulator
+        )
+        if backend is None:
+            return
+        plan = dispatch.plan_for(op, backend, args, active)
+        choice = (plan.measured if backend.measures() else None) or plan.default
+        chosen = choice.family
+        step = (chosen.name, chosen.kind, choice.passed_over, self.depth, plan.problem)
+        self.steps.append(Step(self.phase, op, backend.name, *step))
+        if chosen.kind == "composed":
+            self.depth += 1
+            with self, torch.no_grad():
+                choice.launch(*args[: len(plan.problem.OPERANDS)])
+            self.depth -= 1
+
+
+def _trace(fn: Callable[..., Any], arguments: Any, backward: bool) -> list[Step]:
+    recorder, fake = _Recorder(), torch_private.FakeTensorMode(allow_non_fake_inputs=True)
+    leaves = [p for p in fn.parameters() if p.requires_grad] if isinstance(fn, torch.nn.Module) else []
+    marked = bool(leaves) or any(t.requires_grad for t in _tensors(arguments))
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+        differentiable = tensor.is_floating_point() or tensor.is_complex()
+        if tensor.requires_grad or (backward and differentiable and not marked):
+            leaves.append(twin.requires_grad_())
+        return twin
+
+    with fake:
+        args, kwargs = torch_private.tree_map_only(Tensor, stand_in, arguments)
+        with recorder:
+            outputs = [t for t in _tensors(fn(*args, **kwargs)) if t.requires_grad]
+            if not backward:
+                return recorder.steps
+            recorder.steps, recorder.phase = [], "backward"
+            if outputs and leaves:
+                torch.autograd.grad(
+                    outputs, leaves, [torch.empty_like(t) for t in outputs], allow_unused=True
+                )
+    return recorder.steps
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in torch_private.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Which kernel family runs each primitive of `fn(*args, **kwargs)`, and why each earlier one does not.
+
+    `fn` is an op, a function or a module. Nothing is computed or written. The backward is that of the
+    tensors which require a gradient, or of all of them if none does. The text may change between releases.
+    """
+    steps = _trace(fn, (args, kwargs), backward=False)
+    if not any(step.op == family.CAUSAL_UPDATE for step in steps):
+        with torch.inference_mode(False), torch.enable_grad():
+            steps += _trace(fn, (args, kwargs), backward=True)
+    return Explanation(steps)

@@ -1,0 +1,39 @@
+"""What each fused op computes, written in the three primitives and ATen.
+
+A formula is the op's definition. It runs where a device has no fused kernel, and it stands in for the
+op under vmap, in forward mode and for higher derivatives, which it inherits from the primitives.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from convops import family
+from convops.family import Family, Launch
+from convops.formulas import causal, conv
+from convops.problem import Backward, Causal, CausalBackward, CausalUpdate
+
+# Each takes its op's arguments, and returns a tuple with None for an absent result.
+FORMULAS: dict[str, Callable[..., tuple[Any, ...]]] = {
+    family.BACKWARD: conv.backward,
+    family.CAUSAL: causal.forward,
+    family.CAUSAL_BACKWARD: causal.backward,
+    family.CAUSAL_UPDATE: causal.update,
+}
+
+
+def _plan(p: Backward | Causal | CausalBackward | CausalUpdate) -> Launch:
+    if isinstance(p, Backward):
+        mask = [result is not None for result in p.results]
+        scalars = (p.stride, p.offset, p.dilation, p.groups, p.activation, p.negative_slope, mask)
+        return lambda *operands: conv.backward(*operands, *scalars)
+    if isinstance(p, Causal):
+        return lambda *operands: causal.forward(
+            *operands, p.dilation, p.activation, p.final_state is not None
+        )
+    formula = causal.backward if isinstance(p, CausalBackward) else causal.update
+    return lambda *operands: formula(*operands, p.dilation, p.activation)
+
+
+FAMILY = Family("composed", tuple(FORMULAS), _plan, kind="composed")

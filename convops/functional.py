@@ -1,0 +1,323 @@
+"""The Python functions. They turn bare ints and pairs into the lists that the ops take, and no more."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convops.meta.public import negative_padding
+
+ops = torch.ops.convops
+
+Sizes = int | Sequence[int]
+Padding = int | str | Sequence[int | Sequence[int]]
+
+
+def _int(op: str, name: str, value: Any) -> Any:
+    if isinstance(value, (int, torch.SymInt)):
+        return value
+    if not hasattr(value, "__index__") or _is_list(value):
+        raise RuntimeError(f"{op}: {name} holds {value!r}, but must be made of integers")
+    return operator.index(value)
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, (tuple, list, range)) or getattr(value, "ndim", 0) > 0
+
+
+def _ints(op: str, name: str, value: Any) -> list[int]:
+    if type(value) is int:
+        return [value]
+    return [_int(op, name, item) for item in value] if _is_list(value) else [_int(op, name, value)]
+
+
+def _pair(op: str, padding: Any, item: Any) -> list[int]:
+    amounts = _ints(op, "padding", item)
+    if not _is_list(item):
+        if amounts[0] < 0:
+            raise RuntimeError(f"{op}: {negative_padding(padding)}")
+        return amounts * 2
+    if len(amounts) != 2:
+        raise RuntimeError(f"{op}: padding is {padding}, but a pair must be (before, after)")
+    return amounts
+
+
+def _call(
+    name: str,
+    tensors: tuple[Any, ...],
+    stride: Sizes,
+    padding: Any,
+    output_padding: Sizes | None,
+    dilation: Sizes,
+    groups: int,
+    padding_mode: str,
+    residual: Tensor | None,
+    activation: str | None,
+    negative_slope: float,
+    channels_last: bool | None,
+) -> Tensor:
+    # Only what differs from the defaults is passed: each keyword costs the dispatcher a look-up.
+    options: dict[str, Any] = {}
+    if padding_mode != "zeros":
+        options["padding_mode"] = padding_mode
+    if residual is not None:
+        options["residual"] = residual
+    if activation is not None:
+        options["activation"], options["negative_slope"] = activation, negative_slope
+    if channels_last is not None:
+        options["channels_last"] = channels_last
+
+    packet = getattr(ops, name)
+    op = packet.padding if isinstance(padding, str) else packet.default
+    if _is_list(padding) and any(_is_list(item) for item in padding):
+        if len(padding) not in (1, int(name[-2])):
+            raise RuntimeError(f"{name}: padding is {padding}, but must have one pair per spatial dimension")
+        pairs = [_pair(name, padding, item) for item in padding]
+        padding, options["padding_after"] = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    elif not isinstance(padding, str):
+        padding = _ints(name, "padding", padding)
+    strides, dilations = _ints(name, "stride", stride), _ints(name, "dilation", dilation)
+    groups = _int(name, "groups", groups)
+    if output_padding is None:
+        return op(*tensors, strides, padding, dilations, groups, **options)
+    extra = _ints(name, "output_padding", output_padding)
+    return op(*tensors, strides, padding, extra, groups, dilations, **options)
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    channels_last: bool | None = None,
+) -> Tensor:
+    """activation(convolution + bias + residual) of an (N, C, L) or (C, L) input.
+
+    Takes every call of `torch.nn.functional.conv1d`. Beyond those:
+
+    Args:
+        padding: also one `(before, after)` pair per dimension, where negative crops, or "valid", "same",
+            "same_lower" or "causal", with any stride.
+        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        residual: a tensor of the output's shape, added before the activation.
+        activation: "relu", "relu6", "leaky_relu", "silu", "gelu", "gelu_tanh", "sigmoid", "tanh" or
+            "hardswish".
+        negative_slope: that of "leaky_relu".
+        channels_last: the output's layout; by default channels-last if the input or the weight is.
+    """
+    options = (padding_mode, residual, activation, negative_slope, channels_last)
+    return _call("conv1d", (input, weight, bias), stride, padding, None, dilation, groups, *options)
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    channels_last: bool | None = None,
+) -> Tensor:
+    """activation(convolution + bias + residual) of an (N, C, H, W) or (C, H, W) input.
+
+    Takes every call of `torch.nn.functional.conv2d`. `conv1d` describes the further arguments.
+    """
+    options = (padding_mode, residual, activation, negative_slope, channels_last)
+    return _call("conv2d", (input, weight, bias), stride, padding, None, dilation, groups, *options)
+
+
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    channels_last: bool | None = None,
+) -> Tensor:
+    """activation(convolution + bias + residual) of an (N, C, D, H, W) or (C, D, H, W) input.
+
+    Takes every call of `torch.nn.functional.conv3d`. `conv1d` describes the further arguments.
+    """
+    options = (padding_mode, residual, activation, negative_slope, channels_last)
+    return _call("conv3d", (input, weight, bias), stride, padding, None, dilation, groups, *options)
+
+
+def conv_transpose1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+    *,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    channels_last: bool | None = None,
+) -> Tensor:
+    """The adjoint of `conv1d`, with the same epilogue.
+
+    Takes every call of `torch.nn.functional.conv_transpose1d`. `padding` crops the output: a negative
+    amount in a pair extends it with zeros, and "same", "same_lower" and "causal" give input × stride.
+    """
+    name, options = "conv_transpose1d", ("zeros", residual, activation, negative_slope, channels_last)
+    return _call(name, (input, weight, bias), stride, padding, output_padding, dilation, groups, *options)
+
+
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+    *,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    channels_last: bool | None = None,
+) -> Tensor:
+    """The adjoint of `conv2d`, with the same epilogue.
+
+    Takes every call of `torch.nn.functional.conv_transpose2d`. `conv_transpose1d` describes `padding`.
+    """
+    name, options = "conv_transpose2d", ("zeros", residual, activation, negative_slope, channels_last)
+    return _call(name, (input, weight, bias), stride, padding, output_padding, dilation, groups, *options)
+
+
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+    *,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    channels_last: bool | None = None,
+) -> Tensor:
+    """The adjoint of `conv3d`, with the same epilogue.
+
+    Takes every call of `torch.nn.functional.conv_transpose3d`. `conv_transpose1d` describes `padding`.
+    """
+    name, options = "conv_transpose3d", ("zeros", residual, activation, negative_slope, channels_last)
+    return _call(name, (input, weight, bias), stride, padding, output_padding, dilation, groups, *options)
+
+
+def causal_conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    dilation: int = 1,
+    activation: str | None = None,
+    initial_state: Tensor | None = None,
+    return_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+) -> Any:
+    """A depthwise convolution in which each token sees itself and the span = dilation × (K − 1) before it.
+
+    Args:
+        input: (B, C, L), with any strides.
+        weight: (C, K) or (C, 1, K). The last tap multiplies the current token.
+        initial_state: (sequences, C, span or more), the inputs before each sequence, oldest first.
+        return_final_state: return `(output, final_state)`, whose state continues the sequences.
+        cu_seqlens: (sequences + 1,) offsets that pack sequences into a batch of one.
+        seq_idx: (B, L) ids. A tap counts where its token has the output token's id, and a negative id
+            gives 0. It excludes `cu_seqlens` and the final state.
+    """
+    output, final_state = ops.causal_conv1d.default(
+        input,
+        weight,
+        bias,
+        dilation=_int("causal_conv1d", "dilation", dilation),
+        activation=activation,
+        initial_state=initial_state,
+        return_final_state=return_final_state,
+        cu_seqlens=cu_seqlens,
+        seq_idx=seq_idx,
+    )
+    return (output, final_state) if return_final_state else output
+
+
+def causal_conv1d_update(
+    input: Tensor,
+    state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    dilation: int = 1,
+    activation: str | None = None,
+    state_indices: Tensor | None = None,
+    cache_seqlens: Tensor | None = None,
+) -> Tensor:
+    """Continue `causal_conv1d` by one token or several, writing `state` in place. It has no backward.
+
+    Args:
+        input: (B, C) or (B, C, T).
+        state: (B, C, S) with S ≥ dilation × (K − 1). It ends as the newest S inputs.
+        state_indices: (B,) rows of `state`, which is then a pool. A negative index gives 0 and touches
+            nothing; no row may be named twice.
+        cache_seqlens: (B,) positions that make the state a ring, written from `cache_seqlens[b] % S`.
+            The caller advances them.
+    """
+    return ops.causal_conv1d_update.default(
+        input,
+        state,
+        weight,
+        bias,
+        dilation=_int("causal_conv1d_update", "dilation", dilation),
+        activation=activation,
+        state_indices=state_indices,
+        cache_seqlens=cache_seqlens,
+    )
+
+
+def fft_conv1d(
+    input: Tensor,
+    weight: Tensor,
+    *,
+    circular: bool = False,
+    pre_gate: Tensor | None = None,
+    post_gate: Tensor | None = None,
+) -> Tensor:
+    """post_gate × conv(pre_gate × input) for long filters, in at least fp32.
+
+    This is true convolution: `weight` is (C, K ≤ L) and its tap 0 multiplies the current token. It never
+    wraps round unless `circular`. The gates have the input's shape, (B, C, L).
+    """
+    return ops.fft_conv1d.default(input, weight, circular=circular, pre_gate=pre_gate, post_gate=post_gate)

@@ -1,0 +1,12 @@
+"""The MPS back end."""
+
+from convops.family import Backend, Family
+
+
+def _families() -> tuple[Family, ...]:
+    from convops.mps.families import FAMILIES
+
+    return FAMILIES
+
+
+BACKEND = Backend("mps", _families)

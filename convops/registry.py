@@ -1,0 +1,75 @@
+"""The one place that calls torch.library: every op, for every device and transform, from one table."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from convops import autograd, batching, composite, cpu, cuda, dispatch, family, mps, torch_private
+from convops.formulas.standin import decomposed
+from convops.schemas import PRIMITIVES, SCHEMAS
+from convops.torch_private import Keys, Op
+
+BACKENDS = {"CUDA": cuda.BACKEND, "MPS": mps.BACKEND, "CPU": cpu.BACKEND}
+
+_library = torch.library.Library("convops", "DEF")
+
+
+def _op(name: str) -> Op:
+    packet, _, overload = name.partition(".")
+    op: Op = getattr(getattr(torch.ops.convops, packet), overload or "default")
+    return op
+
+
+def _implement(name: str, key: str, kernel: Callable[..., Any], with_keyset: bool = False) -> None:
+    torch_private.never_compile(getattr(kernel, "func", kernel))
+    _library.impl(name, kernel, key, with_keyset=with_keyset)
+
+
+def _at_autograd(rule: Callable[..., Any], op: Op, keys: Keys, *args: Any) -> Any:
+    return rule(op, keys, args)
+
+
+def _noting_the_write(op: Op, keys: Keys, *args: Any) -> Any:
+    """Bump the state's version, so that a backward which saved it notices."""
+    output = torch_private.below_version_counting(op, keys, args)
+    torch.autograd.graph.increment_version(args[1])
+    return output
+
+
+def _register_primitive(name: str) -> None:
+    for key, backend in BACKENDS.items():
+        _implement(name, key, functools.partial(dispatch.run, name, backend.name))
+    torch.library.register_fake(_op(name), functools.partial(dispatch.predict, name), lib=_library)
+    _implement(name, "Autograd", functools.partial(_at_autograd, autograd.RULES[name], _op(name)), True)
+    if name in batching.RULES:
+        torch.library.register_vmap(_op(name), batching.RULES[name], lib=_library)
+    else:
+        _implement(name, "FuncTorchBatchedDecomposition", functools.partial(decomposed, name))
+
+
+def _register_composite(name: str) -> None:
+    # Without the second key, vmap would loop over the samples.
+    for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+        _implement(name, key, composite.COMPOSITES[name])
+    if name != "fft_conv1d":  # it computes in fp32 whatever it is given, so a cast would only lose digits
+        for key, backend in BACKENDS.items():
+            _implement(
+                name, f"Autocast{key}", functools.partial(composite.under_autocast, _op(name), backend.name)
+            )
+
+
+dispatch.BACKENDS.update({backend.name: backend for backend in BACKENDS.values()})
+for _name, _schema in SCHEMAS.items():
+    # Layouts choose kernels and the strides of gradients, so Inductor must not change them.
+    _library.define(_name + _schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    (_register_primitive if _name in PRIMITIVES else _register_composite)(_name)
+_implement(
+    family.CAUSAL_UPDATE,
+    "ADInplaceOrView",
+    functools.partial(_noting_the_write, _op(family.CAUSAL_UPDATE)),
+    True,
+)

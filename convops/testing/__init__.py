@@ -1,0 +1,6 @@
+"""A toolkit for testing convops, and code built on it, with or without a GPU."""
+
+from convops.testing.emulation import compile_for, emulate
+from convops.testing.oracle import reference
+
+__all__ = ["compile_for", "emulate", "reference"]

@@ -1,0 +1,45 @@
+"""Running, or compiling, another device's kernels on this machine's CPU."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from convops import settings
+
+
+@contextlib.contextmanager
+def emulate(device: str) -> Iterator[None]:
+    """Make CPU tensors take the path of "cuda" or "mps": its selection, launchers and real kernels.
+
+    A kernel that touches memory outside its tensors, or leaves an element of a result unwritten, raises
+    AssertionError. ATen on the CPU stands in for the device's vendor library. Keep problems small.
+    """
+    emulator: settings.Emulator
+    if device == "cuda":
+        from convops.testing.cuda import Interpreter
+
+        emulator = Interpreter()
+    elif device == "mps":
+        from convops.testing.mps import StandIn
+
+        emulator = StandIn()
+    else:
+        raise ValueError(f"emulate: device is {device!r}, but must be 'cuda' or 'mps'")
+    with settings.changed(emulator=emulator):
+        yield
+
+
+@contextlib.contextmanager
+def compile_for(target: str) -> Iterator[list[Any]]:
+    """Make CPU and meta tensors take the CUDA path, compiling each kernel for `target` and running none.
+
+    `target` is "sm_80", "sm_90", "sm_100", "sm_120", "gfx942" or the like. Yields a list that gains one entry
+    per launch, with `.kernel` (Triton's CompiledKernel) and `.grid`. Results hold no meaningful values.
+    """
+    from convops.testing.cuda import Compiler
+
+    compiler = Compiler(target)
+    with settings.changed(emulator=compiler):
+        yield compiler.launches

@@ -1,0 +1,135 @@
+"""Every private torch API that convops uses, each behind a name that says what it is for."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+try:
+    from torch._C import (  # type: ignore[attr-defined]
+        _after_ADInplaceOrView_keyset,
+        _after_autograd_keyset,
+        _are_functorch_transforms_active,
+        _AutoDispatchBelowADInplaceOrView,
+        _AutoDispatchBelowAutograd,
+        _DisableAutocast,
+        _get_obj_in_tls,
+        _is_alias_of,
+        _is_key_in_tls,
+        _stash_obj_in_tls,
+    )
+    from torch._functorch.utils import enable_single_level_autograd_function
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+    from torch.autograd.forward_ad import (  # type: ignore[attr-defined]
+        _current_level,  # noqa: F401
+        _is_fwd_grad_enabled,
+        _set_fwd_grad_enabled,
+    )
+    from torch.autograd.function import _SingleLevelFunction
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import tree_leaves, tree_map_only
+except ImportError as error:
+    # Without these a gradient could be silently wrong, so there is no slower path to take.
+    raise ImportError(
+        f"convops does not support torch {torch.__version__}: {error}. Install torch 2.11 or a later "
+        "release that the convops README lists, or upgrade convops."
+    ) from error
+
+__all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
+
+Op = torch._ops.OpOverload
+OpPacket = torch._ops.OpOverloadPacket
+Keys = torch._C.DispatchKeySet
+# Unlike torch.autograd.Function, it can run inside a dispatcher kernel under torch.func.
+Function: Any = _SingleLevelFunction
+
+autocast_disabled = _DisableAutocast
+share_storage = _is_alias_of
+forward_mode_set = _set_fwd_grad_enabled
+symbolic_check = torch._check
+
+
+def schema(op: Op) -> torch.FunctionSchema:
+    return op._schema
+
+
+def has_kernel(op: Op, key: str) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
+
+def thread_state(key: str, default: Any) -> Any:
+    """Read torch's own thread-local state which, unlike a ContextVar, follows work to autograd threads."""
+    if not _is_key_in_tls(key):
+        return default
+    value = _get_obj_in_tls(key)
+    return default if value is None else value
+
+
+@contextlib.contextmanager
+def thread_state_set(key: str, value: Any) -> Iterator[None]:
+    previous = thread_state(key, None)
+    _stash_obj_in_tls(key, value)
+    try:
+        yield
+    finally:
+        if previous is None and hasattr(torch._C, "_remove_obj_from_tls"):
+            torch._C._remove_obj_from_tls(key)  # or a thread that ends would free it without the GIL
+        else:
+            _stash_obj_in_tls(key, previous)
+
+
+_dual_level_was_compiled = False
+
+
+def may_have_tangents(tensors: Sequence[torch.Tensor | None]) -> bool:
+    """Whether forward mode may be differentiating these tensors. Asking each costs a view, so it is rare."""
+    global _dual_level_was_compiled
+    if forward_ad._current_level >= 0:
+        _dual_level_was_compiled |= isinstance(tensors[0], FakeTensor)
+        return True
+    # A captured graph enters its dual level without telling the Python module.
+    if _dual_level_was_compiled or _are_functorch_transforms_active():
+        return any(t is not None and torch._unpack_dual(t, 0)[1] is not None for t in tensors)  # type: ignore[attr-defined]
+    return False
+
+
+def below_autograd(op: Op, keys: Keys, args: tuple[Any, ...]) -> Any:
+    with _AutoDispatchBelowAutograd():
+        return op.redispatch(keys & _after_autograd_keyset, *args)
+
+
+def below_version_counting(op: Op, keys: Keys, args: tuple[Any, ...]) -> Any:
+    with _AutoDispatchBelowADInplaceOrView():
+        return op.redispatch(keys & _after_ADInplaceOrView_keyset, *args)
+
+
+def apply_function(function: Any, op: Op, keys: Keys, args: tuple[Any, ...]) -> Any:
+    """Record `op` with `function`, whose forward receives a way to run the op, and then `args`."""
+    reverse_mode, forward_mode = torch.is_grad_enabled(), _is_fwd_grad_enabled()
+
+    def run(*args: Any) -> Any:
+        # A Function turns both modes off, which would hide the call from outer torch.func levels.
+        with torch.set_grad_enabled(reverse_mode), _set_fwd_grad_enabled(forward_mode):
+            return below_autograd(op, keys, args)
+
+    with enable_single_level_autograd_function():
+        return function.apply(run, *args)
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """Keep Dynamo out of a kernel that eager code calls from inside a compiled region, at no cost a call."""
+    with contextlib.suppress(ImportError):
+        from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+
+        set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+
+
+def onednn_supports(dtype: torch.dtype) -> bool:
+    """Whether this processor has oneDNN convolutions in a 16-bit dtype."""
+    name = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}[dtype]
+    supported = getattr(torch.ops.mkldnn, name, None)
+    return supported is not None and bool(supported())
