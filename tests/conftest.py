@@ -1,0 +1,20 @@
+import pytest
+import torch
+
+from convops import settings
+from tests.targets import TARGETS
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_strict():
+    """A kernel that fails to build is an error here, so that no fallback can hide it."""
+    torch.manual_seed(0)
+    with settings.changed(strict=True):
+        yield
+
+
+@pytest.fixture(params=TARGETS, ids=str)
+def target(request):
+    """Runs a test once on each way that this machine has of running the ops."""
+    with request.param.active():
+        yield request.param
