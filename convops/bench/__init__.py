@@ -1,0 +1,1 @@
+"""Timing beside peers: `python -m convops bench`."""
