@@ -1,0 +1,36 @@
+"""What the Triton families share in deciding whether, and how widely, to run a problem."""
+
+from __future__ import annotations
+
+import torch
+
+from convops.problem import CausalBase, Problem, Relation
+
+# An H100's. Plans are shared by all targets, so that a result does not depend on the card's size.
+MULTIPROCESSORS = 132
+
+_DTYPES = {torch.float16, torch.bfloat16, torch.float32}
+
+# Half of int32's range, which leaves room to add two indices, or a tile's overhang to one.
+_NARROW_INDEX_LIMIT = 2**30
+
+
+def unsupported_dtype(problem: Problem) -> str | None:
+    if others := sorted(str(dtype) for dtype in problem.dtypes - _DTYPES):
+        return f"runs fp16, bf16 and fp32, not {' or '.join(others)}"
+    return None
+
+
+def needs_64_bits(problem: Problem) -> bool:
+    """Whether an element's offset, a count of elements or a coordinate in the padding can overflow int32."""
+    specs = [spec for spec in problem.operands + problem.results if spec is not None]
+    indices = [max(spec.extent, spec.numel) for spec in specs]
+    if isinstance(problem, Relation):
+        sizes = zip(*(spec.shape[2:] for spec in specs if len(spec.shape) > 2), strict=True)
+        steps = zip(sizes, problem.stride, problem.dilation, problem.offset, strict=True)
+        indices += [
+            max(size) * max(stride, dilation) + abs(offset) for size, stride, dilation, offset in steps
+        ]
+    elif isinstance(problem, CausalBase):
+        indices.append(problem.span + problem.dilation)
+    return max(indices) >= _NARROW_INDEX_LIMIT
