@@ -104,7 +104,7 @@ class _Recorder(torch_private.TorchDispatchMode):
 
 
 def _trace(fn: Callable[..., Any], arguments: Any, backward: bool) -> list[Step]:
-    recorder, fake = _Recorder(), torch_private.FakeTensorMode(allow_non_fake_inputs=True)
+    recorder, fake = _Recorder(), torch_private.fake_mode()
     leaves = [p for p in fn.parameters() if p.requires_grad] if isinstance(fn, torch.nn.Module) else []
     marked = bool(leaves) or any(t.requires_grad for t in _tensors(arguments))
 

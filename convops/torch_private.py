@@ -39,7 +39,7 @@ except ImportError as error:
         "release that the convops README lists, or upgrade convops."
     ) from error
 
-__all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
+__all__ = ["FakeTensor", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 Op = torch._ops.OpOverload
 OpPacket = torch._ops.OpOverloadPacket
@@ -55,6 +55,23 @@ symbolic_check = torch._check
 
 def schema(op: Op) -> torch.FunctionSchema:
     return op._schema
+
+
+def resolve_overload(op: Any, args: Any, kwargs: dict[str, Any]) -> Op:
+    """The overload that a packet, or a `torch.library.custom_op`, would run for these arguments."""
+    op = getattr(op, "_opoverload", op) if not isinstance(op, (Op, OpPacket)) else op
+    if isinstance(op, OpPacket):
+        op = getattr(op, torch._C._jit_resolve_packet(op._qualified_op_name, *args, **kwargs))
+    if not isinstance(op, Op):
+        raise TypeError(f"expected an op of torch.ops or a torch.library.custom_op, got {op!r}")
+    return op
+
+
+def fake_mode() -> FakeTensorMode:
+    """Tensors made inside have no data. Real ones may be mixed in, and sizes may depend on values."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv  # slow to import
+
+    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
 
 
 def has_kernel(op: Op, key: str) -> bool:

@@ -2,5 +2,7 @@
 
 from convops.testing.emulation import compile_for, emulate
 from convops.testing.oracle import reference
+from convops.testing.samples import sample_inputs
+from convops.testing.strides import opcheck
 
-__all__ = ["compile_for", "emulate", "reference"]
+__all__ = ["compile_for", "emulate", "opcheck", "reference", "sample_inputs"]
