@@ -3,7 +3,8 @@
 import importlib
 from typing import Any
 
-from convops import registry  # noqa: F401
+from convops import nn, registry  # noqa: F401
+from convops.conversion import convert, revert
 from convops.diagnostics import explain, use_kernel
 from convops.functional import (
     causal_conv1d,
@@ -28,8 +29,11 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "convert",
     "explain",
     "fft_conv1d",
+    "nn",
+    "revert",
     "use_kernel",
 ]
 

@@ -1,0 +1,55 @@
+"""Forwards that `convert` puts in place of those that call stock convolution directly.
+
+They are found by name, so that no other library is imported.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from convops import functional
+
+
+def _convolve(layer: Any, input: Tensor, weight: Tensor, same: bool) -> Tensor:
+    padding = "same" if same else layer.padding
+    return functional.conv2d(input, weight, layer.bias, layer.stride, padding, layer.dilation, layer.groups)
+
+
+def _standardized(layer: Any, gain: Tensor | None) -> Tensor:
+    """Each filter with zero mean and unit variance, through the op that timm uses, to round alike."""
+    weight = layer.weight
+    filters = weight.reshape(1, weight.shape[0], -1)
+    return F.batch_norm(filters, None, None, gain, training=True, eps=layer.eps).reshape(weight.shape)
+
+
+def _same(self: Any, x: Tensor) -> Tensor:
+    return _convolve(self, x, self.weight, same=True)
+
+
+def _std(self: Any, x: Tensor) -> Tensor:
+    return _convolve(self, x, _standardized(self, None), getattr(self, "same_pad", False))
+
+
+def _scaled_std(self: Any, x: Tensor) -> Tensor:
+    weight = _standardized(self, self.gain.flatten() * self.scale)
+    return _convolve(self, x, weight, getattr(self, "same_pad", False))
+
+
+_FORWARDS: dict[tuple[str, str], Callable[..., Tensor]] = {
+    ("timm", "Conv2dSame"): _same,
+    ("timm", "Conv2dSameExport"): _same,
+    ("timm", "StdConv2d"): _std,
+    ("timm", "StdConv2dSame"): _std,
+    ("timm", "ScaledStdConv2d"): _scaled_std,
+    ("timm", "ScaledStdConv2dSame"): _scaled_std,
+}
+
+
+def forward_for(cls: type) -> Callable[..., Tensor] | None:
+    """What stands in for the forward that a class has, whether its own or inherited."""
+    owner = next(base for base in cls.__mro__ if "forward" in vars(base))
+    return _FORWARDS.get((owner.__module__.partition(".")[0], owner.__qualname__))

@@ -1,0 +1,178 @@
+"""`convert` and `revert`: switching a model's convolutions by changing each layer's class, and only that.
+
+The layer stays the same object, so its parameters, ties, hooks and state_dict are untouched. Its new
+class puts our layer between the old class and torch.nn's in the method resolution order, where a
+subclass's `super().forward` finds it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils import parametrize
+
+from convops import adapters, nn
+
+_OURS: dict[type, type] = {
+    torch.nn.Conv1d: nn.Conv1d,
+    torch.nn.Conv2d: nn.Conv2d,
+    torch.nn.Conv3d: nn.Conv3d,
+    torch.nn.ConvTranspose1d: nn.ConvTranspose1d,
+    torch.nn.ConvTranspose2d: nn.ConvTranspose2d,
+    torch.nn.ConvTranspose3d: nn.ConvTranspose3d,
+}
+_ENTRY_POINTS = ("forward", "_conv_forward")
+
+
+class _Converted:
+    """The first base of every converted class. It reads no attribute that a stock layer lacks."""
+
+    _convops_origin: tuple[type, bool]  # the class before, and keep_layout
+    _convops_channels_last: bool | None
+
+    def _convops_options(self: Any) -> dict[str, Any]:
+        padding = self.padding
+        if self.padding_mode != "zeros":  # stock then reads this list, in F.pad's order, and not `padding`
+            amounts = self._reversed_padding_repeated_twice
+            padding = [amounts[i : i + 2] for i in range(len(amounts) - 2, -1, -2)]
+        return {"padding": padding, "channels_last": self._convops_channels_last}
+
+    def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
+        return _unpickle, self._convops_origin, self.__getstate__()
+
+
+def _unpickle(stock: type, keep_layout: bool) -> Any:
+    """Pickles of converted models name this function: it keeps its module, name and arguments for ever."""
+    return object.__new__(_converted_class(stock, keep_layout))
+
+
+def _torch_base(cls: type) -> type | None:
+    return next((base for base in cls.__mro__ if base in _OURS), None)
+
+
+@functools.cache
+def _converted_class(stock: type, keep_layout: bool) -> type:
+    base = _torch_base(stock)
+    assert base is not None
+    # Stock 1d layers give contiguous outputs whatever they are given, and models call `.view` on them.
+    pinned = base in (torch.nn.Conv1d, torch.nn.ConvTranspose1d) and not keep_layout
+    members: dict[str, Any] = {
+        "__module__": __name__,
+        "_convops_origin": (stock, keep_layout),
+        "_convops_channels_last": False if pinned else None,
+    }
+    if (forward := adapters.forward_for(stock)) is not None:
+        members["forward"] = forward
+    bases = (_Converted, _OURS[base]) if stock is base else (_Converted, stock, _OURS[base])
+    return type(stock.__name__, bases, members)
+
+
+def _on_bases(cls: type, *bases: type) -> type:
+    """A copy of a class that torch made for one layer. Deep copies of the layer share the original."""
+    return type(cls.__name__, bases, dict(vars(cls)))
+
+
+def _reverted_class(cls: type) -> type:
+    if not issubclass(cls, _Converted):
+        return cls
+    if "_convops_origin" in vars(cls):
+        return cls._convops_origin[0]
+    return _on_bases(cls, *map(_reverted_class, cls.__bases__))  # parametrized or sharded since
+
+
+def _hands_on(method: Any) -> bool:
+    """Whether an override leaves the convolution to the method that it overrides."""
+    code = getattr(inspect.unwrap(method), "__code__", None)
+    names = () if code is None else code.co_names
+    return "_conv_forward" in names or ("super" in names and "forward" in names)
+
+
+def _obstacle(layer: torch.nn.Module) -> str | None:
+    cls = _reverted_class(type(layer))
+    base = _torch_base(cls)
+    if base is None:
+        return "it is not a subclass of a torch.nn convolution"
+    if issubclass(cls, _OURS[base]):
+        return "it is a convops layer already"
+    if isinstance(layer, LazyModuleMixin):
+        return "it is lazy: run the model once, then convert it"
+    for name in _ENTRY_POINTS:
+        if name in vars(layer):
+            return f"its {name} was replaced on the instance"
+    if adapters.forward_for(cls) is None:
+        for owner in cls.__mro__[: cls.__mro__.index(base)]:
+            for name in _ENTRY_POINTS:
+                if name in vars(owner) and not _hands_on(vars(owner)[name]):
+                    return f"{owner.__name__} has a {name} of its own, for which there is no adapter"
+    return None
+
+
+def _new_class(layer: torch.nn.Module, keep_layout: bool) -> type:
+    cls = _reverted_class(type(layer))
+    if parametrize.is_parametrized(layer):  # removing a parametrization restores the first base
+        return _on_bases(cls, _converted_class(cls.__bases__[0], keep_layout))
+    return _converted_class(cls, keep_layout)
+
+
+def _is_convolution(module: torch.nn.Module) -> bool:
+    """Quantized, scripted and home-made convolutions count too, so that the report can name them."""
+    return all(hasattr(module, name) for name in ("kernel_size", "groups")) and (
+        _torch_base(type(module)) is not None or hasattr(module, "weight")
+    )
+
+
+@dataclasses.dataclass(repr=False)
+class Report:
+    """What `convert` did, by each layer's name in the model. The text may change between releases."""
+
+    converted: dict[str, str]  # the layer's class
+    skipped: dict[str, str]  # the reason
+
+    def __repr__(self) -> str:
+        rows = [("converted", *row) for row in self.converted.items()]
+        rows += [("skipped", *row) for row in self.skipped.items()]
+        width = max((len(name) for _, name, _ in rows), default=0)
+        lines = [f"  {outcome:9}  {name or '(the model)':{width}}  {note}" for outcome, name, note in rows]
+        return "\n".join([f"{len(self.converted)} converted, {len(self.skipped)} skipped", *lines])
+
+
+def _check_model(caller: str, model: Any) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"{caller}: model is a {type(model).__name__}, but must be a torch.nn.Module")
+
+
+def convert(model: torch.nn.Module, *, keep_layout: bool = False) -> Report:
+    """Make a model's convolution layers run on convops, in place, and report on each.
+
+    Parameters, ties, hooks, parametrizations, state_dict keys and isinstance checks stay as they are.
+
+    Args:
+        keep_layout: let a 1d layer give a channels-last output for a channels-last input, which saves a
+            transposition. By default it is contiguous, as stock's is, so that a later `.view` works.
+    """
+    _check_model("convert", model)
+    report, changes = Report({}, {}), []
+    for name, layer in model.named_modules():
+        if not _is_convolution(layer):
+            continue
+        if (reason := _obstacle(layer)) is not None:
+            report.skipped[name] = reason
+        else:
+            changes.append((layer, _new_class(layer, bool(keep_layout))))
+            report.converted[name] = type(layer).__name__
+    for layer, cls in changes:  # last, so that an error above leaves the model as it was
+        layer.__class__ = cls
+    return report
+
+
+def revert(model: torch.nn.Module) -> None:
+    """Undo `convert`, in place. Layers that were built from `convops.nn` stay as they are."""
+    _check_model("revert", model)
+    for layer in model.modules():
+        if isinstance(layer, _Converted):
+            layer.__class__ = _reverted_class(type(layer))

@@ -1,0 +1,277 @@
+"""The layers: torch.nn's own, with their initialisation and state_dict, running on our ops.
+
+Pickles name these classes and their attributes, so neither is ever renamed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convops import activations, functional, geometry
+from convops.activations import DEFAULT_SLOPE
+from convops.functional import Padding, Sizes
+
+__all__ = [
+    "CausalConv1d",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
+]
+
+
+def _check_name(layer: Any, argument: str, name: str | None, known: Sequence[str]) -> None:
+    if name is not None and name not in known:
+        raise ValueError(f"{type(layer).__name__}: {argument} {name!r} is not one of {', '.join(known)}")
+
+
+def _is_pair(item: Any) -> bool:
+    return isinstance(item, Sequence)
+
+
+def _stock_takes(padding: Padding) -> bool:
+    return not isinstance(padding, str) and not (
+        isinstance(padding, Sequence) and any(map(_is_pair, padding))
+    )
+
+
+class _Layer(torch.nn.Module):
+    """What the six convolutions share. It has no class attribute that could hide a converted layer's own."""
+
+    padding: Any
+    activation: str | None
+    negative_slope: float
+    channels_last: bool | None
+
+    def _set_convops_options(
+        self, padding: Any, activation: str | None, negative_slope: float, channels_last: bool | None
+    ) -> None:
+        _check_name(self, "activation", activations.canonical(activation), list(activations.ACTIVATIONS))
+        if isinstance(padding, str):
+            _check_name(self, "padding", padding, geometry.PADDING_NAMES)
+            self.padding = padding
+        elif not _stock_takes(padding):
+            self.padding = tuple(tuple(item) if _is_pair(item) else item for item in padding)
+        self.activation, self.negative_slope, self.channels_last = activation, negative_slope, channels_last
+
+    def _convops_options(self) -> dict[str, Any]:
+        return {
+            "padding": self.padding,
+            "activation": self.activation,
+            "negative_slope": self.negative_slope,
+            "channels_last": self.channels_last,
+        }
+
+    def extra_repr(self) -> str:
+        options = self._convops_options()
+        names = ["activation", "channels_last"]
+        if options.get("activation") == "leaky_relu":
+            names.insert(1, "negative_slope")
+        shown = [f"{name}={options[name]}" for name in names if options.get(name) is not None]
+        return ", ".join([super().extra_repr(), *shown])
+
+
+class _Conv(_Layer):
+    _convops_function: Callable[..., Tensor]
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str | None = None,
+        negative_slope: float = DEFAULT_SLOPE,
+        channels_last: bool | None = None,
+    ) -> None:
+        sizes = (in_channels, out_channels, kernel_size, stride, padding if _stock_takes(padding) else 0)
+        super().__init__(*sizes, dilation, groups, bias, padding_mode, device, dtype)
+        self._set_convops_options(padding, activation, negative_slope, channels_last)
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self._convops_function(
+            input,
+            weight,
+            bias,
+            self.stride,
+            dilation=self.dilation,
+            groups=self.groups,
+            padding_mode=self.padding_mode,
+            **self._convops_options(),
+        )
+
+
+class _ConvTranspose(_Layer):
+    _convops_function: Callable[..., Tensor]
+    kernel_size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Sizes = 1,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str | None = None,
+        negative_slope: float = DEFAULT_SLOPE,
+        channels_last: bool | None = None,
+    ) -> None:
+        sizes = (in_channels, out_channels, kernel_size, stride, padding if _stock_takes(padding) else 0)
+        super().__init__(*sizes, output_padding, groups, bias, dilation, padding_mode, device, dtype)
+        self._set_convops_options(padding, activation, negative_slope, channels_last)
+
+    def _output_padding_for(self, input: Tensor, output_size: Sequence[int]) -> list[int]:
+        rank, name = len(self.kernel_size), type(self).__name__
+        if len(output_size) not in (rank, input.dim()):
+            raise ValueError(
+                f"{name}: output_size is {output_size}, but must have {rank} or {input.dim()} values"
+            )
+        extras = []
+        for dim, (length, size) in enumerate(zip(input.shape[-rank:], output_size[-rank:], strict=True)):
+            span, stride = geometry.span(self.kernel_size[dim], self.dilation[dim]), self.stride[dim]
+            if isinstance(self.padding, str):
+                cropped, choices = geometry.named_cropping(self.padding, dim, span, stride), 1
+            else:
+                item = self.padding[dim % len(self.padding)]
+                cropped, choices = item if _is_pair(item) else (item, item), stride
+            least = geometry.transposed_size(length, span, stride, *cropped)
+            if not least <= size < least + choices:
+                raise ValueError(
+                    f"{name}: requested an output size of {size} in spatial dimension {dim}, but a length "
+                    f"of {length} gives {least} to {least + choices - 1}"
+                )
+            extras.append(size - least)
+        return extras
+
+    def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        extra = self.output_padding if output_size is None else self._output_padding_for(input, output_size)
+        return self._convops_function(
+            input,
+            self.weight,
+            self.bias,
+            self.stride,
+            output_padding=extra,
+            groups=self.groups,
+            dilation=self.dilation,
+            **self._convops_options(),
+        )
+
+
+class Conv1d(_Conv, torch.nn.Conv1d):
+    """`torch.nn.Conv1d`, with the paddings, activations and layout choice of `conv1d`."""
+
+    _convops_function = staticmethod(functional.conv1d)
+
+
+class Conv2d(_Conv, torch.nn.Conv2d):
+    """`torch.nn.Conv2d`, with the paddings, activations and layout choice of `conv2d`."""
+
+    _convops_function = staticmethod(functional.conv2d)
+
+
+class Conv3d(_Conv, torch.nn.Conv3d):
+    """`torch.nn.Conv3d`, with the paddings, activations and layout choice of `conv3d`."""
+
+    _convops_function = staticmethod(functional.conv3d)
+
+
+class ConvTranspose1d(_ConvTranspose, torch.nn.ConvTranspose1d):
+    """`torch.nn.ConvTranspose1d`, with the paddings, activations and layout choice of `conv_transpose1d`."""
+
+    _convops_function = staticmethod(functional.conv_transpose1d)
+
+
+class ConvTranspose2d(_ConvTranspose, torch.nn.ConvTranspose2d):
+    """`torch.nn.ConvTranspose2d`, with the paddings, activations and layout choice of `conv_transpose2d`."""
+
+    _convops_function = staticmethod(functional.conv_transpose2d)
+
+
+class ConvTranspose3d(_ConvTranspose, torch.nn.ConvTranspose3d):
+    """`torch.nn.ConvTranspose3d`, with the paddings, activations and layout choice of `conv_transpose3d`."""
+
+    _convops_function = staticmethod(functional.conv_transpose3d)
+
+
+class CausalConv1d(Conv1d):
+    """`causal_conv1d` as a layer, with the parameters of `torch.nn.Conv1d(C, C, kernel_size, groups=C)`."""
+
+    def __init__(
+        self,
+        channels: int,
+        kernel_size: Sizes,
+        *,
+        dilation: Sizes = 1,
+        bias: bool = True,
+        activation: str | None = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        sizes = (channels, channels, kernel_size, 1, "causal", dilation, channels)
+        super().__init__(*sizes, bias, device=device, dtype=dtype, activation=activation)
+
+    def forward(
+        self,
+        input: Tensor,
+        *,
+        initial_state: Tensor | None = None,
+        return_final_state: bool = False,
+        cu_seqlens: Tensor | None = None,
+        seq_idx: Tensor | None = None,
+    ) -> Any:
+        """The output for a (B, C, L) input, or `(output, final_state)`."""
+        return functional.causal_conv1d(
+            input,
+            self.weight,
+            self.bias,
+            dilation=self.dilation[0],
+            activation=self.activation,
+            initial_state=initial_state,
+            return_final_state=return_final_state,
+            cu_seqlens=cu_seqlens,
+            seq_idx=seq_idx,
+        )
+
+    def step(
+        self,
+        input: Tensor,
+        state: Tensor,
+        *,
+        state_indices: Tensor | None = None,
+        cache_seqlens: Tensor | None = None,
+    ) -> Tensor:
+        """Decode a (B, C) token or (B, C, T) tokens, writing `state` in place: `causal_conv1d_update`."""
+        return functional.causal_conv1d_update(
+            input,
+            state,
+            self.weight,
+            self.bias,
+            dilation=self.dilation[0],
+            activation=self.activation,
+            state_indices=state_indices,
+            cache_seqlens=cache_seqlens,
+        )

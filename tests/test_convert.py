@@ -1,0 +1,246 @@
+import copy
+import io
+import pickle
+import pickletools
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize
+from torch.utils.checkpoint import checkpoint
+
+import convops
+from convops.testing.compare import assert_near
+
+
+def runs_on_convops(layer, x):
+    return bool(convops.explain(layer, x).steps)
+
+
+def small_model():
+    return nn.Sequential(
+        nn.Conv2d(3, 4, 3, padding=(1, 2), padding_mode="reflect"),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(4, 4, 3, padding="same", groups=4),
+        nn.ConvTranspose2d(4, 2, 3, 2, 1, 1),
+        nn.Flatten(2),
+        nn.Conv1d(2, 2, 3),
+    )
+
+
+def assert_same_step(model, stock, x):
+    for m in (model, stock):
+        m.zero_grad()
+        m(x).square().sum().backward()
+    assert_near(model(x), stock(x))
+    for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
+        assert_near(ours.grad, theirs.grad)
+
+
+class Configured(nn.Conv1d):
+    def __init__(self):
+        super().__init__(2, 2, 3)
+
+
+class Activated(nn.Conv1d):
+    """Its attribute has the name of one of our options."""
+
+    def __init__(self):
+        super().__init__(2, 2, 3)
+        self.activation = nn.Tanh()
+
+    def forward(self, x):
+        return self.activation(super().forward(F.pad(x, (2, 0))))
+
+
+class Trimmed(nn.ConvTranspose1d):
+    def forward(self, x):
+        return super().forward(x)[..., :-1]
+
+
+class Scaled(nn.Conv1d):
+    def _conv_forward(self, x, weight, bias):
+        return super()._conv_forward(x, 2 * weight, bias)
+
+
+class Direct(nn.Conv1d):
+    def forward(self, x):
+        return F.conv1d(x, -self.weight)
+
+
+def test_only_the_classes_change_and_revert_restores_them():
+    model, x = small_model(), torch.randn(2, 3, 6, 5)
+    stock, parameters = copy.deepcopy(model), list(model.parameters())
+    attributes = [dict(vars(layer)) for layer in model]
+    report = convops.convert(model)
+    assert list(report.converted) == ["0", "2", "3", "5"] and not report.skipped
+    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+    assert [vars(layer) for layer in model] == attributes
+    assert all(isinstance(ours, type(theirs)) for ours, theirs in zip(model, stock, strict=True))
+    assert isinstance(model[0], convops.nn.Conv2d)
+    assert sum(step.phase == "forward" for step in convops.explain(model, x).steps) == 4
+    assert_same_step(model, stock, x)
+    convops.convert(model)
+    convops.revert(model)
+    assert [type(layer) for layer in model] == [type(layer) for layer in stock]
+    assert not runs_on_convops(model, x)
+
+
+def test_ties_and_hooks_are_kept():
+    model, calls = nn.Sequential(nn.Conv1d(2, 2, 3), nn.ConvTranspose1d(2, 2, 3)), []
+    model[1].weight = model[0].weight
+    stock = copy.deepcopy(model)
+    model[0].register_forward_pre_hook(lambda *_: calls.append("before"))
+    model[1].register_forward_hook(lambda *_: calls.append("after"))
+    model[1].register_full_backward_hook(lambda *_: calls.append("backward"))
+    convops.convert(model)
+    assert_same_step(model, stock, torch.randn(1, 2, 8))
+    assert model[1].weight is model[0].weight
+    assert calls[:3] == ["before", "after", "backward"]
+
+
+@pytest.mark.parametrize("convert_first", [False, True])
+@pytest.mark.parametrize("revert_first", [False, True])
+def test_parametrizations_come_and_go_in_any_order(convert_first, revert_first):
+    layer, x = nn.Conv1d(2, 4, 3), torch.randn(1, 2, 8)
+    stock = parametrizations.weight_norm(copy.deepcopy(layer))
+    steps = [parametrizations.weight_norm, convops.convert]
+    for step in steps[::-1] if convert_first else steps:
+        step(layer)
+    assert layer.state_dict().keys() == stock.state_dict().keys()
+    assert runs_on_convops(layer, x) and runs_on_convops(copy.deepcopy(layer), x)
+    assert_same_step(layer, stock, x)
+    if revert_first:
+        convops.revert(layer)
+        assert_same_step(layer, stock, x)
+    parametrize.remove_parametrizations(layer, "weight")
+    assert runs_on_convops(layer, x) != revert_first
+    convops.revert(layer)
+    assert type(layer) is nn.Conv1d
+    assert_near(layer(x), stock(x))
+
+
+def test_converting_a_parametrized_layer_leaves_its_copy_alone():
+    layer, x = parametrizations.weight_norm(nn.Conv1d(2, 4, 3)), torch.randn(1, 2, 8)
+    twin = copy.deepcopy(layer)
+    convops.convert(layer)
+    assert runs_on_convops(layer, x) and not runs_on_convops(twin, x)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_weight_norm_as_a_hook_is_kept():
+    layer = nn.Conv1d(2, 4, 3)
+    stock = nn.utils.weight_norm(copy.deepcopy(layer))
+    assert convops.convert(nn.utils.weight_norm(layer)).converted
+    assert_same_step(layer, stock, torch.randn(1, 2, 8))
+
+
+def saved_and_loaded(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
+@pytest.mark.parametrize("keep_layout", [False, True])
+def test_a_copy_is_converted_too(duplicate, keep_layout):
+    model, x = nn.Sequential(nn.Conv1d(2, 2, 3), Activated()), torch.randn(1, 9, 2).mT
+    convops.convert(model, keep_layout=keep_layout)
+    twin = duplicate(model)
+    assert [type(layer) for layer in twin] == [type(layer) for layer in model]
+    assert torch.equal(twin(x), model(x))
+    convops.revert(twin)
+    assert [type(layer) for layer in twin] == [nn.Conv1d, Activated]
+
+
+def test_pickles_name_one_function_of_ours_which_later_releases_must_keep():
+    layer = nn.Conv1d(2, 2, 3)
+    convops.convert(layer)
+    named = {arg for op, arg, _ in pickletools.genops(pickle.dumps(layer, 2)) if op.name == "GLOBAL"}
+    assert {name for name in named if "convops" in name} == {"convops.conversion _unpickle"}
+    first_release = b"cconvops.conversion\n_unpickle\n(ctorch.nn.modules.conv\nConv1d\nI00\ntR."
+    assert type(pickle.loads(first_release)) is type(layer)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(reentrant):
+    model, x = small_model(), torch.randn(2, 3, 6, 5, requires_grad=True)
+    stock = copy.deepcopy(model)
+    convops.convert(model)
+    checkpoint(model, x, use_reentrant=reentrant).square().sum().backward()
+    stock(x).square().sum().backward()
+    for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
+        assert_near(ours.grad, theirs.grad)
+
+
+def test_a_converted_model_compiles_and_traces_whole():
+    model, x = small_model(), torch.randn(2, 3, 6, 5)
+    stock = copy.deepcopy(model)
+    convops.convert(model)
+    assert_same_step(torch.compile(model, fullgraph=True, backend="aot_eager"), stock, x)
+    assert_near(torch.fx.symbolic_trace(model)(x), stock(x))
+
+
+@pytest.mark.parametrize("cls", [nn.Conv1d, nn.ConvTranspose1d])
+def test_1d_outputs_are_contiguous_unless_the_layout_is_kept(cls):
+    layer, x = cls(4, 4, 3), torch.randn(2, 9, 4).mT
+    convops.convert(layer)
+    assert layer(x).is_contiguous()
+    convops.convert(layer, keep_layout=True)
+    assert layer(x).mT.is_contiguous()
+
+
+@pytest.mark.parametrize("make", [Configured, Activated, lambda: Trimmed(2, 2, 3), lambda: Scaled(2, 2, 3)])
+def test_a_subclass_that_leaves_the_convolution_to_torch_is_converted(make):
+    layer, x = make(), torch.randn(1, 2, 8)
+    stock = copy.deepcopy(layer)
+    assert convops.convert(layer).converted
+    assert isinstance(layer, type(stock)) and runs_on_convops(layer, x)
+    assert_same_step(layer, stock, x)
+
+
+def test_the_report_gives_a_reason_for_each_layer_left_alone():
+    class HomeMade(nn.Module):
+        kernel_size, groups, weight = 3, 1, torch.ones(1, 1, 3)
+
+    patched = nn.Conv1d(2, 2, 3)
+    patched.forward = lambda x: x
+    layers = {
+        "plain": nn.Conv3d(2, 2, 3),
+        "direct": Direct(2, 2, 3),
+        "lazy": nn.LazyConv2d(2, 3),
+        "patched": patched,
+        "ours": convops.nn.CausalConv1d(2, 3),
+        "homemade": HomeMade(),
+        "pool": nn.MaxPool1d(2),
+    }
+    model, classes = nn.ModuleDict(layers), [type(layer) for layer in layers.values()]
+    assert str(convops.convert(model)).splitlines() == [
+        "1 converted, 5 skipped",
+        "  converted  plain     Conv3d",
+        "  skipped    direct    Direct has a forward of its own, for which there is no adapter",
+        "  skipped    lazy      it is lazy: run the model once, then convert it",
+        "  skipped    patched   its forward was replaced on the instance",
+        "  skipped    ours      it is a convops layer already",
+        "  skipped    homemade  it is not a subclass of a torch.nn convolution",
+    ]
+    convops.revert(model)
+    assert [type(layer) for layer in layers.values()] == classes
+
+
+@pytest.mark.parametrize("function", [convops.convert, convops.revert])
+def test_anything_but_a_module_is_refused(function):
+    with pytest.raises(TypeError, match=r"model is a OrderedDict, but must be a torch\.nn\.Module"):
+        function(small_model().state_dict())
+
+
+def test_a_bare_import_reaches_the_layers_and_loads_no_model_library():
+    code = (
+        "import convops, sys; convops.convert(convops.nn.Conv1d(1, 1, 1)); convops.compat.causal_conv1d;"
+        "convops.compat.flashfftconv; convops.compat.transformers;"
+        "assert not {'timm', 'transformers', 'kernels', 'triton', 'torch._dynamo'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
