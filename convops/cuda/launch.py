@@ -1,0 +1,122 @@
+"""Launching a Triton kernel whose scalar arguments were all fixed when its plan was made."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convops import settings
+from convops.cuda import triton_private
+
+Tensors = Sequence[Tensor | None]
+
+# Triton publishes a loaded kernel before it has finished checking it, so first launches take turns.
+_first_launch = threading.Lock()
+
+
+class Interceptor(settings.Emulator):
+    """Receives the launches and the workspace of tensors that are not on a GPU."""
+
+    device = "cuda"
+
+    def launch(self, launch: KernelLaunch, tensors: Tensors) -> None:
+        raise NotImplementedError
+
+    def note_scratch(self, tensor: Tensor) -> None:
+        """`tensor` is workspace, and holds nothing yet."""
+
+
+def scratch(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Uninitialised, contiguous workspace. The emulator refuses to read an element that is unwritten."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if not tensor.is_cuda and isinstance(emulator := settings.current().emulator, Interceptor):
+        emulator.note_scratch(tensor)
+    return tensor
+
+
+class KernelLaunch:
+    """A kernel with its grid and scalar arguments. Call it with the leading pointers: a tensor or None each.
+
+    `arguments` names every other parameter, and `options` are Triton's own, such as `maxnreg`.
+    """
+
+    def __init__(
+        self,
+        kernel: Any,
+        grid: Sequence[int],
+        arguments: Mapping[str, Any],
+        num_warps: int = 4,
+        num_stages: int = 3,
+        **options: Any,
+    ) -> None:
+        self.kernel, self.arguments = kernel, dict(arguments)
+        self.grid = (*grid, 1, 1)[: max(3, len(grid))]
+        self.pointers, self.scalars = _split_parameters(kernel, arguments)
+        # Triton has announced that it will stop fusing multiply-adds unless it is asked to.
+        self.options = {"num_warps": num_warps, "num_stages": num_stages, "enable_fp_fusion": True, **options}
+        self._runners: dict[tuple[Any, ...], Callable[[Tensors], Any]] = {}
+
+    @property
+    def name(self) -> str:
+        return str(self.kernel.__name__)
+
+    def __call__(self, *tensors: Tensor | None) -> None:
+        if len(tensors) != len(self.pointers):
+            raise TypeError(f"{self.name} takes the tensors {self.pointers}, but got {len(tensors)}")
+        first = tensors[0] if tensors[0] is not None else next(t for t in tensors if t is not None)
+        if not first.is_cuda:
+            emulator = settings.current().emulator
+            if not isinstance(emulator, Interceptor):
+                raise RuntimeError(f"{self.name} needs CUDA tensors, but got one on {first.device}")
+            emulator.launch(self, tensors)
+        elif (device := first.get_device()) == torch.cuda.current_device():
+            self._launch(device, tensors)
+        else:
+            with torch.cuda.device(device):  # Triton loads and launches on the current device
+                self._launch(device, tensors)
+
+    def _launch(self, device: int, tensors: Tensors) -> None:
+        key = (device, *map(triton_private.pointer_traits, tensors))
+        runner = self._runners.get(key)
+        if runner is None:
+            with _first_launch:
+                runner = self._runners[key] = self._prepare(device, tensors)
+        runner(tensors)
+
+    def _prepare(self, device: int, tensors: Tensors) -> Callable[[Tensors], Any]:
+        kernel, grid, scalars = self.kernel, self.grid, self.scalars
+        compiled, options = self.fitted(
+            lambda options: kernel.warmup(*tensors, *scalars, grid=grid, **options),
+            triton_private.shared_memory_limit(device),
+        )
+        if not triton_private.KNOWN_VERSION:  # it may specialise on more than our key holds
+            return lambda tensors: kernel[grid](*tensors, *scalars, **options)
+        return triton_private.direct_runner(compiled, grid, scalars, device)
+
+    def fitted(self, build: Callable[[dict[str, Any]], Any], shared_limit: int) -> tuple[Any, dict[str, Any]]:
+        """`build(options)` and those options, with as many pipeline stages as shared memory holds."""
+        for stages in range(max(1, self.options["num_stages"]), 0, -1):
+            options = {**self.options, "num_stages": stages}
+            compiled = build(options)
+            if compiled.metadata.shared <= shared_limit:
+                return compiled, options
+        raise RuntimeError(
+            f"{self.name} needs {compiled.metadata.shared} bytes of shared memory even without pipelining, "
+            f"but the device has {shared_limit}"
+        )
+
+
+def _split_parameters(kernel: Any, arguments: Mapping[str, Any]) -> tuple[tuple[str, ...], tuple[Any, ...]]:
+    """The names of the leading pointers, and the values of all later parameters in their order."""
+    defaults = triton_private.defaults(kernel)
+    names, values = kernel.arg_names, {**defaults, **arguments}
+    if unknown := [name for name in arguments if name not in names]:
+        raise TypeError(f"{kernel.__name__} has no parameter {', '.join(unknown)}")
+    count = next((i for i, name in enumerate(names) if name in values), len(names))
+    if missing := [name for name in names[count:] if name not in values]:
+        raise TypeError(f"{kernel.__name__} is given no value for {', '.join(missing)}")
+    return tuple(names[:count]), tuple(values[name] for name in names[count:])
