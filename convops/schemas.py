@@ -28,8 +28,8 @@ SCHEMAS = {
     "conv_forward": _CONV,
     "conv_adjoint": _CONV,
     "conv_weight_grad": (
-        f"(Tensor input, Tensor grad_output, SymInt[] size, {_GEOMETRY}, bool channels_last, ScalarType dtype) "
-        "-> Tensor"
+        f"(Tensor input, Tensor grad_output, SymInt[] size, {_GEOMETRY}, bool channels_last, "
+        "ScalarType dtype) -> Tensor"
     ),
     "conv_backward": (
         f"(Tensor grad_output, Tensor input, Tensor weight, Tensor? bias, {_GEOMETRY}, str? activation, "
@@ -53,8 +53,8 @@ SCHEMAS = {
         "str? activation=None, Tensor? state_indices=None, Tensor? cache_seqlens=None) -> Tensor"
     ),
     "fft_conv1d": (
-        "(Tensor input, Tensor weight, *, bool circular=False, Tensor? pre_gate=None, Tensor? post_gate=None) "
-        "-> Tensor"
+        "(Tensor input, Tensor weight, *, bool circular=False, Tensor? pre_gate=None, "
+        "Tensor? post_gate=None) -> Tensor"
     ),
 }
 
@@ -68,10 +68,12 @@ def _convolutions(rank: int) -> dict[str, str]:
     ):
         head = f"Tensor input, Tensor weight, Tensor? bias=None, {ints} stride=1, {padding}"
         schemas[f"conv{rank}d{overload}"] = (
-            f'({head}, {ints} dilation=1, SymInt groups=1, *, {after}str padding_mode="zeros", {_EPILOGUE}) -> Tensor'
+            f'({head}, {ints} dilation=1, SymInt groups=1, *, {after}str padding_mode="zeros", '
+            f"{_EPILOGUE}) -> Tensor"
         )
         schemas[f"conv_transpose{rank}d{overload}"] = (
-            f"({head}, {ints} output_padding=0, SymInt groups=1, {ints} dilation=1, *, {after}{_EPILOGUE}) -> Tensor"
+            f"({head}, {ints} output_padding=0, SymInt groups=1, {ints} dilation=1, *, {after}"
+            f"{_EPILOGUE}) -> Tensor"
         )
     return schemas
 

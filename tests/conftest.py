@@ -1,3 +1,5 @@
+import importlib.util
+
 import pytest
 import torch
 
@@ -18,3 +20,8 @@ def target(request):
     """Runs a test once on each way that this machine has of running the ops."""
     with request.param.active():
         yield request.param
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("triton") and not importlib.util.find_spec("triton"):
+        pytest.skip("Triton exists on Linux only")

@@ -11,6 +11,8 @@ from convops.meta import checks, signature
 from convops.meta.checks import check
 from convops.problem import Causal, CausalBackward, CausalUpdate, Spec
 
+_STATE = "sequences, channels, dilation × (width − 1)"
+
 
 def _check_filters(op: str, input: Spec, weight: Spec) -> None:
     check(
@@ -61,7 +63,7 @@ def _check_indices(op: str, name: str, spec: Spec | None, shape: tuple[int, ...]
 def _check_state(op: str, name: str, state: Spec, rows: int | None, channels: int, span: int) -> None:
     def message() -> str:
         expected = f"({'rows' if rows is None else rows}, {channels}, {span} or more)"
-        return f"{name} has shape {state.shape}, but must be {expected}: sequences, channels, dilation × (width − 1)"
+        return f"{name} has shape {state.shape}, but must be {expected}: {_STATE}"
 
     check(op, len(state.shape) == 3, message)
     check(op, (state.shape[1] == channels) & (state.shape[2] >= span), message)
@@ -110,7 +112,7 @@ def forward(
         check(op, not return_final_state, lambda: "seq_idx excludes return_final_state; pack with cu_seqlens")
     checks.check_dtypes(op, device, input, initial_state=initial_state)
     checks.check_shape(
-        op, "initial_state", initial_state, state_shape, "sequences, channels, dilation × (width − 1)"
+        op, "initial_state", initial_state, state_shape, _STATE
     )
     channels_last = layout.is_channels_last(input)
     final_state = layout.dense(state_shape, input.dtype, channels_last) if return_final_state else None
