@@ -229,7 +229,9 @@ def _activated_apart(op: Op, args: tuple[Any, ...], name: str) -> Tensor:
     """ATen applies the activation, and so keeps the pre-activation and has every derivative."""
     z = op(*args[:-2], None, args[-1])
     output = activations.ACTIVATIONS[name].apply(z, args[-1])
-    return output if output.stride() == z.stride() else layout.arranged(output, layout.is_channels_last(z))
+    if all(layout.certainly(a == b) for a, b in zip(output.stride(), z.stride(), strict=True)):
+        return output
+    return layout.arranged(output, layout.is_channels_last(z))
 
 
 def _convolution(function: Any, op: Op, keys: Keys, args: tuple[Any, ...]) -> Tensor:

@@ -72,10 +72,13 @@ class _Recorder(torch_private.TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
+        self.fake = torch_private.fake_mode()
         self.steps: list[Step] = []
         self.phase, self.depth = "forward", 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch_private.schema(func).is_mutable:  # fake mode would write a real tensor, such as a counter
+            args = torch_private.tree_map_only(Tensor, self._faked, args)
         namespace, _, name = func.name().partition("::")
         if namespace == "convops" and name in PRIMITIVES:
             self._record(name, args)
@@ -83,6 +86,9 @@ class _Recorder(torch_private.TorchDispatchMode):
             with self:
                 return func.decompose(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
+
+    def _faked(self, tensor: Tensor) -> Tensor:
+        return tensor if isinstance(tensor, torch_private.FakeTensor) else self.fake.from_tensor(tensor)
 
     def _record(self, op: str, args: tuple[Any, ...]) -> None:
         active, device = settings.current(), args[0].device.type
@@ -104,7 +110,7 @@ class _Recorder(torch_private.TorchDispatchMode):
 
 
 def _trace(fn: Callable[..., Any], arguments: Any, backward: bool) -> list[Step]:
-    recorder, fake = _Recorder(), torch_private.fake_mode()
+    recorder = _Recorder()
     leaves = [p for p in fn.parameters() if p.requires_grad] if isinstance(fn, torch.nn.Module) else []
     marked = bool(leaves) or any(t.requires_grad for t in _tensors(arguments))
 
@@ -115,7 +121,7 @@ def _trace(fn: Callable[..., Any], arguments: Any, backward: bool) -> list[Step]
             leaves.append(twin.requires_grad_())
         return twin
 
-    with fake:
+    with recorder.fake:
         args, kwargs = torch_private.tree_map_only(Tensor, stand_in, arguments)
         with recorder:
             outputs = [t for t in _tensors(fn(*args, **kwargs)) if t.requires_grad]

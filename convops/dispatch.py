@@ -40,7 +40,8 @@ def _plan(
     tensors: signature.Signatures,
     scalars: tuple[Any, ...],
 ) -> Plan:
-    problem = dataclasses.replace(meta.describe(op, tensors, scalars, backend.name), tf32=tf32)
+    problem = meta.describe(op, tensors, scalars, backend.name)
+    problem = dataclasses.replace(problem, tf32=tf32 and tensors[0][2] == torch.float32)
     available = degenerate.families(problem) or backend.families()
     families = [family for family in (*available, formulas.FAMILY) if op in family.ops]
     return Plan(problem, problem.results, families, selection.choose(op, families, problem, forced, strict))
@@ -53,7 +54,7 @@ def forget_plans() -> None:
 def plan_for(op: str, backend: Backend, args: tuple[Any, ...], active: Settings) -> Plan:
     count = len(PRIMITIVES[op].OPERANDS)
     strict = active.strict or active.emulator is not None
-    tf32 = args[0].dtype is torch.float32 and backend.tf32()
+    tf32 = backend.tf32()
     tensors, scalars = signature.signatures(args[:count]), signature.frozen(args[count:])
     return _plan(op, backend, active.kernel, strict, tf32, tensors, scalars)
 

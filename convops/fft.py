@@ -10,10 +10,11 @@ from convops.meta import causal
 from convops.meta.signature import signatures
 
 
-def _transform_size(least: int) -> int:
-    """The next size of the form 2^a · {1, 3, 5, 9, 15}; FFT libraries are slow on large prime factors."""
+def _transform_size(length: int, taps: int) -> int:
+    """The least size that does not wrap and is 2^a · {1, 3, 5, 9, 15}: large prime factors are slow."""
+    least = length + taps - 1
     if not isinstance(least, int):
-        return least + least % 2  # rounding a symbolic length further would specialise on it
+        return 2 * length  # rounding a symbolic length would specialise on it
     return min(odd << max((least - 1) // odd, 0).bit_length() for odd in (1, 3, 5, 9, 15))
 
 
@@ -34,7 +35,7 @@ def fft_conv1d(
     if input.shape[0] == 0:  # FFT libraries refuse an empty batch
         output = signal * taps[:, :1]
     else:
-        size = length if circular else _transform_size(length + weight.shape[1] - 1)
+        size = length if circular else _transform_size(length, weight.shape[1])
         spectrum = torch.fft.rfft(signal, size) * torch.fft.rfft(taps, size)
         output = torch.fft.irfft(spectrum, size)[..., :length]
     if post_gate is not None:

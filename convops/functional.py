@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from convops.activations import DEFAULT_SLOPE
 from convops.meta.public import negative_padding
 
 ops = torch.ops.convops
@@ -67,7 +68,9 @@ def _call(
     if residual is not None:
         options["residual"] = residual
     if activation is not None:
-        options["activation"], options["negative_slope"] = activation, negative_slope
+        options["activation"] = activation
+    if activation == "leaky_relu" and negative_slope != DEFAULT_SLOPE:
+        options["negative_slope"] = negative_slope
     if channels_last is not None:
         options["channels_last"] = channels_last
 

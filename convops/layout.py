@@ -10,26 +10,26 @@ from torch import Tensor
 from convops.problem import Ints, Spec
 
 
-def _exceeds_one(size: int) -> bool:
-    if isinstance(size, int):
-        return size > 1
-    from torch.fx.experimental.symbolic_shapes import guard_or_true  # loaded already if sizes are symbolic
+def certainly(condition: bool) -> bool:
+    """Whether a condition holds for every value of the symbols in it. This adds no guard.
 
-    return guard_or_true(size > 1)
+    A symbolic size that may be 1 is thereby taken to exceed 1. Where it turns out to be 1, the two layouts
+    put every element at the same address, so one graph serves both cases.
+    """
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # loaded with the first symbol
+
+    return statically_known_true(condition)
 
 
 def _has_two_layouts(shape: Sequence[int]) -> bool:
-    return len(shape) > 2 and _exceeds_one(shape[1]) and any(_exceeds_one(n) for n in shape[2:])
+    return len(shape) > 2 and not certainly(shape[1] <= 1) and not all(certainly(n <= 1) for n in shape[2:])
 
 
 def is_channels_last(tensor: Tensor | Spec) -> bool:
     strides = tensor.strides if isinstance(tensor, Spec) else tensor.stride()
-    return (
-        len(strides) > 2
-        and not _exceeds_one(strides[1])
-        and strides[1] == 1
-        and _has_two_layouts(tensor.shape)
-    )
+    return len(strides) > 2 and certainly(strides[1] == 1) and _has_two_layouts(tensor.shape)
 
 
 def dense(shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> Spec:
@@ -39,7 +39,7 @@ def dense(shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False)
     strides, step = [0] * len(shape), 1
     for dim in reversed(order):
         strides[dim] = step
-        step = step * torch.sym_max(shape[dim], 1)
+        step = step * (shape[dim] if certainly(shape[dim] >= 1) else torch.sym_max(shape[dim], 1))
     return Spec(tuple(shape), tuple(strides), dtype)
 
 

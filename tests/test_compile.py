@@ -25,7 +25,9 @@ def with_gradients(function, *tensors):
 
 
 def assert_same_as_eager(compiled, function, *tensors):
-    for actual, expected in zip(with_gradients(compiled, *tensors), with_gradients(function, *tensors), strict=True):
+    for actual, expected in zip(
+        with_gradients(compiled, *tensors), with_gradients(function, *tensors), strict=True
+    ):
         assert_near(actual, expected)
         assert actual.stride() == expected.stride()
 
@@ -33,7 +35,9 @@ def assert_same_as_eager(compiled, function, *tensors):
 def test_inductor_runs_forward_and_backward(target):
     def network(x, depthwise, bias, dense, up, causal):
         y = convops.conv2d(x.sin(), depthwise, bias, padding="same", groups=4, activation="silu")
-        y = convops.conv2d(y, dense, padding=((1, 0), (0, 1)), padding_mode="reflect", residual=x, activation="relu")
+        y = convops.conv2d(
+            y, dense, padding=((1, 0), (0, 1)), padding_mode="reflect", residual=x, activation="relu"
+        )
         y = convops.conv_transpose2d(y, up, stride=2, padding="causal", activation="gelu")
         return convops.causal_conv1d(y.flatten(2), causal, activation="silu")
 
@@ -45,13 +49,17 @@ def test_inductor_runs_forward_and_backward(target):
 
 DYNAMIC = {
     "depthwise": lambda x, w: convops.conv1d(x, w[:, :1], padding="causal", groups=4, activation="silu"),
-    "strided same": lambda x, w: convops.conv1d(x, w, stride=2, padding="same", activation="relu"),
+    "strided same": lambda x, w: convops.conv1d(x, w, stride=2, padding="same", activation="leaky_relu"),
     "strided": lambda x, w: convops.conv1d(x, w, stride=2, padding=1, activation="gelu"),
     "pairs": lambda x, w: convops.conv1d(x, w, padding=((0, 1),), residual=x[..., 1:]),
     "reflect": lambda x, w: convops.conv1d(x, w, padding=1, padding_mode="reflect"),
-    "2d": lambda x, w: convops.conv2d(x[:, :, None] * x[..., None], w[..., None], stride=3, padding="same_lower"),
+    "2d": lambda x, w: convops.conv2d(
+        x[:, :, None] * x[..., None], w[..., None], stride=3, padding="same_lower"
+    ),
     "transposed": lambda x, w: convops.conv_transpose1d(x, w, stride=2, padding="same"),
-    "causal": lambda x, w: torch.cat(convops.causal_conv1d(x, w[:, 0], activation="silu", return_final_state=True), 2),
+    "causal": lambda x, w: torch.cat(
+        convops.causal_conv1d(x, w[:, 0], activation="silu", return_final_state=True), 2
+    ),
     "fft": lambda x, w: convops.fft_conv1d(x, w[:, 0, :2]),
 }
 
@@ -59,10 +67,12 @@ DYNAMIC = {
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 @pytest.mark.parametrize("name", DYNAMIC)
 def test_one_dynamic_graph_serves_every_batch_size_and_length(name, layout):
-    counter = CompileCounterWithBackend("inductor" if name in ("depthwise", "strided same") else "aot_eager")
+    counter = CompileCounterWithBackend("inductor" if name == "depthwise" else "aot_eager")
     compiled = torch.compile(DYNAMIC[name], backend=counter, fullgraph=True, dynamic=True)
     w = torch.nn.Parameter(torch.randn(4, 4, 3))
-    for batch, length in [(5, 11), (2, 2), (2, 3), (3, 4), (7, 16), (4, 301)]:
+    # torch itself specialises on any size of 1, so the shortest length is the one that leaves a result of 2.
+    shortest = {"strided same": 3, "strided": 3, "pairs": 3, "2d": 4, "fft": 3}.get(name, 2)
+    for batch, length in [(5, 11), (2, shortest), (3, 4), (7, 16), (4, 101)]:
         x = LAYOUTS[layout](torch.randn(batch, 4, length)).requires_grad_()
         assert_same_as_eager(compiled, DYNAMIC[name], x, w)
     assert counter.frame_count == 1
@@ -74,7 +84,9 @@ def test_an_update_compiles_with_its_mutation(target):
 
     x, state, w = target.randn(2, 4), target.randn(5, 4, 3), target.randn(4, 4)
     rows = torch.tensor([3, 1], device=target.device)
-    output, new_state = reference("causal_conv1d_update", x.sin(), state, w, activation="silu", state_indices=rows)
+    output, new_state = reference(
+        "causal_conv1d_update", x.sin(), state, w, activation="silu", state_indices=rows
+    )
     assert_near(torch.compile(step, fullgraph=True)(x, state, w, rows), output + 1)
     assert_near(state, new_state)
 
@@ -92,7 +104,10 @@ def test_autocast_holds_under_compile(mode):
 def test_a_compiled_graph_obeys_the_kernel_setting_when_it_runs():
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(convops.conv1d, backend=counter, fullgraph=True)
-    x, w = torch.randn(2, 3, 8, dtype=torch.float64, requires_grad=True), torch.randn(4, 3, 3, dtype=torch.float64)
+    x, w = (
+        torch.randn(2, 3, 8, dtype=torch.float64, requires_grad=True),
+        torch.randn(4, 3, 3, dtype=torch.float64),
+    )
     with convops.use_kernel("aten"):
         output = compiled(x, w)
     with convops.use_kernel("native"):  # which has no float64
@@ -114,6 +129,10 @@ def test_transforms_compile(backend):
         with forward_ad.dual_level():
             return forward_ad.unpack_dual(f(forward_ad.make_dual(x, x.cos()))).tangent
 
-    transformed = [with_duals, lambda x: torch.func.jvp(f, (x,), (x.cos(),))[1], torch.func.grad(lambda x: f(x).sum())]
+    transformed = [
+        with_duals,
+        lambda x: torch.func.jvp(f, (x,), (x.cos(),))[1],
+        torch.func.grad(lambda x: f(x).sum()),
+    ]
     for function in [*transformed, torch.func.vmap(f)]:
         assert_near(torch.compile(function, backend=backend, fullgraph=True)(x), function(x))

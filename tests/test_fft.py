@@ -10,9 +10,14 @@ from convops.testing.layouts import LAYOUTS
 @pytest.mark.parametrize(("length", "taps"), [(1, 1), (16, 16), (17, 17), (61, 5), (97, 64)])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
 def test_any_length_with_gates(dtype, length, taps, circular):
-    x, pre, post = (LAYOUTS[name](torch.randn(2, 3, length, dtype=dtype)) for name in ("channels_last", "sliced", "contiguous"))
+    x, pre, post = (
+        LAYOUTS[name](torch.randn(2, 3, length, dtype=dtype))
+        for name in ("channels_last", "sliced", "contiguous")
+    )
     kwargs = {"circular": circular, "pre_gate": pre, "post_gate": post}
-    assert_matches_reference(fft_conv1d, (x, torch.randn(3, taps, dtype=torch.promote_types(dtype, torch.float32))), kwargs)
+    assert_matches_reference(
+        fft_conv1d, (x, torch.randn(3, taps, dtype=torch.promote_types(dtype, torch.float32))), kwargs
+    )
 
 
 def test_it_is_the_causal_convolution_with_the_filter_reversed():

@@ -56,10 +56,7 @@ def test_opcheck_passes_on_each_target(target, op):
 def test_the_layout_rule(of_input, of_weight, groups, mode):
     x = LAYOUTS[of_input](torch.randn(2, 4, 5)).requires_grad_()
     w = LAYOUTS[of_weight](torch.randn(4, 4 // groups, 3)).requires_grad_()
-    x_last, w_last = (
-        of_input in ("channels_last", "channel_slice"),
-        of_weight == "channels_last" and groups < 4,
-    )
+    x_last, w_last = x.stride(1) == 1, of_weight == "channels_last" and groups < 4
     y = convops.conv1d(x, w, padding=1, groups=groups, padding_mode=mode, activation="gelu")
     assert y.stride() == ((20, 1, 4) if x_last or w_last else (20, 5, 1))
     for arrange in LAYOUTS.values():

@@ -54,7 +54,11 @@ def test_the_first_willing_family_runs_and_explain_gives_the_reasons(bench):
     )
     report = convops.explain(convops.conv1d, *ARGS)
     assert not bench.runs
-    assert [(step.op, step.family) for step in report.steps] == [(FORWARD, "c"), (ADJOINT, "c"), (WEIGHT_GRAD, "c")]
+    assert [(step.op, step.family) for step in report.steps] == [
+        (FORWARD, "c"),
+        (ADJOINT, "c"),
+        (WEIGHT_GRAD, "c"),
+    ]
     assert "not a: too wide" in report
     assert "not b: slower here" in report
     assert winner() == 3
@@ -65,7 +69,9 @@ def test_the_first_willing_family_runs_and_explain_gives_the_reasons(bench):
 
 
 def test_a_deferring_family_serves_when_no_other_can(bench):
-    bench.install(bench.family("a", 1, defers=lambda p: "slower"), bench.family("b", 2, declines=lambda p: "unsafe"))
+    bench.install(
+        bench.family("a", 1, defers=lambda p: "slower"), bench.family("b", 2, declines=lambda p: "unsafe")
+    )
     assert winner() == 1
 
 
@@ -102,7 +108,9 @@ def test_measuring_keeps_the_fastest_family_and_tiling(bench):
     bench.install(
         bench.family("a", 5),
         bench.family("b", 1, declines=lambda p: "cannot"),
-        bench.family("c", 4, defers=lambda p: "should be slower", variants=lambda p: [bench.launch(3), bench.launch(6)]),
+        bench.family(
+            "c", 4, defers=lambda p: "should be slower", variants=lambda p: [bench.launch(3), bench.launch(6)]
+        ),
         measures=lambda: state["measures"],
         clock=lambda: state["clock"],
     )

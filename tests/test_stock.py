@@ -59,7 +59,9 @@ def test_opinfo_error_inputs_raise_except_strided_same(op_infos, name):
 
 
 @pytest.mark.parametrize(
-    "value", [2, [2], (2,), [2, 1], torch.Size([2, 1]), np.int64(2), (np.int32(2), np.int64(1)), [torch.tensor(2), 1]], ids=repr
+    "value",
+    [2, [2], (2,), [2, 1], torch.Size([2, 1]), np.int64(2), (np.int32(2), np.int64(1)), [torch.tensor(2), 1]],
+    ids=repr,
 )
 @pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
 def test_integers_in_every_spelling(name, value):
@@ -78,7 +80,9 @@ def test_integers_wrap_as_stock_does(dtype):
 @pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
 def test_padding_modes_are_those_of_pad(mode, padding):
     x, w = torch.randn(2, 3, 7), torch.randn(4, 3, 2)
-    assert_near(convops.conv1d(x, w, padding=[padding], padding_mode=mode), F.conv1d(F.pad(x, padding, mode), w))
+    assert_near(
+        convops.conv1d(x, w, padding=[padding], padding_mode=mode), F.conv1d(F.pad(x, padding, mode), w)
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -89,7 +93,9 @@ def test_autocast_casts_input_and_weight_to_the_active_dtype(target, groups, dty
     with torch.autocast(target.device, dtype):
         y = convops.conv1d(x, w, b, groups=groups)
         grads = torch.autograd.grad(y.float().sum(), tensors)
-        primitive = torch.ops.convops.conv_forward(x, w, b, None, [7], [1], [0], [1], groups, False, None, 0.0)
+        primitive = torch.ops.convops.conv_forward(
+            x, w, b, None, [7], [1], [0], [1], groups, False, None, 0.0
+        )
     assert (y.dtype, {grad.dtype for grad in grads}) == (dtype, {torch.float32})
     assert_near(y, reference("conv1d", x.to(dtype), w.to(dtype), b, groups=groups))
     assert_near(primitive, reference("conv1d", x, w, b, groups=groups))

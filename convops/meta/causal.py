@@ -11,7 +11,7 @@ from convops.meta import checks, signature
 from convops.meta.checks import check
 from convops.problem import Causal, CausalBackward, CausalUpdate, Spec
 
-_STATE = "sequences, channels, dilation × (width − 1)"
+_STATE = "sequences, channels, dilation * (width - 1)"
 
 
 def _check_filters(op: str, input: Spec, weight: Spec) -> None:
@@ -47,7 +47,7 @@ def _common(
     checks.check_shape(op, "bias", bias, input.shape[1:2], "one value per channel")
     checks.check_steps(op, "dilation", [dilation])
     span = geometry.span(weight.shape[1], dilation)
-    checks.check_limit(op, "dilation × (width − 1)", span, checks.MAX_STEP)
+    checks.check_limit(op, "dilation * (width - 1)", span, checks.MAX_STEP)
     activation = checks.checked_activation(op, activation, input)
     fields = {"input": input, "weight": weight, "bias": bias, "dilation": dilation, "activation": activation}
     return span, {"device": device, **fields}
@@ -111,9 +111,7 @@ def forward(
         check(op, cu_seqlens is None, lambda: "seq_idx and cu_seqlens exclude each other")
         check(op, not return_final_state, lambda: "seq_idx excludes return_final_state; pack with cu_seqlens")
     checks.check_dtypes(op, device, input, initial_state=initial_state)
-    checks.check_shape(
-        op, "initial_state", initial_state, state_shape, _STATE
-    )
+    checks.check_shape(op, "initial_state", initial_state, state_shape, _STATE)
     channels_last = layout.is_channels_last(input)
     final_state = layout.dense(state_shape, input.dtype, channels_last) if return_final_state else None
     checks.check_sizes(op, final_state=final_state)

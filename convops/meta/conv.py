@@ -44,7 +44,7 @@ def _relation(op: str, x_size: Ints, y_size: Ints, taps: Ints, shared: Geometry)
         check(op, n >= 0, lambda n=n: f"size must not be negative, got {n}")  # type: ignore[misc]
     for n, k, stride, offset, dilation in zip(y_size, taps, *shared[:3], strict=True):
         span = geometry.span(k, dilation)
-        checks.check_limit(op, "dilation × (kernel size − 1)", span, checks.MAX_STEP)
+        checks.check_limit(op, "dilation * (kernel size - 1)", span, checks.MAX_STEP)
         checks.check_limit(op, "the padding", offset, checks.MAX_STEP)
         checks.check_limit(op, "the padded length", geometry.covered(n, span, stride), checks.MAX_ELEMENTS)
     return shared._asdict()

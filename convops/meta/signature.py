@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from convops.meta.checks import check
 from convops.problem import Spec
 
 T = TypeVar("T")
 Signatures = tuple[Any, ...]
 
 CACHE_SIZE = 4096  # problems; a large model has a few hundred
+_REQUIRED = ("input", "weight", "grad_output", "state")
+_STRIDED = torch.strided
 
 
 def signatures(tensors: Sequence[Tensor | None]) -> Signatures:
@@ -31,9 +32,6 @@ def signatures(tensors: Sequence[Tensor | None]) -> Signatures:
     )
 
 
-_STRIDED = torch.strided
-
-
 def frozen(scalars: Sequence[Any]) -> tuple[Any, ...]:
     return tuple([tuple(value) if type(value) is list else value for value in scalars])
 
@@ -44,7 +42,9 @@ def specs(op: str, names: Sequence[str], tensors: Signatures) -> tuple[torch.dev
     for name, tensor in present:
         if not isinstance(tensor, tuple):
             raise RuntimeError(f"{op}: {name} has layout {tensor}, but must be a dense, strided tensor")
-    check(op, bool(present), lambda: f"{names[0]} must be a tensor")
+    for name, tensor in zip(names, tensors, strict=True):
+        if tensor is None and name in _REQUIRED:  # the dispatcher lets None pass for any Tensor
+            raise RuntimeError(f"{op}: {name} is None, but must be a tensor")
     first, device = present[0][0], present[0][1][3]
     for name, tensor in present:
         if tensor[3] != device:

@@ -40,7 +40,10 @@ def test_a_right_op_passes():
 def test_a_result_laid_out_like_the_wrong_argument_is_caught_from_contiguous_samples():
     op, args = define(like_grad, like_input), (torch.randn(2, 3, 4), torch.randn(2, 3, 4))
     torch.library.opcheck(op, args)
-    with pytest.raises(AssertionError, match=r"real result 1 .*\(12, 1, 3\).*\(12, 4, 1\).*grad channels_last.*input as given"):
+    with pytest.raises(
+        AssertionError,
+        match=r"real result 1 .*\(12, 1, 3\).*\(12, 4, 1\).*grad channels_last.*input as given",
+    ):
         opcheck(op, args)
 
 
