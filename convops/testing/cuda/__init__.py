@@ -1,5 +1,6 @@
 """Running and compiling the Triton kernels without a GPU."""
 
 from convops.testing.cuda.compiler import Compiler
+from convops.testing.cuda.interpreter import Interpreter
 
-__all__ = ["Compiler"]
+__all__ = ["Compiler", "Interpreter"]
