@@ -1,0 +1,128 @@
+"""Our causal ops inside transformers models, which read `conv1d.weight` and never call the layer.
+
+Such a layer reaches its convolution through two functions that the `kernels` package can replace for one
+model. Pickles of that model name the classes here, so they are never renamed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convops import activations, functional
+from convops.conversion import Report
+
+__all__ = ["apply"]
+
+
+def _fused(activation: str | None) -> str | None:
+    """Our name for one of transformers' activations, if we have it."""
+    name = (
+        "gelu_tanh" if activation in ("gelu_new", "gelu_pytorch_tanh") else activations.canonical(activation)
+    )
+    return name if name in activations.ACTIVATIONS else None
+
+
+def _finished(output: Tensor, activation: str | None, like: Tensor) -> Tensor:
+    if activation is not None and _fused(activation) is None:
+        from transformers.activations import ACT2FN
+
+        output = ACT2FN[activation](output)
+    return output.to(like.dtype)  # also under autocast, as in the functions that these replace
+
+
+class _Convolve(torch.nn.Module):
+    can_torch_compile = True
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: str | None = None,
+        dilation: int = 1,
+        **kwargs: Any,
+    ) -> Tensor:
+        seq_idx = kwargs.get("seq_idx")
+        if seq_idx is not None and (cached := hidden_states.shape[-1] - seq_idx.shape[-1]) > 0:
+            # A cache has put its columns in front, and they belong with the first token.
+            seq_idx = torch.cat([seq_idx[:, :1].expand(-1, cached), seq_idx], 1)
+        output = functional.causal_conv1d(
+            hidden_states,
+            weight,
+            bias,
+            dilation=dilation,
+            activation=_fused(activation),
+            cu_seqlens=kwargs.get("cu_seqlens") if seq_idx is None else None,
+            seq_idx=seq_idx,
+        )
+        return _finished(output, activation, hidden_states)
+
+
+class _Update(torch.nn.Module):
+    can_torch_compile = True
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        conv_state: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: str | None = None,
+    ) -> Tensor:
+        output = functional.causal_conv1d_update(
+            hidden_states, conv_state, weight, bias, activation=_fused(activation)
+        )
+        return _finished(output, activation, hidden_states)
+
+
+_REPLACEMENTS = {"causal_conv1d_fn": _Convolve, "causal_conv1d_update": _Update}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Source:
+    """Stands where `kernels` expects a repository on the Hub, so that nothing is downloaded."""
+
+    layer_name: str
+
+    def load(self) -> type[torch.nn.Module]:
+        return _REPLACEMENTS[self.layer_name]
+
+
+def _replaceable(layer: torch.nn.Module) -> list[torch.nn.Module]:
+    functions = getattr(layer, "_kernel_funcs", {}).values()
+    return [function for function in functions if function.kernel_layer_name in _REPLACEMENTS]
+
+
+def apply(model: torch.nn.Module) -> Report:
+    """Make the causal convolutions of a Mamba, LFM2, Qwen3-Next or the like run on convops, in place.
+
+    It changes this model only, on whichever device it later runs, and leaves its other kernels alone. It
+    needs the `kernels` package, and raises if the model has no such convolution.
+    """
+    caller = "convops.compat.transformers.apply"
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"{caller}: model is a {type(model).__name__}, but must be a torch.nn.Module")
+    try:
+        import kernels
+    except ImportError as error:
+        raise ImportError(f"{caller} needs the kernels package: pip install kernels") from error
+
+    layers = {name: layer for name, layer in model.named_modules() if _replaceable(layer)}
+    if not layers:
+        raise RuntimeError(
+            f"{caller}: {type(model).__name__} has no causal convolution that can be replaced. For ordinary "
+            "convolution layers use convops.convert. If it is a causal model, it needs transformers 5.27 or "
+            "later, with a version of kernels that transformers accepts."
+        )
+    # Kernelizing the model itself would reset every layer that the mapping does not name.
+    functions = torch.nn.ModuleList(function for layer in layers.values() for function in _replaceable(layer))
+    mapping: Any = {name: {"cpu": _Source(name)} for name in _REPLACEMENTS}  # "cpu" is only a key to look up
+    with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
+        kernels.kernelize(functions, mode=kernels.Mode.TRAINING, device="cpu", use_fallback=False)
+    if not all("forward" in vars(function) for function in functions):
+        raise RuntimeError(f"{caller}: the kernels package replaced nothing; is DISABLE_KERNEL_MAPPING set?")
+    return Report({name: type(layer).__name__ for name, layer in layers.items()}, {})
