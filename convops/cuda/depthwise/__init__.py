@@ -1,3 +1,38 @@
-from convops.family import Family
+"""Depthwise convolutions of any rank, geometry and layout, summed in registers."""
 
-FAMILIES: tuple[Family, ...] = ()
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from convops.cuda import limits
+from convops.cuda.depthwise import convolve, weight_grad
+from convops.cuda.depthwise.arguments import by_alignment
+from convops.cuda.depthwise.tiling import multiplier, roles, tilings
+from convops.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, Launch
+from convops.problem import Conv, WeightGrad
+
+# From 16 outputs a group, an implicit GEMM fills the narrowest tile of the tensor cores.
+_LARGEST_MULTIPLIER = 15
+
+
+def _declines(problem: Conv | WeightGrad) -> str | None:
+    if (inputs := roles(problem)[1].shape[1]) > 1:
+        return f"needs one input channel in a group, not {inputs}"
+    if multiplier(problem) > 1 and problem.groups == 1:
+        return "needs several groups, or a single channel"
+    if multiplier(problem) > _LARGEST_MULTIPLIER:
+        return f"takes a channel multiplier up to {_LARGEST_MULTIPLIER}, not {multiplier(problem)}"
+    return limits.unsupported_dtype(problem)
+
+
+def _family(ops: tuple[str, ...], plan: Callable[..., Launch]) -> Family:
+    return Family(
+        "depthwise",
+        ops,
+        plan=lambda problem: by_alignment(plan, problem, tilings(problem)[0]),
+        declines=_declines,
+        variants=lambda problem: [by_alignment(plan, problem, other) for other in tilings(problem)[1:]],
+    )
+
+
+FAMILIES = (_family((FORWARD, ADJOINT), convolve.plan), _family((WEIGHT_GRAD,), weight_grad.plan))

@@ -1,0 +1,91 @@
+# mypy: ignore-errors
+"""What the launch plans share: describing tensors to the kernels, and guarding their alignment."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import triton.language as tl
+from torch import Tensor
+
+from convops.cuda import limits
+from convops.cuda.depthwise import tiling as tilings
+from convops.cuda.depthwise.scalars import Scalar, fixed, varying
+from convops.cuda.depthwise.tiling import VECTOR_BYTES, Tiling, spatial
+from convops.family import Launch
+from convops.problem import Conv, Ints, Spec, WeightGrad
+
+
+def per_dimension(values: Ints, absent: int = 1) -> tuple[Scalar, ...]:
+    """(depth, height, width). The arithmetic of a dimension that the problem lacks compiles to nothing."""
+    return (fixed(absent),) * (3 - len(values)) + tuple(map(varying, values))
+
+
+def _knows_channels(tiling: Tiling) -> bool:
+    """Whether the channel count is compiled in, so that a row's loads differ only in their immediates.
+
+    That saves a tenth of the instructions, which is worth a kernel for each layer only where they set
+    the speed: for a filter too long to be one chunk.
+    """
+    return tiling.style.channels > 1 and any(axis.trips > 1 for axis in tiling.axes)
+
+
+def strides(spec: Spec, tiling: Tiling) -> tuple[Scalar, ...]:
+    """(batch, channel, depth, height, width), with what the compiler must know to widen accesses."""
+    style = tiling.style
+
+    def described(dim: int) -> Scalar:
+        stride, is_width = spec.strides[dim], dim == len(spec.shape) - 1
+        is_unit = style.channels > 1 if dim == 1 else is_width and style.along_rows
+        if (is_unit and stride == 1) or (is_width and stride == spec.shape[1] and _knows_channels(tiling)):
+            return fixed(stride)
+        return varying(stride if spec.shape[dim] > 1 else 0, max(style.channels, style.columns))
+
+    batch, channel, *others = map(described, range(len(spec.shape)))
+    return batch, channel, *[fixed(0)] * (3 - len(others)), *others
+
+
+def starts(tiling: Tiling, rank: int) -> tuple[Scalar, ...]:
+    known = [varying(cut.start, cut.axis.vector) for cut in tiling.cuts]
+    return (*[fixed(0)] * (3 - rank), *known[3 - rank :])
+
+
+def index_type(problem: Conv | WeightGrad, tiling: Tiling) -> tl.dtype:
+    """A patch's corner may lie far out in the padding, where its offset exceeds that of any element."""
+    tiles = tiling.tiles(spatial(tilings.roles(problem)[0].shape[2:]))
+    reach = 0
+    for (axis, start), count, stride in zip(
+        tiling.cuts, tiles, spatial(problem.input.strides[2:], 0), strict=True
+    ):
+        farthest = abs(start) + count * axis.tile_step + axis.trips * abs(axis.trip_step) + axis.reads[-1]
+        reach += farthest * max(stride, 1) + axis.tap_step**2
+    return tl.int64 if limits.needs_64_bits(problem) or reach >= 2**30 else tl.int32
+
+
+def by_alignment(
+    plan: Callable[[Conv | WeightGrad, Tiling], Launch], problem: Conv | WeightGrad, tiling: Tiling
+) -> Launch:
+    """Launch a tiling, or one with no wide accesses if a tensor starts at an odd address.
+
+    A problem does not record addresses. Triton would narrow the accesses by itself, but it would then
+    spread a lane over several threads and pass every value through shared memory.
+    """
+    launch = plan(problem, tiling)
+    if tiling.style.channels == tiling.style.columns == 1:
+        return launch
+    narrow = functools.cache(lambda: plan(problem, tilings.tilings(problem, aligned=False)[0]))
+    wide = [i for i, name in enumerate(problem.OPERANDS) if name != "weight" and problem.operands[i]]
+
+    def checked(*tensors: Tensor | None) -> None:
+        (narrow() if any(tensors[i].data_ptr() % VECTOR_BYTES for i in wide) else launch)(*tensors)
+
+    return checked
+
+
+def packed_strides(taps: Ints, channels: int, tiling: Tiling) -> tuple[Scalar, ...]:
+    """(channel, depth, height, width) of a contiguous (*taps, channels) workspace."""
+    steps = (taps[1] * taps[2] * channels, taps[2] * channels, channels)
+    if _knows_channels(tiling):
+        return fixed(1), *map(fixed, steps)
+    return fixed(1), *(varying(step, tiling.style.channels) for step in steps)

@@ -1,0 +1,114 @@
+# mypy: ignore-errors
+"""Moving a patch of a plane between memory and one thread's registers.
+
+Triton has no per-thread arrays, so a patch is a tuple, in row-major order, of (lanes, channels) tensors
+with a lane to each thread. Picking from a tuple costs nothing, where shifting a tensor would go through
+shared memory. Accesses are wide along channels when a lane has several, and along the row otherwise.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def unsigned(index):
+    return index.to(tl.uint64 if index.dtype == tl.int64 else tl.uint32)
+
+
+@triton.jit
+def digits(index, radices):
+    """An index in a mixed radix, fastest digit first. There is one digit more than there are radices."""
+    found = ()
+    rest = unsigned(index)  # signed division costs half as much again
+    for i in tl.static_range(len(radices)):
+        radix = radices[i].to(rest.dtype)
+        quotient = rest // radix
+        found = found + ((rest - quotient * radix).to(index.dtype),)
+        rest = quotient
+    return found + (rest.to(index.dtype),)
+
+
+@triton.jit
+def _accesses(volume, strides, sizes, corner, live, PATCH: tl.constexpr):
+    """The pointers and masks of a patch. `strides`, `sizes` and `corner` are (depth, height, width)."""
+    first = volume + (corner[0] * strides[0] + corner[1] * strides[1] + corner[2] * strides[2])
+    in_width = ()
+    if PATCH.masked:
+        # Unsigned, a negative coordinate is too large, so one comparison tests both ends.
+        height, width, top, left = (
+            unsigned(sizes[1]),
+            unsigned(sizes[2]),
+            unsigned(corner[1]),
+            unsigned(corner[2]),
+        )
+        in_depth = (unsigned(corner[0]) < unsigned(sizes[0])) & live
+        for j in tl.static_range(len(PATCH.pieces)):
+            in_width = in_width + (left + PATCH.pieces[j][0] < width,)
+    pointers, masks = (), ()
+    for i in tl.static_range(len(PATCH.rows)):
+        row = first + strides[1] * PATCH.rows[i]
+        if PATCH.masked:
+            in_height = in_depth & (top + PATCH.rows[i] < height)
+        for j in tl.static_range(len(PATCH.pieces)):
+            pointer = row + strides[2] * PATCH.pieces[j][0]
+            if PATCH.pieces[j][1] > 1:
+                pointer += tl.arange(0, PATCH.pieces[j][1])[None, :]
+            pointers = pointers + (pointer,)
+            if PATCH.masked:
+                masks = masks + (in_height & in_width[j],)
+    return pointers, masks
+
+
+@triton.jit
+def _columns(piece):
+    """A (lanes, n) tensor as n of shape (lanes, 1)."""
+    if piece.shape[1] == 1:
+        return (piece,)
+    else:
+        even, odd = tl.split(tl.reshape(piece, (piece.shape[0], piece.shape[1] // 2, 2)))
+        evens, odds = _columns(even), _columns(odd)
+        columns = ()
+        for i in tl.static_range(len(evens)):
+            columns = columns + (evens[i], odds[i])
+        return columns
+
+
+@triton.jit
+def _piece(columns, FIRST: tl.constexpr, STEP: tl.constexpr, WIDTH: tl.constexpr):
+    """WIDTH of the columns, side by side: the inverse of `_columns`."""
+    if WIDTH == 1:
+        return columns[FIRST]
+    else:
+        even = _piece(columns, FIRST, 2 * STEP, WIDTH // 2)
+        odd = _piece(columns, FIRST + STEP, 2 * STEP, WIDTH // 2)
+        return tl.reshape(tl.join(even, odd), (even.shape[0], WIDTH))
+
+
+@triton.jit
+def load_patch(volume, strides, sizes, corner, live, PATCH: tl.constexpr):
+    """In fp32, with zeros outside the volume and in lanes that are not live."""
+    pointers, masks = _accesses(volume, strides, sizes, corner, live, PATCH)
+    values = ()
+    for i in tl.static_range(len(pointers)):
+        piece = tl.load(pointers[i], masks[i], 0.0) if PATCH.masked else tl.load(pointers[i])
+        if piece.dtype == tl.bfloat16:
+            # This takes one instruction. The conversion takes two for the upper half of a register.
+            piece = (piece.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+        else:
+            piece = piece.to(tl.float32)
+        if PATCH.pieces[i % len(PATCH.pieces)][1] > 1:
+            values = values + _columns(piece)
+        else:
+            values = values + (piece,)
+    return values
+
+
+@triton.jit
+def store_patch(volume, strides, sizes, corner, live, values, PATCH: tl.constexpr):
+    """The patch has no gaps."""
+    pointers, masks = _accesses(volume, strides, sizes, corner, live, PATCH)
+    COLUMNS: tl.constexpr = len(values) // len(PATCH.rows)
+    for i in tl.static_range(len(PATCH.rows)):
+        for j in tl.static_range(len(PATCH.pieces)):
+            piece = _piece(values, i * COLUMNS + PATCH.pieces[j][0], 1, PATCH.pieces[j][1])
+            tl.store(pointers[i * len(PATCH.pieces) + j], piece, masks[i * len(PATCH.pieces) + j])

@@ -1,0 +1,199 @@
+"""Choosing what one lane computes: its channels, its tile of outputs and its chunk of taps.
+
+A lane is a thread. Lanes are numbered straight through the problem, so a channel count need not be a
+power of two, and only a tile's overhang is wasted.
+
+A *style* is a set of tile sides and an access width. Within a style the tile follows from the filter
+alone, by an estimate of its instructions; the sizes only choose among a layout's few styles, which is
+what bounds the number of compiled variants.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+from convops import layout
+from convops.cuda.depthwise import stencil
+from convops.cuda.depthwise.stencil import Axis, Cut, Dimension
+from convops.problem import Conv, Ints, Spec, WeightGrad
+
+VECTOR_BYTES = 16
+_REGISTERS = 180  # for values; addresses and masks take up to 60 more of a thread's 255
+_PRODUCTS = 420  # unrolled multiply-adds, which set the time to compile
+_ACCESSES = 64  # likewise
+_LONGEST_CHUNK = 16
+# Multiply-adds that take a GPU less time than a launch does, so that repacking weights cannot pay.
+_SMALL_PROBLEM = 2**21
+
+
+class Style(NamedTuple):
+    heights: Ints
+    widths: Ints
+    channels: int = 1  # of a lane, adjacent in memory
+    columns: int = 1  # every row starts and ends on a multiple of this
+    along_rows: bool = False  # whether neighbouring lanes share a row, rather than a pixel
+
+
+SMALL = Style((1, 2), (1, 2))
+# Image sides are mostly 7 or 1 times a power of two.
+_CHANNELS_LAST_SIDES = ((1, 2, 4, 8), (1, 2, 7, 14), (1, 7))
+_CHANNELS_FIRST = (
+    Style((1, 2, 4, 8), (8,), columns=8, along_rows=True),
+    Style((1, 2, 4, 7), (4,), columns=4, along_rows=True),
+    Style((1, 2, 7), (1, 2, 7), along_rows=True),
+)
+
+
+class Tiling(NamedTuple):
+    style: Style
+    cuts: tuple[Cut, ...]  # depth, height, width
+    cost: float  # estimated instructions for an output
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return tuple(cut.axis for cut in self.cuts)
+
+    @property
+    def small(self) -> bool:
+        return self.style == SMALL
+
+    def tiles(self, sizes: Ints) -> Ints:
+        return tuple(-(-size // axis.tile) for size, axis in zip(sizes, self.axes, strict=True))
+
+
+def spatial(values: Ints, absent: int = 1) -> Ints:
+    """Per-dimension values of any rank as (depth, height, width)."""
+    return (absent,) * (3 - len(values)) + values
+
+
+def roles(problem: Conv | WeightGrad) -> tuple[Spec, Spec]:
+    """The tensor that tiles cut up, and the filter."""
+    if isinstance(problem, Conv):
+        return problem.output, problem.weight
+    return problem.grad_output, problem.grad_weight
+
+
+def multiplier(problem: Conv | WeightGrad) -> int:
+    return roles(problem)[1].shape[0] // problem.groups
+
+
+def columns_of(spec: Spec, style: Style) -> int:
+    """The widest access along a row of this tensor."""
+    return min(style.columns, VECTOR_BYTES // spec.dtype.itemsize)
+
+
+def tilings(problem: Conv | WeightGrad, aligned: bool = True) -> list[Tiling]:
+    """The best tiling of each style that fits, best first. `aligned` is about the tensors' addresses."""
+    tiled, weight = roles(problem)
+    sizes, gradient = spatial(tiled.shape[2:]), isinstance(problem, WeightGrad)
+    transposed = isinstance(problem, Conv) and problem.transposed
+    geometry = zip(weight.shape[2:], problem.stride, problem.dilation, problem.offset, strict=True)
+    dimensions = (Dimension(),) * (3 - problem.rank) + tuple(Dimension(*d, transposed) for d in geometry)
+    flat = (sizes[1] == 1, sizes[2] == 1)
+
+    def best(style: Style) -> Tiling | None:
+        return _best(style, dimensions, flat, problem.input.dtype.itemsize, gradient)
+
+    def fits(tiling: Tiling) -> bool:
+        # The weight gradient moves its last tile back inside the plane, so the plane must hold one.
+        return not gradient or all(axis.tile <= size for axis, size in zip(tiling.axes, sizes, strict=True))
+
+    def cost(tiling: Tiling) -> float:
+        return tiling.cost * math.prod(tiling.tiles(sizes)) * math.prod(axis.tile for axis in tiling.axes)
+
+    small = best(SMALL)
+    assert small is not None
+    if tiled.numel * math.prod(weight.shape[2:]) <= _SMALL_PROBLEM:
+        return [small]
+    found = [tiling for style in _styles(problem, aligned) if (tiling := best(style)) and fits(tiling)]
+    return sorted(found, key=cost) or [small]
+
+
+def _divides_strides(vector: int, spec: Spec, unit: int) -> bool:
+    """Whether dimension `unit` is made of whole vectors that are aligned if the first one is."""
+    others = [s for dim, (n, s) in enumerate(zip(*spec[:2], strict=True)) if dim != unit and n > 1]
+    return spec.strides[unit] == 1 and math.gcd(spec.shape[unit], *others) % vector == 0
+
+
+def _styles(problem: Conv | WeightGrad, aligned: bool) -> list[Style]:
+    tiled, _ = roles(problem)
+    residual, bias = (problem.residual, problem.bias) if isinstance(problem, Conv) else (None, None)
+    planes = [spec for spec in (problem.input, tiled, residual) if spec is not None]
+    if not layout.is_channels_last(problem.input):
+        return [
+            style
+            for style in _CHANNELS_FIRST
+            if style.columns == 1
+            or (aligned and all(_divides_strides(style.columns, spec, problem.rank + 1) for spec in planes))
+        ]
+    channels = 1
+    if aligned and multiplier(problem) == 1 and (bias is None or bias.strides == (1,)):
+        # Four fp32 sums or weights fill the widest access. With eight, a thread's registers would hold
+        # too small a tile to share its inputs.
+        channels = next((n for n in (4, 2) if all(_divides_strides(n, spec, 1) for spec in planes)), 1)
+    return [Style(sides, sides, channels) for sides in _CHANNELS_LAST_SIDES]
+
+
+def _cuts(dimension: Dimension, sides: Ints, vector: int) -> list[Cut]:
+    whole = dimension.stride if dimension.transposed else 1
+    tiles = {tile for side in sides if (tile := math.lcm(side, whole)) <= max(sides) * 2}
+    chunks = range(1, min(dimension.taps, _LONGEST_CHUNK) + 1)
+    cuts = [
+        cut
+        for tile in sorted(tiles)
+        for chunk in chunks
+        if (cut := stencil.cut(dimension, tile, chunk, vector))
+    ]
+    return [*cuts, stencil.cut_singly(dimension)] if 1 in sides else cuts
+
+
+@functools.lru_cache(1024)
+def _best(
+    style: Style, dimensions: tuple[Dimension, ...], flat: tuple[bool, bool], itemsize: int, gradient: bool
+) -> Tiling | None:
+    depth = stencil.cut_singly(dimensions[0])
+    vector = min(style.columns, VECTOR_BYTES // itemsize)
+    heights = _cuts(dimensions[1], (1,) if flat[0] else style.heights, 1)
+    widths = _cuts(dimensions[2], (1,) if flat[1] else style.widths, vector)
+    found = (
+        Tiling(style, (depth, height, width), cost)
+        for height, width in itertools.product(heights, widths)
+        if (cost := _estimate(style, (depth.axis, height.axis, width.axis), itemsize, gradient))
+    )
+    return min(found, key=lambda tiling: tiling.cost, default=None)
+
+
+def _estimate(style: Style, axes: tuple[Axis, ...], itemsize: int, gradient: bool) -> float | None:
+    """Issue slots for an output, or None for a tile that would spill or be slow to compile."""
+    depth, height, width = axes
+    outputs, taps = height.tile * width.tile, height.chunk * width.chunk
+    inputs = len(height.reads) * len(width.reads)
+    # Inputs wait in registers as they were loaded, where a lone 16-bit value still takes a whole one.
+    loaded = max(1.0, style.channels * itemsize / 4) if style.columns == 1 else itemsize / 4
+    registers = (outputs + taps) * style.channels + inputs * loaded
+    if registers > _REGISTERS:
+        return None
+    products = height.products * width.products
+    loads = len(height.reads) * len(stencil.pieces(width.reads, width.vector))
+    stores = outputs // math.gcd(style.columns, width.tile)
+    if products > _PRODUCTS or loads > _ACCESSES or (style == SMALL and loads + taps > _ACCESSES):
+        return None
+
+    # An access brings an address, a mask and a fill; locating a tile takes a few divisions.
+    access, locating, trips = 4, 100, depth.trips * height.trips * width.trips
+    guarded = products * (1 - height.always * width.always / taps)
+    each_trip = (products + guarded + inputs) * style.channels + loads * access
+    each_tile = outputs * style.channels + stores * access + locating
+    if gradient:
+        instructions = trips * (each_trip + each_tile)
+    else:
+        instructions = trips * (each_trip + taps * 2 + 10) + each_tile
+    if style.along_rows:
+        # The L1 cache serves 128 bytes in four issue slots, so a warp's access takes one for each byte
+        # from a lane to the next. Scattered stores go on to the L2 cache, and count twice.
+        slots = itemsize * (trips * loads * width.tile_step + 2 * stores * width.tile)
+        instructions = max(instructions, slots)
+    return instructions / (outputs * style.channels)

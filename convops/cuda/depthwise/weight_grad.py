@@ -1,0 +1,257 @@
+# mypy: ignore-errors
+"""The depthwise weight gradient: partial sums in fp32, then a second launch that adds them in order."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from convops.cuda.depthwise import arguments, stencil
+from convops.cuda.depthwise.patches import digits, load_patch, store_patch
+from convops.cuda.depthwise.scalars import decode, fixed, varying
+from convops.cuda.depthwise.stencil import Axis, Patch
+from convops.cuda.depthwise.tiling import Tiling, columns_of, multiplier, spatial
+from convops.cuda.launch import KernelLaunch, scratch
+from convops.cuda.limits import MULTIPROCESSORS
+from convops.cuda.reduction import plan_sum
+from convops.family import Launch
+from convops.problem import Spec, WeightGrad
+
+_LANES = 256
+_SECTOR_BYTES = 32
+_WAVE = 2 * MULTIPROCESSORS
+_PARTIAL_TRAFFIC = 0.045  # the most that writing and reading the partial sums may add
+
+
+class Form(NamedTuple):
+    """All that the kernel unrolls."""
+
+    depth: Axis
+    height: Axis
+    width: Axis
+    input: Patch
+    grad_output: Patch
+    partials: Patch
+    lanes: int
+    channels: int  # of a lane
+    fan_out: int  # channels of grad_output that share an input channel
+
+
+@triton.jit
+def _accumulate(sums, inputs, grads, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
+    for i in tl.static_range(HEIGHT.tile):
+        updated = ()
+        for a in tl.static_range(HEIGHT.chunk):
+            for b in tl.static_range(WIDTH.chunk):
+                total = sums[a * WIDTH.chunk + b]
+                for j in tl.static_range(WIDTH.tile):
+                    value = inputs[HEIGHT.uses[i][a] * len(WIDTH.reads) + WIDTH.uses[j][b]]
+                    total = tl.fma(value, grads[i * WIDTH.tile + j], total)
+                updated = updated + (total,)
+        sums = updated
+    return sums
+
+
+@triton.jit
+def _fold(sums, lane, distance, LANES: tl.constexpr):
+    """Add to each lane's sums those of the lane `distance` further on."""
+    # A flat gather goes through shared memory. In two dimensions Triton takes ten times as many shuffles.
+    CHANNELS: tl.constexpr = sums[0].shape[1]
+    partner = tl.minimum(lane + distance, LANES - 1).to(tl.int32) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    partner, has_partner = tl.reshape(partner, (LANES * CHANNELS,)), lane + distance < LANES
+    folded = ()
+    for i in tl.static_range(len(sums)):
+        theirs = tl.reshape(tl.gather(tl.reshape(sums[i], partner.shape), partner, 0), sums[i].shape)
+        folded = folded + (tl.where(has_partner, sums[i] + theirs, sums[i]),)
+    return folded
+
+
+@triton.jit
+def depthwise_weight_grad(
+    input,
+    grad_output,
+    partials,
+    radices,
+    counts,
+    starts,
+    overlaps,
+    sizes,
+    strides,
+    FORM: tl.constexpr,
+    INDEX: tl.constexpr,
+):
+    """A thread owns a chunk of taps of a few channels, and sums into it over many tiles of grad_output.
+
+    A program has a team of such owners, repeated as often as its lanes allow; each copy takes other
+    tiles, and the copies are added together at the end. A team holds all the chunks of its channels,
+    which read the same inputs and so share them in the L1 cache.
+    """
+    owner_radices, tile_radices = decode(radices[0], INDEX), decode(radices[1], INDEX)
+    team, teams, copies, folds, steps, tiles, channels = decode(counts, INDEX)
+    starts, overlaps = decode(starts, INDEX), decode(overlaps, INDEX)
+    input_sizes, tile_sizes, taps = decode(sizes[0], INDEX), decode(sizes[1], INDEX), decode(sizes[2], INDEX)
+    input_strides, grad_strides = decode(strides[0], INDEX), decode(strides[1], INDEX)
+
+    lane = tl.arange(0, FORM.lanes)[:, None].to(INDEX)
+    seat, copy = digits(lane, (team,))
+    team_index, part = digits(tl.program_id(0).to(INDEX), (teams,))
+    member, width_chunk, height_chunk, depth_chunk, group = digits(team_index * team + seat, owner_radices)
+    first_channel = (group * owner_radices[0] + member) * FORM.channels
+    channel = first_channel + tl.arange(0, FORM.channels)[None, :]
+    owns = (copy < copies) & (first_channel < channels)
+    input += (channel if FORM.fan_out == 1 else channel // FORM.fan_out) * input_strides[1]
+    grad_output += channel * grad_strides[1]
+    front = starts[0] + depth_chunk * FORM.depth.trip_step
+    top = starts[1] + height_chunk * FORM.height.trip_step
+    left = starts[2] + width_chunk * FORM.width.trip_step
+
+    sums = ()
+    for _ in tl.static_range(FORM.height.chunk * FORM.width.chunk):
+        sums = sums + (tl.zeros(channel.shape, tl.float32),)
+    for step in range(steps):
+        tile = (part * steps + step) * copies + copy
+        live = owns & (tile < tiles)
+        column, row, plane, image = digits(tile, tile_radices)
+        # Past the plane's edge a zero gradient would not stop a NaN from outside a tap's windows, so the
+        # last tile moves back inside, and masks what its neighbour has covered.
+        up = tl.where(row == tile_radices[1] - 1, overlaps[0], 0)
+        back = tl.where(column == tile_radices[0] - 1, overlaps[1], 0)
+        row, column = row * FORM.height.tile, column * FORM.width.tile
+        grads = grad_output + (
+            image * grad_strides[0]
+            + plane * grad_strides[2]
+            + row * grad_strides[3]
+            + column * grad_strides[4]
+        )
+        grads = load_patch(
+            grads, grad_strides[2:], tile_sizes, (tl.zeros_like(up), -up, -back), live, FORM.grad_output
+        )
+        corner = (
+            front + plane * FORM.depth.tile_step,
+            top + (row - up) * (FORM.height.tile_step // FORM.height.tile),
+            left + (column - back) * (FORM.width.tile_step // FORM.width.tile),
+        )
+        volume = input + image * input_strides[0]
+        inputs = load_patch(volume, input_strides[2:], input_sizes, corner, live, FORM.input)
+        sums = _accumulate(sums, inputs, grads, FORM.height, FORM.width)
+
+    for fold in range(folds):
+        sums = _fold(sums, lane, team << (folds - 1 - fold), FORM.lanes)
+    partial_strides = decode(strides[2], INDEX)
+    partials += part * taps[0] * partial_strides[1] + channel
+    first_taps = (depth_chunk, height_chunk * FORM.height.chunk, width_chunk * FORM.width.chunk)
+    store_patch(partials, partial_strides[1:], taps, first_taps, owns & (copy == 0), sums, FORM.partials)
+
+
+class Split(NamedTuple):
+    """How the work is dealt out. A program is one of `teams` in one of `parts` of the tiles."""
+
+    group: int  # owners in a row that differ only in their channels
+    team: int
+    teams: int
+    parts: int
+    steps: int
+
+    @property
+    def copies(self) -> int:
+        return _LANES // self.team
+
+
+def split(problem: WeightGrad, tiling: Tiling) -> Split:
+    style, (batch, channels, *sizes) = tiling.style, problem.grad_output.shape
+    itemsize, vectors = problem.input.dtype.itemsize, channels // style.channels
+    tiles = batch * math.prod(tiling.tiles(spatial(tuple(sizes))))
+    chunks = math.prod(axis.trips for axis in tiling.axes)
+    traffic = (problem.input.numel + problem.grad_output.numel) * itemsize
+    most_parts = max(1, int(_PARTIAL_TRAFFIC * traffic / (2 * 4 * problem.grad_weight.numel)))
+
+    def splits(group: int) -> list[Split]:
+        team = min(group * chunks, _LANES)
+        teams = triton.cdiv(triton.cdiv(vectors, group) * group * chunks, team)
+        rounds = triton.cdiv(tiles, _LANES // team)
+        # The fewest parts that fill so many waves, and the most that do not overflow them.
+        wanted = {
+            n for waves in (1, 2, 3, 4) for n in (waves * _WAVE // teams, triton.cdiv(waves * _WAVE, teams))
+        }
+        steps = {triton.cdiv(rounds, max(1, min(parts, most_parts))) for parts in wanted}
+        return [Split(group, team, teams, triton.cdiv(rounds, n), n) for n in sorted(steps)]
+
+    def cost(split: Split) -> tuple[float, int]:
+        programs = split.teams * split.parts
+        # Starting and folding take about as long as two steps. A sector that is read in part costs as
+        # much as a whole one.
+        time = triton.cdiv(programs, _WAVE) * (split.steps + 2) * (1.5 if programs < _WAVE else 1)
+        if not style.along_rows and split.group < vectors:
+            used = split.group * style.channels * itemsize
+            time *= 1 + (_SECTOR_BYTES - math.gcd(used, _SECTOR_BYTES)) / used
+        return time, -split.group
+
+    if tiling.small:
+        # Few programs with a few steps each: at this size the launch takes longer than the work.
+        group = max(1, min(vectors, _LANES // chunks, 4 * _LANES // (tiles * chunks)))
+        return min(splits(group), key=lambda split: abs(split.steps - 4))
+    groups = range(1, min(vectors, max(1, _LANES // chunks), 1 + tiles * _LANES) + 1)
+    if style.along_rows:  # more channels only where one has too few tiles to keep a program busy
+        groups = groups[: max(1, 8 * _LANES // (tiles * chunks))]
+    return min((split for group in groups for split in splits(group)), key=cost)
+
+
+def plan(problem: WeightGrad, tiling: Tiling) -> Launch:
+    style, (depth, height, width) = tiling.style, tiling.axes
+    batch, channels = problem.grad_output.shape[:2]
+    sizes, taps = spatial(problem.grad_output.shape[2:]), spatial(problem.grad_weight.shape[2:])
+    tiles, work = tiling.tiles(sizes), split(problem, tiling)
+    columns = columns_of(problem.grad_output, style)
+    form = Form(
+        depth,
+        height,
+        width,
+        input=stencil.input_patch(height, width),
+        grad_output=stencil.tile_patch(height, width, columns),
+        partials=stencil.chunk_patch(height, width, masked=True),
+        lanes=_LANES,
+        channels=style.channels,
+        fan_out=multiplier(problem),
+    )
+    folds = (work.copies - 1).bit_length()
+    counts = (work.team, work.teams, work.copies, folds, work.steps, batch * math.prod(tiles), channels)
+    scalars = {
+        "radices": (
+            (varying(work.group), *(fixed(axis.trips) for axis in reversed(tiling.axes))),
+            tuple(reversed(arguments.per_dimension(tiles[3 - problem.rank :]))),
+        ),
+        "counts": tuple(map(varying, counts)),
+        "starts": arguments.starts(tiling, problem.rank),
+        "overlaps": tuple(
+            fixed(0) if axis.tile == whole else varying(-size % axis.tile, whole)
+            for axis, size, whole in ((height, sizes[1], 1), (width, sizes[2], style.columns))
+        ),
+        "sizes": (
+            arguments.per_dimension(problem.input.shape[2:]),
+            tuple(fixed(axis.tile) for axis in tiling.axes),
+            tuple(map(fixed, taps)),
+        ),
+        "strides": (
+            arguments.strides(problem.input, tiling),
+            arguments.strides(problem.grad_output, tiling),
+            arguments.packed_strides(taps, channels, tiling),
+        ),
+        "FORM": form,
+        "INDEX": arguments.index_type(problem, tiling),
+    }
+    grid = (work.teams * work.parts,)
+    correlate = KernelLaunch(depthwise_weight_grad, grid, scalars, num_warps=_LANES // 32, num_stages=1)
+    count = math.prod(taps)  # a dense depthwise weight has the same addresses in both layouts
+    add_parts = plan_sum(work.parts, Spec((count, channels), (1, count), problem.grad_weight.dtype))
+
+    def launch(input: Tensor, grad_output: Tensor, grad_weight: Tensor) -> None:
+        partials = scratch((work.parts, count, channels), torch.float32, input.device)
+        correlate(input, grad_output, partials)
+        add_parts(partials, grad_weight)
+
+    return launch
