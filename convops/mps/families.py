@@ -1,5 +1,5 @@
 """The MPS kernel families, in order of preference."""
 
-from convops import aten
+from convops.mps import causal, conv, vendor
 
-FAMILIES = (aten.family(aten.Policy(lambda problem: False, needs_zero_offset=True)),)
+FAMILIES = (*causal.FAMILIES, conv.DEPTHWISE, vendor.ATEN, conv.DIRECT, vendor.HOST)

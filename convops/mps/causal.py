@@ -1,0 +1,203 @@
+"""The causal family on our own shaders: forward, fused backward and update."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from convops.activations import DEFAULT_SLOPE
+from convops.family import CAUSAL, CAUSAL_BACKWARD, CAUSAL_UPDATE, Family, Launch
+from convops.mps.arguments import ACTIVATION_CODES, Cut, Digit, Offset, Tiling, ceil_div, digits
+from convops.mps.launch import (
+    THREADS,
+    Kernel,
+    prefers_channels_last,
+    strides_of,
+    tensors_of,
+    unsupported_dtype,
+)
+from convops.mps.reduction import Partials, Reduction, plan_reduction
+from convops.problem import Causal, CausalBackward, CausalBase, CausalUpdate, Spec
+
+# Tokens to a thread. A shorter tile would reload, and in the backward recompute, too much of its halo.
+_TILE = 8
+# The filter widths that the backward is built for. Its registers grow by five with each tap.
+_BACKWARD_TAPS = (4, 8)
+_INDICES = ("cu_seqlens", "seq_idx", "state_indices", "cache_seqlens")
+
+
+class View(NamedTuple):
+    """The strides of a tensor, as if it were (rows, channels, steps)."""
+
+    present: int
+    row: Offset = 0
+    channel: Offset = 0
+    step: int = 0
+
+
+def _view(spec: Spec | None, dims: str = "row channel step") -> View:
+    if spec is None:
+        return View(present=False)
+    return View(present=True, **dict(zip(dims.split(), strides_of(spec), strict=True)))
+
+
+class Filter(NamedTuple):
+    weight: View
+    bias: View
+    taps: int
+    dilation: int
+    activation: int
+    slope: float
+
+
+class Stream(NamedTuple):
+    """The tokens, and how they form sequences."""
+
+    input: View
+    initial_state: View
+    cu_seqlens: View
+    seq_idx: View
+    sequences: int
+    length: int
+    span: int
+
+
+class Tiles(NamedTuple):
+    """The tiles of the tokens, or of a state's columns."""
+
+    count: int
+    row: Digit
+    channel: Digit
+    along: Tiling
+
+
+class ForwardArguments(NamedTuple):
+    filter: Filter
+    stream: Stream
+    tokens: Tiles
+    columns: Tiles
+    output: View
+    final_state: View
+
+
+class BackwardArguments(NamedTuple):
+    filter: Filter
+    stream: Stream
+    reduction: Reduction
+    tokens: Tiles
+    columns: Tiles
+    grad_output: View
+    grad_final_state: View
+    grad_input: View
+    grad_initial_state: View
+
+
+class UpdateArguments(NamedTuple):
+    filter: Filter
+    batch_row: Digit
+    channel: Digit
+    channels: int
+    tokens: int
+    rows: int
+    columns: int
+    input: View
+    state: View
+    state_indices: View
+    cache_seqlens: View
+    output: View
+
+
+def _filter(p: CausalBase) -> Filter:
+    views = _view(p.weight, "channel step"), _view(p.bias, "channel")
+    return Filter(*views, p.weight.shape[1], p.dilation, ACTIVATION_CODES[p.activation], DEFAULT_SLOPE)
+
+
+def _stream(p: Causal | CausalBackward) -> Stream:
+    batch, _, length = p.input.shape
+    sequences = p.cu_seqlens.shape[0] - 1 if p.cu_seqlens else batch
+    indices = _view(p.cu_seqlens, "step"), _view(p.seq_idx, "row step")
+    return Stream(_view(p.input), _view(p.initial_state), *indices, sequences, length, p.span)
+
+
+def _tiles(spec: Spec | None, channels: int, step: int, length: int, channels_last: bool = False) -> Tiles:
+    rows, _, size = spec.shape if spec else (1, 1, 1)
+    cut, across = Cut(size, step, length), {"channel": channels}
+    found, count = digits((across | cut.radices if channels_last else cut.radices | across) | {"row": rows})
+    return Tiles(count if spec else 0, found["row"], found["channel"], cut.placed(found))
+
+
+def _reach(p: CausalBase) -> int:
+    return p.input.shape[2] + 2 * p.span + 2 * (_TILE + _BACKWARD_TAPS[-1]) * p.dilation
+
+
+def _plan_forward(p: Causal) -> Launch:
+    channels, channels_last = p.input.shape[1], prefers_channels_last(p.input, p.output)
+    tokens = _tiles(p.input, channels, p.dilation, _TILE, channels_last)
+    columns = _tiles(p.final_state, channels, 1, 1, channels_last)
+    arguments = ForwardArguments(
+        _filter(p), _stream(p), tokens, columns, _view(p.output), _view(p.final_state)
+    )
+    threads, tensors = max(tokens.count, columns.count), tensors_of(p, _INDICES)
+    return Kernel("causal_forward", p.device, tensors, arguments, threads, _reach(p), TILE=_TILE, CHANNELS=1)
+
+
+def _plan_backward(p: CausalBackward) -> Launch:
+    channels, width = p.weight.shape
+    # The reduction gives a thread its channel, so these are the tiles of one.
+    tokens, columns = (_tiles(spec, 1, p.dilation, _TILE) for spec in (p.input, p.initial_state))
+    neighbours = channels if prefers_channels_last(p.input, p.grad_output) else 1
+    reduction = plan_reduction(channels, tokens.count + columns.count, neighbours)
+    of_weight = Partials(reduction.parts, p.grad_weight, p.device)
+    of_bias = Partials(reduction.parts, p.grad_bias, p.device) if p.grad_bias else None
+    views = map(_view, (p.grad_output, p.grad_final_state, p.grad_input, p.grad_initial_state))
+    arguments = BackwardArguments(_filter(p), _stream(p), reduction, tokens, columns, *views)
+    reach = max(_reach(p), reduction.items + reduction.item_step)
+    tiles = {"TILE": _TILE, "TAPS": next(taps for taps in _BACKWARD_TAPS if taps >= width)}
+    tensors = tensors_of(p, _INDICES)
+    kernel = Kernel("causal_backward", p.device, tensors, arguments, reduction.threads, reach, **tiles)
+
+    def launch(*tensors: Tensor | None) -> None:
+        *operands, grad_input, grad_weight, grad_bias, grad_initial_state = tensors
+        weight_parts, bias_parts = of_weight.allocate(), of_bias.allocate() if of_bias else None
+        kernel(*operands, grad_input, weight_parts, bias_parts, grad_initial_state)
+        of_weight.add(weight_parts, grad_weight)
+        if of_bias:
+            of_bias.add(bias_parts, grad_bias)
+
+    return launch
+
+
+def _plan_update(p: CausalUpdate) -> Launch:
+    (batch, channels, tokens), (rows, _, columns) = p.input.shape, p.state.shape
+    found, threads = digits({"channel": ceil_div(channels, THREADS) * THREADS, "batch_row": batch})
+    arguments = UpdateArguments(
+        filter=_filter(p),
+        batch_row=found["batch_row"],
+        channel=found["channel"],
+        channels=channels,
+        tokens=tokens,
+        rows=rows,
+        columns=columns,
+        input=_view(p.input),
+        state=_view(p.state),
+        state_indices=_view(p.state_indices, "step"),
+        cache_seqlens=_view(p.cache_seqlens, "step"),
+        output=_view(p.output),
+    )
+    return Kernel(
+        "causal_update", p.device, tensors_of(p, _INDICES), arguments, threads, tokens + 2 * columns
+    )
+
+
+def _too_wide(p: CausalBackward) -> str | None:
+    if (width := p.weight.shape[1]) > _BACKWARD_TAPS[-1]:
+        return f"the fused backward keeps up to {_BACKWARD_TAPS[-1]} taps in registers, not {width}"
+    return unsupported_dtype(p)
+
+
+FAMILIES = (
+    Family("causal", (CAUSAL,), _plan_forward, unsupported_dtype),
+    Family("causal", (CAUSAL_BACKWARD,), _plan_backward, _too_wide),
+    Family("causal", (CAUSAL_UPDATE,), _plan_update, unsupported_dtype),
+)
