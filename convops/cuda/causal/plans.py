@@ -1,0 +1,208 @@
+"""Putting a causal convolution and its backward together from launches.
+
+depthwise1d does the bulk of a short filter as if there were no states. The general kernels then redo
+the seams: the first `span` tokens of each sequence, and for the final state's gradient the last. So
+states, and in the forward `cu_seqlens` too, cost the bulk nothing. Where a wrong tap could not be
+undone, in a sum or anywhere under `seq_idx`, a small launch first marks the taps that count.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv
+
+from convops import layout
+from convops.activations import DEFAULT_SLOPE
+from convops.cuda.causal import general, sequences
+from convops.cuda.depthwise1d.plans import Plan, Task, plan_sums, too_long
+from convops.cuda.depthwise1d.taps import Filter, disguised
+from convops.cuda.launch import KernelLaunch, scratch
+from convops.family import Launch
+from convops.problem import Causal, CausalBackward, Spec
+
+_MARKS_PER_PROGRAM = 256
+
+
+class Strides(NamedTuple):
+    """Of the general kernels' tensors. `filter` has the weight's and then the bias's."""
+
+    input: Any
+    filter: Any
+    initial_state: Any
+    seq_idx: Any
+    grad_output: Any
+    result: Any
+    final_state: Any  # or its gradient
+    grad_initial_state: Any
+
+
+def filter_of(problem: Causal | CausalBackward) -> Filter:
+    return Filter(problem.weight.shape[1], problem.dilation, problem.span, problem.activation)
+
+
+def _strides(spec: Spec | None) -> tuple[Any, ...]:
+    """Disguised, but with a stride of 1 as a constant."""
+    if spec is None:
+        return (0,)
+    (unit,) = disguised(1)
+    strides = disguised(*(stride * (n > 1) for n, stride in zip(spec.shape, spec.strides, strict=True)))
+    return tuple(tl.constexpr(unit) if stride == unit else stride for stride in strides)
+
+
+def _extents(problem: Causal | CausalBackward) -> tuple[int, int, int, int]:
+    """Rows, their length, sequences, and the stride of their offsets."""
+    (rows, _, length), offsets = problem.input.shape, problem.cu_seqlens
+    return (rows, length, offsets.shape[0] - 1, offsets.strides[0]) if offsets else (rows, length, rows, 0)
+
+
+class _General:
+    """Plans the launches of the general kernels for one problem."""
+
+    def __init__(self, problem: Causal | CausalBackward, *specs: Spec | None) -> None:
+        """`specs` are those of the last four fields of `Strides`."""
+        self.problem = problem
+        filter = disguised(*problem.weight.strides, problem.bias.strides[0] if problem.bias else 0)
+        others = map(_strides, (problem.initial_state, problem.seq_idx, *specs))
+        self.strides = Strides(_strides(problem.input), filter, *others)
+
+    def _tile(self, slots: int | None) -> general.Tile:
+        if slots is not None:
+            return general.Tile(16, 32)  # few places, so spread them over many programs
+        return general.Tile(64, 32) if layout.is_channels_last(self.problem.input) else general.Tile(256, 8)
+
+    def blocks(self, slots: int | None) -> int:
+        """Of places: `slots` for each sequence, or if None every token."""
+        rows, length, count, _ = _extents(self.problem)
+        return cdiv(rows * length if slots is None else count * slots, self._tile(slots).places)
+
+    def _launch(self, kernel: Any, slots: int | None, sizes: tuple[int, ...], activation: str | None) -> Launch:
+        problem, tile = self.problem, self._tile(slots)
+        channels, taps = problem.weight.shape
+        arguments = {
+            "sizes": disguised(channels, *sizes, *_extents(problem)),
+            "filter": disguised(taps, problem.dilation, problem.span),
+            "strides": self.strides,
+            "SEAMS": slots is not None,
+            "ACTIVATION": activation,
+            "TILE": tile,
+        }
+        return KernelLaunch(kernel, (self.blocks(slots) * cdiv(channels, tile.channels),), arguments, num_stages=1)
+
+    def outputs(self, slots: int | None, activation: str | None) -> Launch:
+        return self._launch(general.causal_by_place, slots, (), activation)
+
+    def gradients(self, slots: int | None, first_part: int, activation: str | None) -> Launch:
+        return self._launch(general.causal_gradients_by_place, slots, (slots or 0, first_part), activation)
+
+
+def _plan_marks(
+    problem: Causal | CausalBackward, wanted: bool, dead_heads: bool = False
+) -> tuple[Spec | None, Callable[[Tensor | None, Tensor | None], Tensor | None]]:
+    """The marks as a tensor like the output, and a function that makes them from `cu_seqlens` and `seq_idx`."""
+    if not wanted:
+        return None, lambda cu_seqlens, seq_idx: None
+    rows, _, length = problem.input.shape
+    # As wide as a token, so that a vector of each covers the same tokens.
+    dtype = torch.int16 if problem.input.dtype.itemsize == 2 else torch.int32
+    arguments = {
+        "sizes": disguised(*_extents(problem)),
+        "id_strides": _strides(problem.seq_idx),
+        "FILTER": Filter(problem.weight.shape[1], problem.dilation, problem.span),
+        "DEAD_HEADS": dead_heads,
+        "BLOCK": _MARKS_PER_PROGRAM,
+    }
+    mark = KernelLaunch(sequences.mark_tokens, (cdiv(rows * length, _MARKS_PER_PROGRAM),), arguments)
+
+    def make(cu_seqlens: Tensor | None, seq_idx: Tensor | None) -> Tensor:
+        marks = scratch((rows, length), dtype, problem.device)
+        mark(marks, cu_seqlens, seq_idx)
+        return marks
+
+    return Spec(problem.input.shape, (length, 0, 1), dtype), make
+
+
+def plan_forward(problem: Causal, scale: float = 1.0) -> Launch:
+    filter = filter_of(problem)
+    by_place = _General(problem, None, problem.output, problem.final_state, None)
+    if short := not too_long(filter):
+        marks, mark = _plan_marks(problem, problem.seq_idx is not None)
+        specs = (problem.input, problem.weight, problem.bias, None, marks, problem.output)
+        bulk: Launch = Plan(Task(filter, DEFAULT_SLOPE, False, *specs), scale)
+    else:
+        bulk = by_place.outputs(None, problem.activation)
+    redoes_heads = short and bool(problem.initial_state or problem.cu_seqlens)
+    has_seams = by_place.blocks(problem.span) and (redoes_heads or problem.final_state)
+    seams = by_place.outputs(problem.span, problem.activation if redoes_heads else None)
+
+    def launch(*tensors: Any) -> None:
+        *operands, output, final_state = tensors
+        if short:
+            input, weight, bias, _, _, seq_idx = operands
+            bulk(input, weight, bias, None, mark(None, seq_idx), output)
+        else:
+            bulk(*operands, None, output, None)
+        if has_seams:
+            seams(*operands, None, output if redoes_heads else None, final_state)
+
+    return launch
+
+
+def _by_place_backward(problem: CausalBackward, grad_output: Spec) -> _General:
+    return _General(problem, grad_output, problem.grad_input, problem.grad_final_state, problem.grad_initial_state)
+
+
+def _plan_short_backward(problem: CausalBackward, scale: float) -> tuple[int, Launch]:
+    has_heads = problem.initial_state is not None
+    marks, mark = _plan_marks(problem, bool(has_heads or problem.cu_seqlens or problem.seq_idx), has_heads)
+    specs = (problem.input, problem.weight, problem.bias, problem.grad_output, marks, problem.grad_input)
+    bulk = Plan(Task(filter_of(problem), DEFAULT_SLOPE, True, *specs), scale)
+    by_place = _by_place_backward(problem, problem.grad_output)
+    slots = problem.span * (3 if problem.grad_final_state else 2 if has_heads else 0)
+    seams = by_place.gradients(slots, bulk.parts, problem.activation)
+
+    def fill(operands: Any, grad_input: Tensor, grad_state: Tensor | None, *partials: Tensor | None) -> None:
+        grad_output, _, input, weight, bias, _, cu_seqlens, seq_idx = operands
+        bulk(input, weight, bias, grad_output, mark(cu_seqlens, seq_idx), grad_input, *partials)
+        if slots:
+            seams(*operands, grad_input, grad_state, *(partials if has_heads else (None, None)))
+
+    return bulk.parts + has_heads * by_place.blocks(slots), fill
+
+
+def _plan_long_backward(problem: CausalBackward) -> tuple[int, Launch]:
+    grad, activation = problem.grad_output, problem.activation
+    if activation:
+        # Recomputing it for every tap would take the square of the width, so it goes through memory.
+        grad = problem.grad_input._replace(dtype=torch.float32)
+        through_activation = _General(problem, problem.grad_output, grad, None, None).outputs(None, activation)
+    by_place = _by_place_backward(problem, grad)
+    slots = problem.span if problem.initial_state else 0
+    tokens, states = by_place.gradients(None, 0, None), by_place.gradients(slots, by_place.blocks(None), None)
+
+    def fill(operands: Any, grad_input: Tensor, grad_state: Tensor | None, *partials: Tensor | None) -> None:
+        grad_output, grad_final_state, *primals = operands
+        if activation:
+            grad_output = scratch((grad.numel,), grad.dtype, problem.device)
+            through_activation(*primals, operands[0], grad_output, None)
+        tokens(grad_output, grad_final_state, *primals, grad_input, None, *partials)
+        if slots:
+            states(grad_output, grad_final_state, *primals, None, grad_state, *partials)
+
+    return by_place.blocks(None) + by_place.blocks(slots), fill
+
+
+def plan_backward(problem: CausalBackward, scale: float = 1.0) -> Launch:
+    long = too_long(filter_of(problem))
+    parts, fill = _plan_long_backward(problem) if long else _plan_short_backward(problem, scale)
+    summed = plan_sums(parts, problem.grad_weight, problem.grad_bias, problem.device)
+
+    def launch(*tensors: Any) -> None:
+        *operands, grad_input, grad_weight, grad_bias, grad_state = tensors
+        summed(lambda *partials: fill(operands, grad_input, grad_state, *partials), grad_weight, grad_bias)
+
+    return launch

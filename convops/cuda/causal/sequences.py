@@ -1,0 +1,107 @@
+# mypy: ignore-errors
+"""Which sequence a token belongs to, and which of its taps count.
+
+A tile of places is (row, sequence, start, length, position, mask): the token `start + position` of a
+row of the batch. A position from −span to −1 is a column of the sequence's initial state.
+
+`cu_seqlens` may hold anything. Every start and length is clamped into the row, and every token has one
+owner whatever the offsets are, so wrong ones cause neither a stray access nor a race.
+"""
+
+import triton
+import triton.language as tl
+
+from convops.cuda.depthwise1d.taps import offset_of, revealed
+
+
+@triton.jit
+def _offset(cu_seqlens, index, extents):
+    _, length, sequences, stride = extents
+    offset = tl.load(cu_seqlens + tl.minimum(index, sequences) * stride).to(tl.int64)
+    return tl.minimum(tl.maximum(offset, 0), length)
+
+
+@triton.jit
+def owner(cu_seqlens, token, extents):
+    """The last sequence that starts at or before a token, by bisection."""
+    sequence, count = tl.zeros_like(token), extents[2]
+    while count > 1:
+        middle = sequence + count // 2
+        sequence = tl.where(_offset(cu_seqlens, middle, extents) <= token, middle, sequence)
+        count -= count // 2
+    return sequence
+
+
+@triton.jit
+def place_of_token(cu_seqlens, index, extents):
+    """Of the tokens of the batch, numbered row by row. `extents` is (rows, length, sequences, stride of offsets)."""
+    rows, length, _, _ = extents
+    row, token = index // length, index % length
+    if cu_seqlens is None:
+        sequence, start, end = row, tl.zeros_like(row), tl.zeros_like(row) + length
+    else:
+        sequence = owner(cu_seqlens, token, extents)
+        start = tl.minimum(_offset(cu_seqlens, sequence, extents), token)
+        end = tl.maximum(_offset(cu_seqlens, sequence + 1, extents), token + 1)
+    return row, sequence, start, end - start, token - start, row < rows
+
+
+@triton.jit
+def place_in_sequence(cu_seqlens, index, extents, slots):
+    """Of the first `slots` positions of each sequence, numbered likewise. They may lie past its end."""
+    _, length, sequences, _ = extents
+    sequence, zero = index // slots, tl.zeros_like(index)
+    if cu_seqlens is None:
+        row, start, end = sequence, zero, zero + length
+    else:
+        row, start = zero, _offset(cu_seqlens, sequence, extents)
+        end = tl.maximum(_offset(cu_seqlens, sequence + 1, extents), start)
+    return row, sequence, start, end - start, index % slots, sequence < sequences
+
+
+@triton.jit
+def owns(cu_seqlens, place, extents):
+    """Whether a place from `place_in_sequence` is a token that its sequence may write."""
+    _, sequence, start, length, position, mask = place
+    mask &= (position >= 0) & (position < length)
+    if cu_seqlens is not None:
+        mask &= owner(cu_seqlens, start + position, extents) == sequence
+    return mask
+
+
+@triton.jit
+def tap_counts(seq_idx, strides, place, output, source):
+    """Whether the output at one position exists and takes the input at another, which may be in the state."""
+    row, _, _, length, _, mask = place
+    mask &= (output >= 0) & (output < length)
+    if seq_idx is not None:
+        own = tl.load(seq_idx + offset_of((row, output), strides), mask, -1)
+        other = tl.load(seq_idx + offset_of((row, tl.maximum(source, 0)), strides), mask, -1)
+        mask &= (own >= 0) & (own == other)
+    return mask
+
+
+@triton.jit
+def mark_tokens(
+    marks,
+    cu_seqlens,
+    seq_idx,
+    sizes,
+    id_strides,
+    FILTER: tl.constexpr,
+    DEAD_HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Write the mark of each token, as depthwise1d reads them. Heads are the tokens that see the initial state."""
+    TAPS: tl.constexpr = FILTER.taps
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    place = place_of_token(cu_seqlens, index, revealed(sizes, tl.int64))
+    _, _, _, _, position, mask = place
+    mark = tl.zeros((BLOCK,), tl.int32)
+    for k in tl.static_range(TAPS):
+        source = position - (TAPS - 1 - k) * FILTER.dilation
+        counts = (source >= 0) & tap_counts(seq_idx, id_strides, place, position, source)
+        mark |= counts.to(tl.int32) << k
+    if DEAD_HEADS:
+        mark = tl.where(position < FILTER.span, 0, mark)
+    tl.store(marks + index, mark, mask)

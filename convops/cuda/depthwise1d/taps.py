@@ -1,0 +1,194 @@
+# mypy: ignore-errors
+"""The arithmetic of a short filter, which both layouts share.
+
+A window is a tuple of tiles, one for each of some consecutive tokens. A thread holds the same
+element of every tile, so moving along the filter only names other registers.
+
+Each output token may have a mark, which says which of its taps count: a boolean for all of them, or
+an integer with bit k for tap k. A token whose last tap does not count is dead: it gives 0 and passes
+no gradient. A tap that does not count is skipped, since a product with zero would pass a NaN on.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from convops.cuda.epilogue import activate, activation_gradient
+
+
+@dataclass(frozen=True)
+class Filter:
+    """y[o] = activation(bias + Σ w[k] · x[o + k·dilation − offset]). Kernels are compiled for one."""
+
+    taps: int
+    dilation: int
+    offset: int
+    activation: str | None = None
+    flipped: bool = False  # w[k] is the weight's tap taps − 1 − k
+
+    @property
+    def span(self) -> int:
+        return self.dilation * (self.taps - 1)
+
+
+def disguised(*values: int) -> tuple[int, ...]:
+    """Triton compiles anew when an integer in a tuple becomes 1 or a multiple of 16, so make all of them one."""
+    return tuple(16 * value for value in values)
+
+
+@triton.constexpr_function
+def log2(power_of_two):
+    return power_of_two.bit_length() - 1
+
+
+@triton.jit
+def revealed(values, INDEX: tl.constexpr, MULTIPLE: tl.constexpr = 1):
+    """Undo `disguised`, and tell the compiler of a factor that all the values have."""
+    plain = ()
+    for i in tl.static_range(len(values)):
+        plain += ((values[i] >> log2(16 * MULTIPLE)).to(INDEX) * MULTIPLE,)
+    return plain
+
+
+@triton.jit
+def offset_of(coordinates, strides):
+    """From 64-bit coordinates and disguised strides, of which any may be a constant."""
+    offset = coordinates[0] * (strides[0] >> 4)
+    for i in tl.static_range(1, len(coordinates)):
+        offset += coordinates[i] * (strides[i] >> 4)
+    return offset
+
+
+@triton.jit
+def within(position, length):
+    """0 ≤ position < length, in one comparison."""
+    UNSIGNED: tl.constexpr = tl.uint64 if position.dtype.is_int64() else tl.uint32
+    return position.to(UNSIGNED) < length.to(UNSIGNED)
+
+
+@triton.jit
+def load_filter(weight, bias, strides, channel, mask, FILTER: tl.constexpr):
+    """The taps and then the bias, as one tuple. What is absent is 0."""
+    TAPS: tl.constexpr = FILTER.taps
+    channel_stride, tap_stride, bias_stride = strides
+    channel = channel.to(tl.int64)
+    zero = tl.zeros(channel.shape, tl.float32)
+    terms = ()
+    for k in tl.static_range(TAPS):
+        if weight is None:
+            terms += (zero,)
+        else:
+            tap = tl.full((), TAPS - 1 - k if FILTER.flipped else k, tl.int64)
+            terms += (tl.load(weight + channel * channel_stride + tap * tap_stride, mask, 0.0).to(tl.float32),)
+    if bias is None:
+        terms += (zero,)
+    else:
+        terms += (tl.load(bias + channel * bias_stride, mask, 0.0).to(tl.float32),)
+    return terms
+
+
+@triton.jit
+def _counts(mark, TAP: tl.constexpr):
+    if mark.dtype.is_int1():
+        return mark
+    else:
+        return mark & (1 << TAP) != 0
+
+
+@triton.jit
+def _add_product(total, a, b, mark, TAP: tl.constexpr):
+    return tl.where(_counts(mark, TAP), total + a * b, total)  # one predicated multiply-add
+
+
+@triton.jit
+def _pre_activation(window, terms, marks, FILTER: tl.constexpr):
+    """Of the output whose taps fall on `window`. `marks` holds its mark, or nothing."""
+    z = terms[FILTER.taps]
+    for k in tl.static_range(len(terms) - 1):
+        if len(marks) == 0 or marks[0].dtype.is_int1():
+            z += window[k * FILTER.dilation] * terms[k]
+        else:
+            z = _add_product(z, window[k * FILTER.dilation], terms[k], marks[0], k)
+    return z
+
+
+@triton.jit
+def outputs(inputs, residuals, marks, terms, slope, FILTER: tl.constexpr):
+    """The outputs of a window of inputs, which is longer by the span. The next two windows may be empty."""
+    results = ()
+    for o in tl.static_range(len(inputs) - FILTER.span):
+        z = _pre_activation(inputs[o : o + FILTER.span + 1], terms, marks[o : o + 1], FILTER)
+        if len(residuals) > 0:
+            z += residuals[o]
+        y = activate(z, FILTER.activation, slope)
+        if len(marks) > 0:
+            y = tl.where(_counts(marks[o], FILTER.taps - 1), y, 0.0)
+        results += (y,)
+    return results
+
+
+@triton.jit
+def through_activation(grads, inputs, marks, terms, slope, FILTER: tl.constexpr):
+    """The gradients of some pre-activations, which are recomputed, from those of their outputs."""
+    results = ()
+    for o in tl.static_range(len(grads)):
+        z = _pre_activation(inputs[o : o + FILTER.span + 1], terms, marks[o : o + 1], FILTER)
+        results += (grads[o] * activation_gradient(z, FILTER.activation, slope),)
+    return results
+
+
+# Below, `grads` and `marks` cover the outputs whose windows hold one of the inputs in question: tap k of
+# output i + span − k·dilation falls on input i. So the gradient of a filter needs no halo of inputs.
+
+
+@triton.jit
+def input_gradients(grads, marks, terms, FILTER: tl.constexpr):
+    SPAN: tl.constexpr = FILTER.span
+    results = ()
+    for i in tl.static_range(SPAN, len(grads)):
+        total = tl.zeros(grads[0].shape, tl.float32)
+        for k in tl.static_range(len(terms) - 1):
+            total = _add_product(total, grads[i - k * FILTER.dilation], terms[k], marks[i - k * FILTER.dilation], k)
+        results += (total,)
+    return results
+
+
+@triton.jit
+def zero_sums(SHAPE: tl.constexpr, FILTER: tl.constexpr):
+    return (tl.zeros(SHAPE, tl.float32),) * (FILTER.taps + 1)
+
+
+@triton.jit
+def add_to_sums(sums, inputs, grads, marks, FILTER: tl.constexpr, BIAS: tl.constexpr):
+    """Add to the gradients of the taps and of the bias. The latter needs 0 ≤ offset ≤ span."""
+    results = ()
+    for k in tl.static_range(len(sums) - 1):
+        total = sums[k]
+        for i in tl.static_range(len(inputs)):
+            total = _add_product(
+                total,
+                grads[i + FILTER.span - k * FILTER.dilation],
+                inputs[i],
+                marks[i + FILTER.span - k * FILTER.dilation],
+                k,
+            )
+        results += (total,)
+    total = sums[FILTER.taps]
+    if BIAS:
+        for o in tl.static_range(FILTER.span - FILTER.offset, FILTER.span - FILTER.offset + len(inputs)):
+            total = _add_product(total, grads[o], 1.0, marks[o], FILTER.taps - 1)
+    return results + (total,)
+
+
+@triton.jit
+def store_sums(weight_parts, bias_parts, sums, row, mask, AXIS: tl.constexpr):
+    """Sum each tile over AXIS, into `row` of the partial sums: (parts × channels, taps) and (parts × channels,)."""
+    TAPS: tl.constexpr = len(sums) - 1
+    if weight_parts is not None:
+        for k in tl.static_range(TAPS):
+            tl.store(weight_parts + row * TAPS + k, tl.sum(sums[k], AXIS, keep_dims=True), mask)
+    if bias_parts is not None:
+        tl.store(bias_parts + row, tl.sum(sums[TAPS], AXIS, keep_dims=True), mask)
