@@ -116,7 +116,9 @@ def causal_by_place(
 
     if final_state is not None:
         kept = _input_at(input, initial_state, strides, place, channels, length - span + position, mask, span)
-        tl.store(_element(final_state, strides.final_state, sequence, channel, position), kept, mask & in_channels)
+        tl.store(
+            _element(final_state, strides.final_state, sequence, channel, position), kept, mask & in_channels
+        )
     if output is not None:
         if SEAMS:
             mask = sequences.owns(cu_seqlens, place, extents)
@@ -137,7 +139,14 @@ def _seam(cu_seqlens, index, extents, slots, span):
     row, sequence, start, length, slot, mask = sequences.place_in_sequence(cu_seqlens, index, extents, slots)
     in_tail = slot >= 2 * span
     position = slot - span + tl.where(in_tail, length - 2 * span, 0)
-    return row, sequence, start, length, position, mask & tl.where(in_tail, position >= span, position < length)
+    return (
+        row,
+        sequence,
+        start,
+        length,
+        position,
+        mask & tl.where(in_tail, position >= span, position < length),
+    )
 
 
 @triton.jit
@@ -197,7 +206,9 @@ def causal_gradients_by_place(
             tl.store(weight_parts + part * taps + k, tl.sum(products, 0, keep_dims=True), in_channels)
         if bias_parts is not None:  # noqa: SIM102 (Triton settles this test as it compiles, and not the next)
             if k == taps - 1:
-                tl.store(bias_parts + part, tl.sum(tl.where(counts, grad, 0.0), 0, keep_dims=True), in_channels)
+                tl.store(
+                    bias_parts + part, tl.sum(tl.where(counts, grad, 0.0), 0, keep_dims=True), in_channels
+                )
 
     if grad_final_state is not None:
         column = position - (length - span)
@@ -209,4 +220,6 @@ def causal_gradients_by_place(
     if grad_input is not None:
         if SEAMS:
             mask = sequences.owns(cu_seqlens, place, extents)
-        tl.store(_element(grad_input, strides.result, row, channel, start + position), total, mask & in_channels)
+        tl.store(
+            _element(grad_input, strides.result, row, channel, start + position), total, mask & in_channels
+        )

@@ -80,7 +80,9 @@ class _General:
         rows, length, count, _ = _extents(self.problem)
         return cdiv(rows * length if slots is None else count * slots, self._tile(slots).places)
 
-    def _launch(self, kernel: Any, slots: int | None, sizes: tuple[int, ...], activation: str | None) -> Launch:
+    def _launch(
+        self, kernel: Any, slots: int | None, sizes: tuple[int, ...], activation: str | None
+    ) -> Launch:
         problem, tile = self.problem, self._tile(slots)
         channels, taps = problem.weight.shape
         arguments = {
@@ -91,7 +93,9 @@ class _General:
             "ACTIVATION": activation,
             "TILE": tile,
         }
-        return KernelLaunch(kernel, (self.blocks(slots) * cdiv(channels, tile.channels),), arguments, num_stages=1)
+        return KernelLaunch(
+            kernel, (self.blocks(slots) * cdiv(channels, tile.channels),), arguments, num_stages=1
+        )
 
     def outputs(self, slots: int | None, activation: str | None) -> Launch:
         return self._launch(general.causal_by_place, slots, (), activation)
@@ -153,7 +157,9 @@ def plan_forward(problem: Causal, scale: float = 1.0) -> Launch:
 
 
 def _by_place_backward(problem: CausalBackward, grad_output: Spec) -> _General:
-    return _General(problem, grad_output, problem.grad_input, problem.grad_final_state, problem.grad_initial_state)
+    return _General(
+        problem, grad_output, problem.grad_input, problem.grad_final_state, problem.grad_initial_state
+    )
 
 
 def _plan_short_backward(problem: CausalBackward, scale: float) -> tuple[int, Launch]:
@@ -179,7 +185,9 @@ def _plan_long_backward(problem: CausalBackward) -> tuple[int, Launch]:
     if activation:
         # Recomputing it for every tap would take the square of the width, so it goes through memory.
         grad = problem.grad_input._replace(dtype=torch.float32)
-        through_activation = _General(problem, problem.grad_output, grad, None, None).outputs(None, activation)
+        through_activation = _General(problem, problem.grad_output, grad, None, None).outputs(
+            None, activation
+        )
     by_place = _by_place_backward(problem, grad)
     slots = problem.span if problem.initial_state else 0
     tokens, states = by_place.gradients(None, 0, None), by_place.gradients(slots, by_place.blocks(None), None)

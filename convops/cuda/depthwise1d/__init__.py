@@ -39,7 +39,9 @@ def _plan_conv(problem: Conv, scale: float = 1.0) -> Launch:
 
 
 def _plan_weight_grad(problem: WeightGrad, scale: float = 1.0) -> Launch:
-    plan = Plan(Task(_filter(problem), 0.0, True, problem.input, None, None, problem.grad_output, None, None), scale)
+    plan = Plan(
+        Task(_filter(problem), 0.0, True, problem.input, None, None, problem.grad_output, None, None), scale
+    )
     summed = plan_sums(plan.parts, problem.grad_weight, None, problem.device)
 
     def launch(input: Tensor, grad_output: Tensor, grad_weight: Tensor) -> None:
@@ -53,7 +55,9 @@ def _plan_backward(problem: Backward, scale: float = 1.0) -> Launch:
     plan = Plan(Task(_filter(problem), problem.negative_slope, True, *specs), scale)
     summed = plan_sums(plan.parts, problem.grad_weight, problem.grad_bias, problem.device)
 
-    def launch(grad_output: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None, *grads: Tensor | None) -> None:
+    def launch(
+        grad_output: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None, *grads: Tensor | None
+    ) -> None:
         summed(partial(plan, input, weight, bias, grad_output, None, grads[0]), *grads[1:])
 
     return launch

@@ -55,7 +55,16 @@ def _load_tokens(row, position, length, mask, COUNT: tl.constexpr, STRIDE: tl.co
 
 
 @triton.jit
-def _load_runs(tensor, offset, place, length, FIRST: tl.constexpr, COUNT: tl.constexpr, ACCESS: tl.constexpr, TILE: tl.constexpr):
+def _load_runs(
+    tensor,
+    offset,
+    place,
+    length,
+    FIRST: tl.constexpr,
+    COUNT: tl.constexpr,
+    ACCESS: tl.constexpr,
+    TILE: tl.constexpr,
+):
     RUN: tl.constexpr = TILE.run
     _, _, start, step, mask = place
     # Vectors before the run's own, and tokens of the first one that are not wanted.
@@ -80,14 +89,26 @@ def _load_runs(tensor, offset, place, length, FIRST: tl.constexpr, COUNT: tl.con
 
 
 @triton.jit
-def _load(tensor, strides, place, length, FIRST: tl.constexpr, HALO: tl.constexpr, WHICH: tl.constexpr, RUN: tl.constexpr, TILE: tl.constexpr):
+def _load(
+    tensor,
+    strides,
+    place,
+    length,
+    FIRST: tl.constexpr,
+    HALO: tl.constexpr,
+    WHICH: tl.constexpr,
+    RUN: tl.constexpr,
+    TILE: tl.constexpr,
+):
     """RUN + HALO tokens from FIRST after the start of each run, and whether each exists."""
     batch, channel, start, step, mask = place
     ACCESS: tl.constexpr = TILE.access[WHICH]
     offset = _row_offset(strides[WHICH], batch, channel)
     if RUN == 1 or ACCESS == REPEATED:
         position = start + step * RUN + FIRST
-        raw, present = _load_tokens(tensor + offset, position, length, mask, RUN + HALO, int(ACCESS != REPEATED))
+        raw, present = _load_tokens(
+            tensor + offset, position, length, mask, RUN + HALO, int(ACCESS != REPEATED)
+        )
     else:
         raw, present = _load_runs(tensor, offset, place, length, FIRST, RUN + HALO, ACCESS, TILE)
     window = ()
@@ -127,7 +148,17 @@ def _edge(first, start, count, batch, channel, in_channels, TILE: tl.constexpr):
 
 
 @triton.jit
-def _filter(tensors, strides, lengths, place, terms, slope, RUN: tl.constexpr, FILTER: tl.constexpr, TILE: tl.constexpr):
+def _filter(
+    tensors,
+    strides,
+    lengths,
+    place,
+    terms,
+    slope,
+    RUN: tl.constexpr,
+    FILTER: tl.constexpr,
+    TILE: tl.constexpr,
+):
     input, residual, marks, output = tensors
     input_length, length = lengths
     inputs, _ = _load(input, strides, place, input_length, -FILTER.offset, FILTER.span, 0, RUN, TILE)
@@ -136,7 +167,9 @@ def _filter(tensors, strides, lengths, place, terms, slope, RUN: tl.constexpr, F
         residuals, _ = _load(residual, strides, place, length, 0, 0, 1, RUN, TILE)
     if marks is not None:
         token_marks, _ = _load(marks, strides, place, length, 0, 0, 2, RUN, TILE)
-    _store(output, strides[3], place, length, taps.outputs(inputs, residuals, token_marks, terms, slope, FILTER))
+    _store(
+        output, strides[3], place, length, taps.outputs(inputs, residuals, token_marks, terms, slope, FILTER)
+    )
 
 
 @triton.jit
@@ -165,15 +198,39 @@ def filter_channels_first(
         for first in range(part * share, (part + 1) * share, TILE.runs):
             step = first + tl.arange(0, TILE.runs)[None, :]
             place = (batch, channel, start, step, in_channels & (step < count))
-            _filter((input, residual, marks, output), strides, lengths, place, terms, slope, TILE.run, FILTER, TILE)
+            _filter(
+                (input, residual, marks, output),
+                strides,
+                lengths,
+                place,
+                terms,
+                slope,
+                TILE.run,
+                FILTER,
+                TILE,
+            )
         if TILE.edge > 0:
             for first in range(part * TILE.edge, edges, parts * TILE.edge):
                 place = _edge(first, start, count, batch, channel, in_channels, TILE)
-                _filter((input, residual, marks, output), strides, lengths, place, terms, slope, 1, FILTER, TILE)
+                _filter(
+                    (input, residual, marks, output), strides, lengths, place, terms, slope, 1, FILTER, TILE
+                )
 
 
 @triton.jit
-def _gradients(tensors, strides, lengths, place, terms, slope, sums, RUN: tl.constexpr, BIAS: tl.constexpr, FILTER: tl.constexpr, TILE: tl.constexpr):
+def _gradients(
+    tensors,
+    strides,
+    lengths,
+    place,
+    terms,
+    slope,
+    sums,
+    RUN: tl.constexpr,
+    BIAS: tl.constexpr,
+    FILTER: tl.constexpr,
+    TILE: tl.constexpr,
+):
     SPAN: tl.constexpr = FILTER.span
     LEAD: tl.constexpr = 0 if FILTER.activation is None else SPAN
     input, grad_output, marks, grad_input = tensors
@@ -185,7 +242,13 @@ def _gradients(tensors, strides, lengths, place, terms, slope, sums, RUN: tl.con
     if FILTER.activation is not None:
         grads = taps.through_activation(grads, inputs, token_marks, terms, slope, FILTER)
     if grad_input is not None:
-        _store(grad_input, strides[3], place, input_length, taps.input_gradients(grads, token_marks, terms, FILTER))
+        _store(
+            grad_input,
+            strides[3],
+            place,
+            input_length,
+            taps.input_gradients(grads, token_marks, terms, FILTER),
+        )
     return taps.add_to_sums(sums, inputs[LEAD : LEAD + RUN], grads, token_marks, FILTER, BIAS)
 
 
@@ -220,10 +283,34 @@ def gradients_channels_first(
         for first in range(part * share, (part + 1) * share, TILE.runs):
             step = first + tl.arange(0, TILE.runs)[None, :]
             place = (batch, channel, start, step, in_channels & (step < count))
-            sums = _gradients((input, grad_output, marks, grad_input), strides, lengths, place, terms, slope, sums, TILE.run, BIAS, FILTER, TILE)
+            sums = _gradients(
+                (input, grad_output, marks, grad_input),
+                strides,
+                lengths,
+                place,
+                terms,
+                slope,
+                sums,
+                TILE.run,
+                BIAS,
+                FILTER,
+                TILE,
+            )
         if TILE.edge > 0:
             for first in range(part * TILE.edge, edges, parts * TILE.edge):
                 place = _edge(first, start, count, batch, channel, in_channels, TILE)
-                sums = _gradients((input, grad_output, marks, grad_input), strides, lengths, place, terms, slope, sums, 1, BIAS, FILTER, TILE)
+                sums = _gradients(
+                    (input, grad_output, marks, grad_input),
+                    strides,
+                    lengths,
+                    place,
+                    terms,
+                    slope,
+                    sums,
+                    1,
+                    BIAS,
+                    FILTER,
+                    TILE,
+                )
     row = (tl.program_id(2).to(tl.int64) * parts + part) * channels + channel
     taps.store_sums(weight_parts, bias_parts, sums, row, in_channels, 1)

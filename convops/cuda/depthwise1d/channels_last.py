@@ -171,6 +171,8 @@ def gradients_channels_last(
             if grad_input is not None:
                 results = taps.input_gradients(grads, token_marks, terms, FILTER)
                 _store(_line(grad_input, strides, place, input_length, TILE, 3), token, results)
-            sums = taps.add_to_sums(sums, inputs[: TILE.depth], grads, token_marks, FILTER, bias_parts is not None)
+            sums = taps.add_to_sums(
+                sums, inputs[: TILE.depth], grads, token_marks, FILTER, bias_parts is not None
+            )
             ahead, old_grads, old_marks = inputs[TILE.depth :], grads[TILE.depth :], token_marks[TILE.depth :]
     taps.store_sums(weight_parts, bias_parts, sums, group.to(tl.int64) * channels + channel, in_channels, 0)

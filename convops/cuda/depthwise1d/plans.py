@@ -96,7 +96,9 @@ def _repeats(spec: Spec | None, inner: int) -> bool:
 def _index(task: Task) -> tl.dtype:
     """The type of a coordinate. Offsets are always 64-bit: a thread computes few of them."""
     batch, channels, _ = task.input.shape
-    return tl.int64 if max(channels, batch * max(task.lengths) + abs(task.filter.offset)) >= 2**30 else tl.int32
+    return (
+        tl.int64 if max(channels, batch * max(task.lengths) + abs(task.filter.offset)) >= 2**30 else tl.int32
+    )
 
 
 def _channels_per_thread(task: Task, vector: int, depth: int) -> int:
@@ -128,7 +130,9 @@ def _tile_channels_last(task: Task, scale: float) -> Tiling:
     per_row = cdiv(task.positions, chunk)
     groups = min(cdiv(batch * per_row, tile.segments * (work // chunk)), _MAX_GRID)
     kernels = (channels_last.filter_channels_last, channels_last.gradients_channels_last)
-    return Tiling(kernels, (blocks, groups), (channels, *task.lengths, batch * per_row, per_row, chunk), tile, warps)
+    return Tiling(
+        kernels, (blocks, groups), (channels, *task.lengths, batch * per_row, per_row, chunk), tile, warps
+    )
 
 
 def _access(spec: Spec | None, task: Task) -> str:
@@ -209,7 +213,12 @@ class Plan:
         self.kernel = KernelLaunch(tiling.kernels[task.gradients], tiling.grid, arguments, tiling.warps, 1)
 
     def __call__(
-        self, input: Tensor, weight: Tensor | None, bias: Tensor | None, second: Tensor | None, *rest: Tensor | None
+        self,
+        input: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        second: Tensor | None,
+        *rest: Tensor | None,
     ) -> None:
         self.kernel(self._input(input), weight, bias, self._second(second), *rest)
 

@@ -23,7 +23,9 @@ def _addresses(tensor, strides, batch, channel, token, INNER: tl.constexpr, MULT
 
 
 @triton.jit
-def copy_to_layout(source, target, sizes, strides, INNER: tl.constexpr, MULTIPLE: tl.constexpr, SIDE: tl.constexpr):
+def copy_to_layout(
+    source, target, sizes, strides, INNER: tl.constexpr, MULTIPLE: tl.constexpr, SIDE: tl.constexpr
+):
     """A program copies a square of channels and tokens, which Triton transposes in shared memory.
 
     INNER has the dimension of each tensor whose stride is 1, or 0. MULTIPLE divides the other strides, and the sizes.
@@ -45,7 +47,9 @@ class Relayout:
         if spec is None or spec.shape[inner] == 1 or spec.strides[inner] <= 1:
             return
         batch, channels, length = spec.shape
-        self.spec = spec._replace(strides=(channels * length, *((1, channels) if inner == 1 else (length, 1))))
+        self.spec = spec._replace(
+            strides=(channels * length, *((1, channels) if inner == 1 else (length, 1)))
+        )
         own_inner = next((dim for dim in (1, 2) if spec.strides[dim] == 1), 0)
         steps = [stride for dim, stride in enumerate(spec.strides) if not 0 < dim == own_inner]
         arguments = {

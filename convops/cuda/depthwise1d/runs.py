@@ -78,6 +78,9 @@ def shifted(window, phase, RUN: tl.constexpr):
         for i in tl.static_range(len(words)):
             following = words[min(i + 1, len(words) - 1)]
             word = ((following.to(tl.uint64) << 32 | words[i]) >> distance).to(tl.uint32)
-            tokens += (word.to(tl.uint16).to(DTYPE, bitcast=True), (word >> 16).to(tl.uint16).to(DTYPE, bitcast=True))
+            tokens += (
+                word.to(tl.uint16).to(DTYPE, bitcast=True),
+                (word >> 16).to(tl.uint16).to(DTYPE, bitcast=True),
+            )
         words = tokens[:-1]
     return words

@@ -82,7 +82,9 @@ def load_filter(weight, bias, strides, channel, mask, FILTER: tl.constexpr):
             terms += (zero,)
         else:
             tap = tl.full((), TAPS - 1 - k if FILTER.flipped else k, tl.int64)
-            terms += (tl.load(weight + channel * channel_stride + tap * tap_stride, mask, 0.0).to(tl.float32),)
+            terms += (
+                tl.load(weight + channel * channel_stride + tap * tap_stride, mask, 0.0).to(tl.float32),
+            )
     if bias is None:
         terms += (zero,)
     else:
@@ -151,7 +153,9 @@ def input_gradients(grads, marks, terms, FILTER: tl.constexpr):
     for i in tl.static_range(SPAN, len(grads)):
         total = tl.zeros(grads[0].shape, tl.float32)
         for k in tl.static_range(len(terms) - 1):
-            total = _add_product(total, grads[i - k * FILTER.dilation], terms[k], marks[i - k * FILTER.dilation], k)
+            total = _add_product(
+                total, grads[i - k * FILTER.dilation], terms[k], marks[i - k * FILTER.dilation], k
+            )
         results += (total,)
     return results
 
