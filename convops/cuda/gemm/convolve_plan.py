@@ -1,0 +1,232 @@
+# mypy: ignore-errors
+"""Launch plans for `convolve`."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from convops.cuda.gemm import tiling
+from convops.cuda.gemm.convolve import Axis, PerTensor, Repair, Tile, convolve
+from convops.cuda.gemm.indexing import VECTOR, Access, conceal, constant
+from convops.cuda.gemm.repack import Prepare, plan_repack, unchanged
+from convops.cuda.launch import KernelLaunch
+from convops.family import Launch
+from convops.problem import Conv, Ints, Spec
+
+_MOST_PHASES = 16  # in one tile
+
+
+class Gemm(NamedTuple):
+    """A problem as the kernel sees it, before a tile is chosen."""
+
+    axes: tuple[Axis, ...]
+    offsets: Ints
+    shifts: Ints
+    fold: Ints
+    phases: Ints  # those of each axis that get programs of their own
+    rows: Ints
+    grouping: tiling.Grouping
+    index_type: tl.dtype
+    input: Spec  # as the kernel gets it
+    prepare_input: Prepare
+
+    @property
+    def channels(self) -> tiling.Channels:
+        return self.grouping.channels
+
+    def programs(self, tile: Tile) -> Ints:
+        column_tiles = triton.cdiv(self.channels.output, tile.channels)
+        return triton.cdiv(math.prod(self.rows), tile.rows), self.grouping.bundles, *self.phases, column_tiles
+
+    @property
+    def extents(self) -> Ints:
+        """The taps and channels that the busiest phase sums over."""
+        padding = self.input.shape[1] - self.channels.all_inputs
+        return *(triton.cdiv(axis.taps, axis.period) for axis in self.axes), self.channels.input + padding
+
+    @property
+    def pads_weight(self) -> bool:
+        uneven = (
+            fold > 1 and axis.taps % axis.upsample for axis, fold in zip(self.axes, self.fold, strict=True)
+        )
+        return self.grouping.bundle > 1 or any(uneven)
+
+
+def _axis(taps: int, stride: int, dilation: int, transposed: bool) -> Axis:
+    if not transposed:
+        return Axis(taps, stride, dilation, 1, 1, dilation)
+    common = math.gcd(stride, dilation)
+    return Axis(taps, 1, -dilation, stride, stride // common, -dilation // common)
+
+
+def _fold(axes: tuple[Axis, ...], channels: int, output: Spec) -> Ints:
+    """How many lanes each axis gets for its phases; 1 leaves them to separate programs.
+
+    A few channels leave lanes empty, which phases fill for free. And a channels-first output wants the
+    phases of its last axis together, or each store would scatter single elements.
+    """
+    fold = [1] * len(axes)
+    for dim, axis in reversed(list(enumerate(axes))):
+        lanes = triton.next_power_of_2(axis.upsample)
+        interleaves = dim == len(axes) - 1 and output.strides[-1] == 1 and axis.taps % axis.upsample == 0
+        fits = axis.dilation == -1 and axis.taps >= axis.upsample and math.prod(fold) * lanes <= _MOST_PHASES
+        if fits and (channels < VECTOR or interleaves):
+            fold[dim] = lanes
+    return tuple(fold)
+
+
+def describe(problem: Conv, bundle_width: int = tiling.MMA_DEPTH) -> Gemm:
+    output, grouping = problem.output, tiling.Grouping.of(problem, bundle_width)
+    dims = zip(problem.weight.shape[2:], problem.stride, problem.dilation, strict=True)
+    axes = tuple(_axis(*dim, problem.transposed) for dim in dims)
+    fold = _fold(axes, grouping.channels.output, output)
+    offsets, shifts, phases, rows = [], [], [], [output.shape[0]]
+    for axis, lanes, offset, size in zip(axes, fold, problem.offset, output.shape[2:], strict=True):
+        shift = offset % axis.upsample if lanes > 1 else 0
+        offsets.append(shift - offset if problem.transposed else offset)
+        shifts.append(shift)
+        phases.append(1 if lanes > 1 else min(axis.upsample, size))
+        rows.append(triton.cdiv(size + shift, axis.upsample))
+    index = tiling.index_type(problem, grouping.bundle)
+    operand = tiling.plan_operand(problem.input, grouping.channels.input, grouping.channels.output, index)
+    return Gemm(
+        axes, tuple(offsets), tuple(shifts), fold, tuple(phases), tuple(rows), grouping, index, *operand
+    )
+
+
+def _box(extents: Ints, deepest: int) -> Ints:
+    """The box that covers the taps and channels at the least cost, without breaking up runs of channels."""
+    depths = [depth for depth in (64, 32, 16) if depth <= deepest]
+    run = math.gcd(VECTOR, extents[-1])
+    boxes = [box for depth in depths for box in tiling.boxes(len(extents), depth) if box[-1] >= run]
+
+    def cost(box: Ints) -> tuple[bool, int, int]:
+        steps, depth = tiling.steps(extents, box), math.prod(box)
+        # A step's counters and barrier cost about as much as 8 more terms.
+        return steps * depth > 2 * math.prod(extents), steps * (depth + 8), -box[-1]
+
+    return min(boxes, key=cost)
+
+
+def _tile(problem: Conv, gemm: Gemm, rows: int, columns: int) -> Tile:
+    arithmetic, phases = tiling.arithmetic(problem), math.prod(gemm.fold)
+    channels = tiling.side(gemm.channels.output, max(1, VECTOR // phases), columns // phases)
+    # A thread keeps the coordinates of each access that it makes in a step, so only so many fit its registers.
+    run = tiling.access(gemm.input, (gemm.extents[-1],)).run
+    box = _box(gemm.extents, max(tiling.MMA_DEPTH, min(arithmetic.depth, 128 * 8 * max(run, 4) // rows)))
+    ragged = bool(gemm.channels.input % box[-1] or gemm.channels.all_inputs % gemm.channels.input)
+    return Tile(rows, channels, gemm.fold, phases, box, math.prod(box), ragged, arithmetic.precision)
+
+
+def choose_tile(problem: Conv, gemm: Gemm) -> Tile:
+    """The widest tile if it gives enough programs, or else a small one. More sizes would mean more compiles."""
+    width = tiling.arithmetic(problem).width
+    tile = _tile(problem, gemm, width, width)
+    if tile.phases * tile.channels <= 32:  # more rows spread a step's fixed work over as many sums
+        tile = _tile(problem, gemm, 2 * width, width)
+    if math.prod(gemm.programs(tile)) >= tiling.ENOUGH_PROGRAMS:
+        return tile
+    return _tile(problem, gemm, width // 2, 128)
+
+
+def _plan_weight(problem: Conv, gemm: Gemm, tile: Tile) -> tuple[Ints, Access, Prepare]:
+    """The strides of the weight as the kernel takes them, copying it if that gives longer runs."""
+    (outputs, inputs, *taps), (output_stride, *strides), dtype = problem.weight
+    shape = (problem.groups, outputs // problem.groups, inputs, *taps)
+    weight, prepare = (
+        tiling.squeezed(Spec(shape, (shape[1] * output_stride, output_stride, *strides), dtype)),
+        unchanged,
+    )
+    summed, kept = (1, 2) if problem.transposed else (2, 1)
+    possible = {
+        summed: math.gcd(VECTOR, gemm.channels.input, gemm.channels.all_inputs, tile.box[-1]),
+        kept: math.gcd(VECTOR, gemm.channels.output, gemm.channels.all_outputs, tile.channels),
+    }
+    # Tensor cores take 16-bit operands in either order, but wider ones only along the sum.
+    if dtype.itemsize > 2 and possible[summed] >= 4:
+        del possible[kept]
+
+    def runs() -> dict[int, int]:
+        return {dim: tiling.channel_run(weight, dim, run) for dim, run in possible.items()}
+
+    if gemm.grouping.bundle > 1 or max(runs().values()) < max(possible.values()):
+        dim, bundle = max(possible, key=possible.get), gemm.grouping.bundle
+        weight, prepare = plan_repack(weight, dim, shape[dim] * bundle, gemm.index_type, bundle)
+    fastest = max(runs(), key=runs().get)
+    strides = (
+        weight.strides[0] * gemm.grouping.bundle,
+        weight.strides[kept],
+        *weight.strides[3:],
+        weight.strides[summed],
+    )
+    return conceal(strides), Access(fastest == summed, runs()[fastest]), prepare
+
+
+def _consecutive_positions(gemm: Gemm, tile: Tile) -> int:
+    """The length of the aligned runs of output positions in the rows of a tile."""
+    whole = tile.phases == gemm.fold[-1] == gemm.axes[-1].upsample
+    return math.gcd(VECTOR, gemm.rows[-1] * tile.phases, gemm.shifts[-1]) if whole else 1
+
+
+def _plan(problem: Conv, gemm: Gemm, tile: Tile) -> Launch:
+    input, prepare_input = gemm.input, gemm.prepare_input
+    weight_strides, weight_access, prepare_weight = _plan_weight(problem, gemm, tile)
+    results = [tiling.squeezed(spec) for spec in (problem.residual or problem.output, problem.output)]
+    positions = _consecutive_positions(gemm, tile)
+    access = PerTensor(
+        tiling.access(input, (gemm.extents[-1], tile.box[-1])),
+        weight_access,
+        *(tiling.access(spec, (gemm.channels.output, tile.channels), positions) for spec in results),
+    )
+    singly = PerTensor(*[Access(False, 1)] * len(access))
+    repair = Repair((1,) * len(tile.box), singly, gemm.grouping.group)
+    programs = gemm.programs(tile)
+    arguments = {
+        "programs": conceal(programs),
+        "rows": conceal(gemm.rows),
+        "input_sizes": conceal(input.shape[2:]),
+        "output_sizes": conceal(problem.output.shape[2:]),
+        "offsets": conceal(gemm.offsets),
+        "shifts": conceal(gemm.shifts),
+        "channels": gemm.channels,
+        "strides": PerTensor(
+            tiling.channel_strides_last(input), weight_strides, *map(tiling.channel_strides_last, results)
+        ),
+        "bias_stride": tiling.squeezed(problem.bias).strides[0] if problem.bias else 0,
+        "slope": float(problem.negative_slope),
+        "AXES": constant(gemm.axes),
+        "TILE": constant(tile),
+        "ACCESS": constant(access),
+        "REPAIR": constant(repair) if gemm.pads_weight else None,
+        "ACTIVATION": problem.activation,
+        "INDEX": gemm.index_type,
+    }
+    warps = tiling.warps(tile.rows * tile.phases * tile.channels)
+    stages = 3 if tiling.steps(gemm.extents, tile.box) > 2 else 2
+    kernel = KernelLaunch(convolve, (math.prod(programs),), arguments, warps, stages)
+
+    def launch(input: Tensor, weight: Tensor, *others: Tensor | None) -> None:
+        kernel(prepare_input(input), prepare_weight(weight), *others)
+
+    return launch
+
+
+def plan(problem: Conv) -> Launch:
+    gemm = describe(problem)
+    return _plan(problem, gemm, choose_tile(problem, gemm))
+
+
+def variants(problem: Conv) -> list[Launch]:
+    gemm = describe(problem)
+    shapes = [(128, 256), (128, 128), (128, 64), (64, 64)] if tiling.arithmetic(problem).tensor_cores else []
+    tiles = dict.fromkeys(_tile(problem, gemm, *shape) for shape in shapes)
+    launches = [_plan(problem, gemm, tile) for tile in tiles if tile != choose_tile(problem, gemm)]
+    wider = describe(problem, 2 * tiling.MMA_DEPTH)
+    if wider.grouping != gemm.grouping:
+        launches.append(_plan(problem, wider, choose_tile(problem, wider)))
+    return launches

@@ -1,0 +1,134 @@
+# mypy: ignore-errors
+"""Launch plans for `correlate`."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import triton
+from torch import Tensor
+
+from convops import layout
+from convops.cuda import limits
+from convops.cuda.gemm import tiling
+from convops.cuda.gemm.correlate import LAYER, PerTensor, Tile, Window, correlate
+from convops.cuda.gemm.indexing import VECTOR, Access, conceal, constant
+from convops.cuda.gemm.repack import Prepare, unchanged
+from convops.cuda.launch import KernelLaunch, scratch
+from convops.cuda.reduction import plan_sum
+from convops.family import Launch
+from convops.problem import Ints, Spec, WeightGrad
+
+# A part shorter than this would spend longer on filling its pipeline and storing its sums than on products.
+_SHORTEST_PART = 512
+
+
+def _input(problem: WeightGrad) -> tuple[Spec, int, Prepare]:
+    """The input as the kernel gets it, the width of a bundle in it, and the function that makes it."""
+    grouping = tiling.Grouping.of(problem)
+    channels, index = grouping.channels, tiling.index_type(problem, grouping.bundle)
+    input, prepare = tiling.plan_operand(problem.input, channels.input, channels.output, index)
+    return input, channels.input + input.shape[1] - channels.all_inputs, prepare
+
+
+def choose_tile(problem: WeightGrad, widest: int | None = None) -> Tile:
+    arithmetic, channels = tiling.arithmetic(problem), tiling.Grouping.of(problem).channels
+    input, width, _ = _input(problem)
+    window = math.prod(problem.grad_weight.shape[2:]) * width
+    rows = tiling.side(channels.output, tiling.MMA_DEPTH, arithmetic.width)
+    columns = tiling.side(window, tiling.MMA_DEPTH, widest or arithmetic.width)
+    # Without runs of channels every element needs an address of its own, and registers run out sooner.
+    depth = (
+        arithmetic.depth if min(tiling.access(input, (width,)).run, math.gcd(4, channels.output)) == 4 else 32
+    )
+    return Tile(rows, columns, depth, rows < min(columns, tiling.WARPGROUP_ROWS), arithmetic.precision)
+
+
+def choose_parts(tiles: int, steps: int, depth: int) -> int:
+    """Enough parts to keep every multiprocessor busy, and the same number of programs on each if possible."""
+    fewest = triton.cdiv(tiling.ENOUGH_PROGRAMS, tiles)
+    most = max(1, min(steps * depth // _SHORTEST_PART, 2 * fewest - 1))
+
+    def cost(parts: int) -> int:
+        rounds = triton.cdiv(tiles * parts, limits.MULTIPROCESSORS)
+        return rounds * (triton.cdiv(steps, parts) * depth + _SHORTEST_PART)
+
+    # Parts of equal length may cover the steps before the last begins.
+    counts = {triton.cdiv(steps, triton.cdiv(steps, parts)) for parts in range(min(fewest, most), most + 1)}
+    return min(sorted(counts), key=lambda parts: (parts < fewest, cost(parts)))
+
+
+def _box(positions: Ints, depth: int, along_rows: bool) -> Ints:
+    """The box that covers the positions in the fewest steps: a few of each of many small images, say."""
+    least = VECTOR if along_rows and positions[-1] >= VECTOR else 1
+    layers = (box for box in tiling.boxes(len(positions), LAYER.value) if box[-1] >= least)
+    boxes = ((*box[:-1], box[-1] * depth // LAYER.value) for box in layers)
+    return min(boxes, key=lambda box: tiling.steps(positions, box))
+
+
+def plan(problem: WeightGrad, tile: Tile | None = None) -> Launch:
+    tile = tile or choose_tile(problem)
+    grouping = tiling.Grouping.of(problem)
+    channels, index = grouping.channels, tiling.index_type(problem, grouping.bundle)
+    input, width, prepare_input = _input(problem)
+    grad, prepare_grad = tiling.squeezed(problem.grad_output), unchanged
+    # No tap shifts grad_output, so aligned runs of positions serve as well as runs of channels.
+    if tiling.access(grad, (channels.output,), VECTOR).run < VECTOR:
+        grad, prepare_grad = tiling.plan_operand(
+            grad, channels.output, math.prod(problem.grad_weight.shape[2:]) * channels.input // 2, index
+        )
+    input_access = tiling.access(input, (width,))
+    grad_access = tiling.access(grad, (channels.output + grad.shape[1] - channels.all_outputs,), VECTOR)
+
+    positions = (grad.shape[0], *grad.shape[2:])
+    box = _box(positions, tile.depth, input_access.along_rows or grad_access.along_rows)
+    steps = tiling.steps(positions, box)
+    window = Window((*problem.grad_weight.shape[2:], width), problem.stride, problem.dilation)
+    tiles = (
+        grouping.bundles,
+        triton.cdiv(math.prod(window.shape), tile.columns),
+        triton.cdiv(channels.output, tile.rows),
+    )
+    parts = choose_parts(math.prod(tiles), steps, tile.depth)
+
+    # Partial sums lie in the order of the tile, (output channel, *taps, input channel).
+    shape, strides = ((of[0], *of[2:], of[1]) for of in problem.grad_weight[:2])
+    grad_weight = Spec(shape, strides, problem.grad_weight.dtype)
+    partials = layout.dense((parts, *shape), torch.float32)
+    result = tiling.squeezed(partials if parts > 1 else Spec((1, *shape), (0, *strides), grad_weight.dtype))
+    result_access = Access(False, tiling.channel_run(result, len(shape)))
+    arguments = {
+        "programs": conceal((parts, *tiles)),
+        "positions": conceal(positions),
+        "box": conceal(box),
+        "steps": steps,
+        "steps_per_part": triton.cdiv(steps, parts),
+        "input_sizes": conceal(input.shape[2:]),
+        "offsets": conceal(problem.offset),
+        "window": window,
+        "channels": channels,
+        "strides": PerTensor(*map(tiling.channel_strides_last, (input, grad)), conceal(result.strides)),
+        "TILE": constant(tile),
+        "ACCESS": constant(PerTensor(input_access, grad_access, result_access)),
+        "GROUP": constant(grouping.group) if grouping.bundle > 1 else None,
+        "INDEX": index,
+    }
+    kernel = KernelLaunch(
+        correlate, (parts * math.prod(tiles),), arguments, tiling.warps(tile.rows * tile.columns)
+    )
+    add_up = plan_sum(parts, grad_weight) if parts > 1 else None
+
+    def launch(input: Tensor, grad_output: Tensor, grad_weight: Tensor) -> None:
+        sums = grad_weight if add_up is None else scratch(partials.shape, partials.dtype, input.device)
+        kernel(prepare_input(input), prepare_grad(grad_output), sums)
+        if add_up is not None:
+            add_up(sums, grad_weight)
+
+    return launch
+
+
+def variants(problem: WeightGrad) -> list[Launch]:
+    widths = (256, 64) if tiling.arithmetic(problem).tensor_cores else ()
+    tiles = dict.fromkeys(choose_tile(problem, widest) for widest in widths)
+    return [plan(problem, tile) for tile in tiles if tile != choose_tile(problem)]

@@ -1,0 +1,147 @@
+# mypy: ignore-errors
+"""Index arithmetic and memory access for the GEMM kernels, in any rank. Coordinates are tuples of tiles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from convops.problem import Ints
+
+VECTOR = 8  # 16-bit elements in a 128-bit access
+
+
+class Access(NamedTuple):
+    """How a tile of (rows, columns) lies in memory."""
+
+    along_rows: bool  # whether neighbouring threads should take neighbouring rows, rather than columns
+    run: int  # in that direction, aligned runs of this many elements are contiguous and masked as one
+
+
+def run_length(stride: int, multiples: Iterable[int]) -> int:
+    """The run of a dimension, given all that could end or misalign one: its size and the other strides."""
+    return math.gcd(VECTOR, *multiples) if stride == 1 else 1
+
+
+def all_or_nothing(run: int) -> int:
+    """Runs that depend on a length come in two sizes only, since each size is compiled separately."""
+    return run if run == VECTOR else 1
+
+
+def constant(value: Any) -> Any:
+    """Make the leaves of a nested tuple constexpr, without which Triton 3.6 cannot pass its parts on."""
+    if not isinstance(value, tuple):
+        return tl.constexpr(value)
+    parts = [constant(part) for part in value]
+    return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+
+
+def conceal(values: Iterable[int]) -> Ints:
+    """Encode sizes or strides for `reveal`.
+
+    Triton compiles anew whenever a member of a tuple becomes 1 or a multiple of 16, whatever
+    `do_not_specialize` says. 4n + 3 is neither.
+    """
+    return tuple(4 * value + 3 for value in values)
+
+
+@triton.jit
+def reveal(concealed, INDEX: tl.constexpr):
+    values = ()
+    for dim in tl.static_range(len(concealed)):
+        values = values + ((concealed[dim] >> 2).to(INDEX),)
+    return values
+
+
+@triton.jit
+def _unsigned(value):
+    return value.to(tl.uint64 if value.dtype == tl.int64 else tl.uint32)
+
+
+@triton.jit
+def unravel(index, sizes):
+    """The coordinates of a row-major index. The first is left unbounded, so that it shows an overhang."""
+    coordinates = ()
+    for dim in tl.static_range(len(sizes) - 1, 0, -1):
+        quotient = (_unsigned(index) // _unsigned(tl.cast(sizes[dim], index.dtype))).to(index.dtype)
+        coordinates = (index - quotient * sizes[dim],) + coordinates
+        index = quotient
+    return (index,) + coordinates
+
+
+@triton.jit
+def locate(coordinates, strides):
+    offset = coordinates[0] * strides[0]
+    for dim in tl.static_range(1, len(coordinates)):
+        offset += coordinates[dim] * strides[dim]
+    return offset
+
+
+@triton.jit
+def advance(corner, box, sizes):
+    """The corner of the next box in row-major order, found by carrying, so that a loop needs no division."""
+    moved = ()
+    carry = True
+    for dim in tl.static_range(len(corner) - 1, -1, -1):
+        coordinate = tl.where(carry, corner[dim] + box[dim], corner[dim])
+        carry = coordinate >= sizes[dim]
+        moved = (tl.where(carry, 0, coordinate),) + moved
+    return moved
+
+
+@triton.jit
+def within(coordinate, size):
+    """0 ≤ coordinate < size, in one comparison."""
+    return _unsigned(coordinate) < _unsigned(size)
+
+
+@triton.jit
+def whole_runs(channels, ACCESS: tl.constexpr):
+    """How many channels of activations can be read. A layout copy pads them with zeros to a whole number of runs."""
+    RUN: tl.constexpr = 1 if ACCESS.along_rows else ACCESS.run
+    return (channels + (RUN - 1)) // RUN * RUN
+
+
+@triton.jit
+def _oriented(tile, ACCESS: tl.constexpr):
+    # Where it knows of no runs, Triton lays threads along a tile's last axis.
+    if ACCESS.along_rows and ACCESS.run == 1:
+        tile = tl.trans(tile)
+    return tile
+
+
+@triton.jit
+def _addresses(pointer, rows, columns, mask, ACCESS: tl.constexpr):
+    offsets = rows[:, None] + columns[None, :]
+    # Triton cannot see runs through `unravel`, and infers no multiples but those of 16.
+    if ACCESS.run > 1:
+        DOWN: tl.constexpr = ACCESS.run if ACCESS.along_rows else 1
+        ACROSS: tl.constexpr = ACCESS.run // DOWN
+        offsets = tl.max_contiguous(tl.multiple_of(offsets, [DOWN, ACROSS]), [DOWN, ACROSS])
+        # A hint is kept on the operation that made a value, so an argument needs a new one.
+        mask = tl.max_constancy(mask.to(tl.int8) > 0, [DOWN, ACROSS])
+    return pointer + _oriented(offsets, ACCESS), _oriented(mask, ACCESS)
+
+
+@triton.jit
+def load(pointer, rows, columns, mask, ACCESS: tl.constexpr):
+    """The tile at the sums of the offsets of its rows and its columns, with zeros where it is masked."""
+    addresses, mask = _addresses(pointer, rows, columns, mask, ACCESS)
+    return _oriented(tl.load(addresses, mask, 0.0), ACCESS)
+
+
+@triton.jit
+def store(pointer, rows, columns, tile, mask, ACCESS: tl.constexpr):
+    addresses, mask = _addresses(pointer, rows, columns, mask, ACCESS)
+    tl.store(addresses, _oriented(tile.to(pointer.dtype.element_ty), ACCESS), mask)
+
+
+@triton.jit
+def multiply_add(left, right, total, PRECISION: tl.constexpr):
+    if left.dtype != right.dtype:
+        left, right = left.to(tl.float32), right.to(tl.float32)
+    return tl.dot(left, right, total, input_precision=PRECISION)

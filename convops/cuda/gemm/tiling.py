@@ -1,0 +1,142 @@
+# mypy: ignore-errors
+"""What the plans of the two GEMMs share: the precision, the bundling of groups, and the shapes of tiles."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from convops.cuda import limits
+from convops.cuda.gemm import indexing
+from convops.cuda.gemm.indexing import VECTOR, Access
+from convops.cuda.gemm.repack import Prepare, plan_repack, unchanged
+from convops.problem import Conv, Ints, Spec, WeightGrad
+
+# Two programs on a multiprocessor let one's prologue and stores overlap the other's products.
+ENOUGH_PROGRAMS = 2 * limits.MULTIPROCESSORS
+MMA_DEPTH = 16  # the fewest terms that a tensor core sums at once
+WARPGROUP_ROWS = 64  # the rows of a Hopper warpgroup's product
+
+
+class Arithmetic(NamedTuple):
+    precision: str  # of fp32 products, as `tl.dot` names it
+    tensor_cores: bool
+    depth: int  # the most terms that one step of a loop sums
+    width: int  # the longest side of a tile of results
+
+
+def arithmetic(problem: Conv | WeightGrad) -> Arithmetic:
+    """Operands of two dtypes meet in fp32, which holds both exactly."""
+    left, right = (spec.dtype for spec in problem.operands[:2])
+    # A depth of 128 bytes fills a row of shared memory's widest swizzle.
+    if left == right != torch.float32:
+        return Arithmetic("ieee", True, 64, 128)
+    if problem.tf32 and not problem.depthwise:
+        return Arithmetic("tf32", True, 32, 128)
+    return Arithmetic("ieee", False, 32, 64)  # plain multiply-adds keep both operands in registers
+
+
+def index_type(problem: Conv | WeightGrad, bundle: int) -> tl.dtype:
+    weight = problem.weight if isinstance(problem, Conv) else problem.grad_weight
+    return tl.int64 if limits.needs_64_bits(problem) or weight.numel * bundle >= 2**31 else tl.int32
+
+
+class Channels(NamedTuple):
+    """The widths of a bundle of groups, and of the whole tensors, which may end within a bundle."""
+
+    input: int
+    output: int
+    all_inputs: int
+    all_outputs: int
+
+
+class Grouping(NamedTuple):
+    """Narrow groups run in bundles, each as one group with a block-diagonal weight.
+
+    Alone, a group of 4 channels would use a quarter of every 32-byte sector that it fetched.
+    """
+
+    group: Ints  # the input and output channels of one group
+    bundle: int  # groups in a bundle
+    bundles: int
+    channels: Channels
+
+    @classmethod
+    def of(cls, problem: Conv | WeightGrad, width: int = MMA_DEPTH) -> Grouping:
+        output = problem.output if isinstance(problem, Conv) else problem.grad_output
+        totals = (problem.input.shape[1], output.shape[1])
+        group = tuple(total // problem.groups for total in totals)
+        bundle = max(1, min(problem.groups, width // triton.next_power_of_2(max(group))))
+        channels = Channels(group[0] * bundle, group[1] * bundle, *totals)
+        return cls(group, bundle, triton.cdiv(problem.groups, bundle), channels)
+
+
+def side(size: int, least: int, most: int) -> int:
+    """The side of a tile, a power of two, that covers `size` at the least cost."""
+    sides = [2**power for power in range(most.bit_length()) if 2**power >= least]
+    # Each tile fetches the other operand again, which costs about as much as 32 more lanes.
+    return min(sides, key=lambda n: (triton.cdiv(size, n) * (n + 32), -n))
+
+
+def boxes(rank: int, volume: int) -> Iterator[Ints]:
+    """Every box of this volume whose sides are powers of two, the longest last sides first."""
+    sides = [2**power for power in reversed(range(volume.bit_length()))]
+    return (box[::-1] for box in itertools.product(sides, repeat=rank) if math.prod(box) == volume)
+
+
+def steps(sizes: Ints, box: Ints) -> int:
+    return math.prod(-(-size // side) for size, side in zip(sizes, box, strict=True))
+
+
+def warps(results: int) -> int:
+    """One warpgroup holds 128 × 128 sums. A second would repeat the index arithmetic of every step."""
+    return max(4, results // (32 * 128))
+
+
+def squeezed(spec: Spec) -> Spec:
+    """Zero the strides of dimensions of size 1, which mean nothing and would spoil alignment."""
+    return spec._replace(strides=tuple(s * (n > 1) for n, s in zip(spec.shape, spec.strides, strict=True)))
+
+
+def channel_run(spec: Spec, dim: int, *multiples: int) -> int:
+    others = spec.strides[:dim] + spec.strides[dim + 1 :]
+    return indexing.run_length(spec.strides[dim], (spec.shape[dim], *others, *multiples))
+
+
+def access(spec: Spec, channels: Ints, positions: int = 1) -> Access:
+    """How to reach a tile of (positions, channels) of an activation tensor.
+
+    The tile's channels begin and end at multiples of all `channels`, and its positions are consecutive in
+    runs of `positions`.
+    """
+    channel_stride, position_stride = spec.strides[1], spec.strides[-1]
+    if channel_stride and (channel_stride == 1 or channel_stride < position_stride):
+        return Access(False, channel_run(spec, 1, *channels))
+    return Access(True, indexing.all_or_nothing(channel_run(spec, len(spec.shape) - 1, positions)))
+
+
+def channel_strides_last(spec: Spec) -> Ints:
+    """The strides of (batch, *positions, channel), as the kernels take them."""
+    return indexing.conceal((spec.strides[0], *spec.strides[2:], spec.strides[1]))
+
+
+def plan_operand(spec: Spec, channels: int, reuse: int, index: tl.dtype) -> tuple[Spec, Prepare]:
+    """An activation tensor whose groups are `channels` wide, copied to channels-last where that pays.
+
+    It pays when it widens the accesses, and each element meets a vector's worth of others (`reuse`).
+    Awkward ungrouped channels, such as a stem's 3, are padded in the copy.
+    """
+    spec, width = squeezed(spec), spec.shape[1]
+    if channels == width and width % 4:
+        run = min(VECTOR, triton.next_power_of_2(width))
+        channels = width = triton.cdiv(width, run) * run
+    if reuse >= VECTOR and channel_run(spec, 1, channels) < math.gcd(VECTOR, channels, width):
+        packed, prepare = plan_repack(spec, 1, width, index)
+        return squeezed(packed), prepare
+    return spec, unchanged
