@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convops.activations import DEFAULT_SLOPE
 from convops.meta.public import negative_padding
 
 ops = torch.ops.convops
@@ -69,7 +68,7 @@ def _call(
         options["residual"] = residual
     if activation is not None:
         options["activation"] = activation
-    if activation == "leaky_relu" and negative_slope != DEFAULT_SLOPE:
+    if activation == "leaky_relu":
         options["negative_slope"] = negative_slope
     if channels_last is not None:
         options["channels_last"] = channels_last

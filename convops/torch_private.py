@@ -150,3 +150,11 @@ def onednn_supports(dtype: torch.dtype) -> bool:
     name = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}[dtype]
     supported = getattr(torch.ops.mkldnn, name, None)
     return supported is not None and bool(supported())
+
+
+def cpu_allocations(work: Callable[[], Any]) -> list[int]:
+    """The bytes that a call takes from the CPU allocator, in order; what it gives back is negative."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]

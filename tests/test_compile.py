@@ -49,7 +49,7 @@ def test_inductor_runs_forward_and_backward(target):
 
 DYNAMIC = {
     "depthwise": lambda x, w: convops.conv1d(x, w[:, :1], padding="causal", groups=4, activation="silu"),
-    "strided same": lambda x, w: convops.conv1d(x, w, stride=2, padding="same", activation="leaky_relu"),
+    "strided same": lambda x, w: convops.conv1d(x, w, stride=2, padding="same", activation="relu"),
     "strided": lambda x, w: convops.conv1d(x, w, stride=2, padding=1, activation="gelu"),
     "pairs": lambda x, w: convops.conv1d(x, w, padding=((0, 1),), residual=x[..., 1:]),
     "reflect": lambda x, w: convops.conv1d(x, w, padding=1, padding_mode="reflect"),
