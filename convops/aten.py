@@ -41,12 +41,7 @@ def frame(length: int, windows: int, span: int, stride: int, offset: int) -> Fra
 
 
 def relation(problem: Conv | WeightGrad) -> tuple[Spec, Spec, Spec]:
-    """A problem's x, w and y."""
-    if isinstance(problem, WeightGrad):
-        return problem.input, problem.grad_weight, problem.grad_output
-    if problem.transposed:
-        return problem.output, problem.weight, problem.input
-    return problem.input, problem.weight, problem.output
+    return problem.xwy
 
 
 def frames(problem: Conv | WeightGrad) -> list[Frame]:
@@ -185,6 +180,10 @@ class _Call:
         return self._result(
             torch.ops.aten.convolution_backward(y, x, w, None, *self._geometry(False), mask)[1]
         )
+
+
+def runs_channels_last(problem: Conv | WeightGrad) -> bool:
+    return _Call(problem, Policy()).channels_last
 
 
 def _complex(product: Callable[..., Tensor], a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:

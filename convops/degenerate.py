@@ -1,7 +1,12 @@
-"""The problems that no device has to handle: those with an empty tensor, or over three dimensions."""
+"""The problems that no device has to handle.
+
+They have an empty tensor, over three spatial dimensions, or steps so much longer than the tensors that a
+kernel which stages a padded row, or counts in 32 bits, would fail.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -38,42 +43,66 @@ def _widest(problem: Conv | WeightGrad) -> torch.dtype:
     return torch.float64 if torch.float64 in problem.dtypes else torch.float32
 
 
-def _plan_slices(problem: Conv | WeightGrad) -> Launch:
-    """Sum over the first dimension here, and leave the others to a primitive of one rank less."""
-    dtype = _widest(problem)
-    rest = (problem.stride[1:], problem.offset[1:], problem.dilation[1:], problem.groups, False)
+def _awkward_dimension(problem: Relation) -> int | None:
+    if problem.rank > 3:
+        return 0
+    x, w, y = (spec.shape[2:] for spec in problem.xwy)
+    for dim, (stride, dilation, offset) in enumerate(
+        zip(problem.stride, problem.dilation, problem.offset, strict=True)
+    ):
+        if y[dim] * stride + w[dim] * dilation + abs(offset) > 2**16 + 64 * (x[dim] + w[dim] + y[dim]):
+            return dim
+    return None
 
-    def pairs(x: Tensor, w: Tensor, y: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
-        return [
-            (x[:, :, i], w[:, :, k], y[:, :, o])
-            for o in range(y.shape[2])
-            for k in range(w.shape[2])
-            if 0 <= (i := o * problem.stride[0] + k * problem.dilation[0] - problem.offset[0]) < x.shape[2]
-        ]
+
+def _plan_taps(problem: Conv | WeightGrad) -> Launch:
+    """Go tap by tap along one dimension, whose positions join the batch of a primitive of one rank less."""
+    dim, dtype = _awkward_dimension(problem), _widest(problem)
+    assert dim is not None
+    steps = (problem.stride, problem.offset, problem.dilation)
+    stride, offset, dilation = (values[dim] for values in steps)
+    # A 1d problem keeps one dimension, of size 1.
+    others = [
+        values[:dim] + values[dim + 1 :] or (unit,) for values, unit in zip(steps, (1, 0, 1), strict=True)
+    ]
+    shared = (*others, problem.groups, False)
+
+    def taps(*xwy: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Views of a tap, and of the positions of x and y that it joins, with that dimension first."""
+        x, w, y = ((t if problem.rank > 1 else t[..., None]).movedim(2 + dim, 0) for t in xwy)
+        for k in range(len(w)):
+            shift = k * dilation - offset
+            first, end = max(0, -(shift // stride)), min(len(y), (len(x) - 1 - shift) // stride + 1)
+            if first < end:
+                yield x[first * stride + shift :: stride][: end - first], w[k], y[first:end]
+
+    def add(total: Tensor, op: Any, source: Tensor, w: Tensor) -> None:
+        part = op(source.flatten(0, 1), w, None, None, total.shape[3:], *shared, None, 0.0)
+        total += part.unflatten(0, total.shape[:2])
 
     def launch(first: Tensor, second: Tensor, *epilogue: Any) -> tuple[Tensor]:
         first, second, sums = first.to(dtype), second.to(dtype), _zeros(problem, dtype)
-        size = sums.shape[3:]
         if isinstance(problem, WeightGrad):
-            for x, w, y in pairs(first, sums, second):
-                w += ops.conv_weight_grad(x, y, size, *rest, dtype)
+            for x, w, y in taps(first, sums, second):
+                w += ops.conv_weight_grad(x.flatten(0, 1), y.flatten(0, 1), w.shape[2:], *shared, dtype)
         elif problem.transposed:
-            for x, w, y in pairs(sums, second, first):
-                x += ops.conv_adjoint(y, w, None, None, size, *rest, None, 0.0)
+            for x, w, y in taps(sums, second, first):
+                add(x, ops.conv_adjoint, y, w)
         else:
-            for x, w, y in pairs(first, second, sums):
-                y += ops.conv_forward(x, w, None, None, size, *rest, None, 0.0)
+            for x, w, y in taps(first, second, sums):
+                add(y, ops.conv_forward, x, w)
         return _finished(problem, sums, epilogue)
 
     return launch
 
 
 _EMPTY = Family("empty", (FORWARD, ADJOINT, WEIGHT_GRAD), _plan_empty, kind="composed")
-_SLICES = Family("slices", (FORWARD, ADJOINT, WEIGHT_GRAD), _plan_slices, kind="composed")
+_TAPS = Family("taps", (FORWARD, ADJOINT, WEIGHT_GRAD), _plan_taps, kind="composed")
 
 
 def families(problem: Problem) -> tuple[Family, ...]:
     """What replaces the device's families for this problem, if anything does."""
     if problem.empty:
         return (_EMPTY,)
-    return (_SLICES,) if isinstance(problem, Relation) and problem.rank > 3 else ()
+    is_awkward = isinstance(problem, Relation) and _awkward_dimension(problem) is not None
+    return (_TAPS,) if is_awkward else ()

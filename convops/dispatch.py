@@ -23,6 +23,7 @@ BACKENDS: dict[str, Backend] = {}  # by device type; the registry fills it
 
 @dataclasses.dataclass
 class Plan:
+    op: str
     problem: Problem
     results: tuple[Spec | None, ...]
     families: Sequence[Family]
@@ -44,7 +45,9 @@ def _plan(
     problem = dataclasses.replace(problem, tf32=tf32 and tensors[0][2] == torch.float32)
     available = degenerate.families(problem) or backend.families()
     families = [family for family in (*available, formulas.FAMILY) if op in family.ops]
-    return Plan(problem, problem.results, families, selection.choose(op, families, problem, forced, strict))
+    return Plan(
+        op, problem, problem.results, families, selection.choose(op, families, problem, forced, strict)
+    )
 
 
 def forget_plans() -> None:

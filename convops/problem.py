@@ -5,8 +5,8 @@ the operands, then the results. An absent tensor is `None` in both places.
 
 Operands have any non-negative strides (sliced, permuted, expanded) and any storage offset, which a
 problem does not record. Results are dense, in one of the two layouts. The stride of a dimension of
-size 1 means nothing. A device's families never see a problem with an empty tensor, nor one with more
-than three spatial dimensions.
+size 1 means nothing. A device's families never see an empty tensor, nor more than three spatial
+dimensions: degenerate.py takes those.
 """
 
 from __future__ import annotations
@@ -91,6 +91,16 @@ class Relation(Problem):
     def rank(self) -> int:
         return len(self.stride)
 
+    @property
+    def xwy(self) -> tuple[Spec, Spec, Spec]:
+        """The tensors that play x, w and y."""
+        raise NotImplementedError
+
+    @property
+    def depthwise(self) -> bool:
+        """Each channel has one filter of its own; a channel multiplier does not count."""
+        return self.xwy[1].shape[:2] == (self.groups, 1)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Conv(Relation):
@@ -113,9 +123,12 @@ class Conv(Relation):
     negative_slope: float
 
     @property
-    def depthwise(self) -> bool:
-        """Each channel has one filter of its own; a channel multiplier does not count."""
-        return self.weight.shape[:2] == (self.groups, 1)
+    def xwy(self) -> tuple[Spec, Spec, Spec]:
+        return (
+            (self.output, self.weight, self.input)
+            if self.transposed
+            else (self.input, self.weight, self.output)
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,8 +143,8 @@ class WeightGrad(Relation):
     grad_weight: Spec
 
     @property
-    def depthwise(self) -> bool:
-        return self.grad_weight.shape[:2] == (self.groups, 1)
+    def xwy(self) -> tuple[Spec, Spec, Spec]:
+        return self.input, self.grad_weight, self.grad_output
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,6 +167,10 @@ class Backward(Relation):
     grad_bias: Spec | None
     activation: str | None
     negative_slope: float
+
+    @property
+    def xwy(self) -> tuple[Spec, Spec, Spec]:
+        return self.input, self.weight, self.grad_output
 
 
 @dataclass(frozen=True, kw_only=True)

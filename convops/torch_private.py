@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
+import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -51,6 +55,7 @@ autocast_disabled = _DisableAutocast
 share_storage = _is_alias_of
 forward_mode_set = _set_fwd_grad_enabled
 symbolic_check = torch._check
+_remove_obj_from_tls = getattr(torch._C, "_remove_obj_from_tls", None)  # not in torch 2.11
 
 
 def schema(op: Op) -> torch.FunctionSchema:
@@ -74,10 +79,6 @@ def fake_mode() -> FakeTensorMode:
     return FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
 
 
-def has_kernel(op: Op, key: str) -> bool:
-    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
-
-
 def thread_state(key: str, default: Any) -> Any:
     """Read torch's own thread-local state which, unlike a ContextVar, follows work to autograd threads."""
     if not _is_key_in_tls(key):
@@ -86,17 +87,36 @@ def thread_state(key: str, default: Any) -> Any:
     return default if value is None else value
 
 
+@functools.cache
+def _stashing_steals_a_reference() -> bool:
+    """On torch 2.11 it does, and the object is then freed while in use."""
+    probe = object()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(probe))  # so that the probe itself survives either way
+    before = sys.getrefcount(probe)
+    _stash_obj_in_tls("convops.probe", probe)
+    steals = sys.getrefcount(probe) == before
+    if _remove_obj_from_tls is not None:
+        _remove_obj_from_tls("convops.probe")
+    return steals
+
+
+def _stash(key: str, value: Any) -> None:
+    if _stashing_steals_a_reference():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    _stash_obj_in_tls(key, value)
+
+
 @contextlib.contextmanager
 def thread_state_set(key: str, value: Any) -> Iterator[None]:
     previous = thread_state(key, None)
-    _stash_obj_in_tls(key, value)
+    _stash(key, value)
     try:
         yield
     finally:
-        if previous is None and hasattr(torch._C, "_remove_obj_from_tls"):
-            torch._C._remove_obj_from_tls(key)  # or a thread that ends would free it without the GIL
+        if previous is None and _remove_obj_from_tls is not None:
+            _remove_obj_from_tls(key)
         else:
-            _stash_obj_in_tls(key, previous)
+            _stash(key, previous)
 
 
 _dual_level_was_compiled = False
@@ -154,6 +174,7 @@ def onednn_supports(dtype: torch.dtype) -> bool:
 
 def cpu_allocations(work: Callable[[], Any]) -> list[int]:
     """The bytes that a call takes from the CPU allocator, in order; what it gives back is negative."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces every start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]

@@ -91,7 +91,7 @@ def _modes(case: Case) -> list[str]:
 
 
 class _Run:
-    """Ours beside the ready-made peers for every case first, and then the slow-to-build ones while time lasts."""
+    """Every case beside the ready-made peers first; then the slow-to-build ones while time lasts."""
 
     def __init__(self, options: argparse.Namespace, suite: suites.Suite) -> None:
         self.options, self.suite, self.deadline = options, suite, time.monotonic() + 60 * options.minutes

@@ -42,7 +42,7 @@ class _Runner:
     def _checked_part(self, results: list[Tensor]) -> list[Tensor]:
         if self.case.expected is not None:
             return [t[-1:] if i < 2 else t for i, t in enumerate(results)]
-        return results[:1] + [torch.cat([t.flatten() for t in results[1:]])] if self.training else results
+        return [results[0], torch.cat([t.flatten() for t in results[1:]])] if self.training else results
 
     def results(self, name: str) -> list[Tensor]:
         return self._checked_part(self.run(name, self._fresh(), self.probe))

@@ -18,7 +18,8 @@ def heading(results: Results) -> str:
     return (
         f"{machine['device']}, {machine['dtype']}, {machine['threads']} thread(s), torch {machine['torch']}, "
         f"allocator: {machine['allocator']}\n"
-        f"ceilings: copy {ceilings['bytes_per_second'] / 1e9:.0f} GB/s, matmul {ceilings['flops'] / 1e9:.0f} GFLOP/s"
+        f"ceilings: copy {ceilings['bytes_per_second'] / 1e9:.0f} GB/s, "
+        f"matmul {ceilings['flops'] / 1e9:.0f} GFLOP/s"
     )
 
 

@@ -67,8 +67,16 @@ def ceilings(device: torch.device, dtype: torch.dtype, budget: float) -> dict[st
     source = torch.ones((2**27 if device.type == "cpu" else 2**30) // 4, device=device)
     target, side = torch.empty_like(source), 1024 if device.type == "cpu" else 4096
     a = torch.randn(side, side, device=device).to(dtype)
-    seconds = medians({"copy": lambda: target.copy_(source), "matmul": lambda: a @ a}, device, budget)
-    return {"bytes_per_second": 2 * source.nbytes / seconds["copy"], "flops": 2 * side**3 / seconds["matmul"]}
+    # BLAS and the convolution library are tuned for different processors, so the better one counts.
+    image, filters = a[None, :, None].permute(0, 3, 1, 2), a[:, :, None, None]
+    works = {
+        "copy": lambda: target.copy_(source),
+        "blas": lambda: a @ a,
+        "1x1": lambda: torch.conv2d(image, filters),
+    }
+    seconds = medians(works, device, budget)
+    product = min(seconds["blas"], seconds["1x1"])
+    return {"bytes_per_second": 2 * source.nbytes / seconds["copy"], "flops": 2 * side**3 / product}
 
 
 def peak_bytes(work: Work, device: torch.device) -> int | None:

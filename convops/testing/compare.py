@@ -21,9 +21,12 @@ def bound(dtype: torch.dtype, gradient: bool = False) -> float:
 
 
 def assert_near(
-    actual: Tensor, expected: Tensor, limit: float | None = None, what: str = "the result"
+    actual: Tensor, expected: Tensor, limit: float | None = None, what: str = "the result", scale: float = 0.0
 ) -> None:
-    """Require a norm-wise relative error within `limit`, by default the bound for the actual dtype."""
+    """Require a norm-wise relative error within `limit`, by default the bound for the actual dtype.
+
+    `scale` is the size of the terms, for a result of few elements in which they may happen to cancel.
+    """
     limit = bound(actual.dtype) if limit is None else limit
     if actual.shape != expected.shape:
         raise AssertionError(f"{what} has shape {tuple(actual.shape)}, not {tuple(expected.shape)}")
@@ -35,7 +38,7 @@ def assert_near(
         float(torch.linalg.vector_norm(expected)),
     )
     # Below the smallest normal number a dtype has no relative precision to hold it to.
-    if not error <= limit * max(size, smallest * actual.numel() ** 0.5):
+    if not error <= limit * max(size, scale, smallest * actual.numel() ** 0.5):
         raise AssertionError(
             f"{what} is off by {error:.3g} where its norm is {size:.3g}; {limit:g} of it is allowed"
         )
@@ -65,10 +68,12 @@ def assert_matches_reference(
     gradients: bool = True,
     arrange_grad: Callable[[Tensor], Tensor] = lambda grad: grad,
     floor: float = 0.0,
-) -> None:
-    """Check the results of a call and the gradient of every floating argument. An update's state is written.
+    scale: float = 0.0,
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Check, and return, the results of a call and the gradient of every floating argument.
 
-    `arrange_grad` gives each grad_output its layout. No bound is tighter than `floor`, which is for TF32.
+    An update's state is written. `arrange_grad` gives each grad_output its layout. No bound is tighter than
+    `floor`, which is for TF32.
     """
     updates = op_name(op).endswith("update")
     gradients = gradients and not updates
@@ -85,14 +90,14 @@ def assert_matches_reference(
     for i, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
         is_gradient = op_name(op).endswith(("backward", "grad"))
         limit = max(bound(got.dtype, is_gradient), bound(narrowest, is_gradient), floor)
-        assert_near(got, wanted, limit, f"result {i}")
+        assert_near(got, wanted, limit, f"result {i}", scale)
     pairs = [
         (got, wanted)
         for got, wanted in zip(actual, expected, strict=True)
         if got.requires_grad and wanted.requires_grad
     ]
     if not pairs:
-        return
+        return actual, []
     generator = torch.Generator().manual_seed(0)
     grads = [
         arrange_grad(torch.randn(got.shape, generator=generator, dtype=got.dtype).to(got.device))
@@ -106,4 +111,5 @@ def assert_matches_reference(
     )
     for i, (got, wanted, primal) in enumerate(zip(found, known, leaves[0], strict=True)):
         what = f"the gradient of tensor {i}, of shape {tuple(primal.shape)},"
-        assert_near(got, wanted, max(bound(got.dtype, True), bound(narrowest, True), floor), what)
+        assert_near(got, wanted, max(bound(got.dtype, True), bound(narrowest, True), floor), what, scale)
+    return actual, list(found)

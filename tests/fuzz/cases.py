@@ -1,0 +1,201 @@
+"""Random valid calls, and what must hold for each."""
+
+import math
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+import convops
+from convops.activations import ACTIVATIONS
+from convops.problem import Spec
+from convops.testing.compare import assert_matches_reference, tensors_in
+from convops.testing.layouts import LAYOUTS
+
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+
+
+class Draw:
+    """Choices from `rng`. Values are multiples of 1/2, so that sums are exact and no kink is missed by rounding."""
+
+    def __init__(self, rng, target):
+        self.rng, self.device, self.small = rng, target.device, target.emulated
+        self.values = torch.Generator().manual_seed(rng.randint(0, 2**31))
+        self.dtype = rng.choice(FLOATS + [torch.float64] * (target.backend == "cpu"))
+        self.mixed = self.rarely()
+        # Most callers keep to one layout, which is also what the fast paths need.
+        self.usual = rng.choice(["contiguous", "channels_last", None])
+
+    def rarely(self):
+        return self.rng.randint(0, 4) == 4
+
+    def mostly(self, usual, low, high):
+        return usual if self.rng.randint(0, 2) < 2 else self.rng.randint(low, high)
+
+    def layout(self):
+        return LAYOUTS[self.usual if self.usual and not self.rarely() else self.rng.choice(list(LAYOUTS))]
+
+    def tensor(self, *shape, is_input=False, shift=0.0, written=False):
+        dtype = self.rng.choice(FLOATS) if self.mixed and not is_input else self.dtype
+        values = (torch.randint(-2, 3, shape, generator=self.values) / 2 + shift).to(self.device, dtype)
+        arrange = self.layout()
+        return values if written and arrange.__name__ == "expanded" else arrange(values)
+
+    def epilogue(self, channels):
+        activation = self.rng.choice([None] * len(ACTIVATIONS) + list(ACTIVATIONS))
+        # torch has changed hardswish's derivative at ±3 between releases; this bias steps round it.
+        wanted = activation == "hardswish" or self.rng.randint(0, 1)
+        return self.tensor(channels, shift=0.125) if wanted else None, activation
+
+    def indices(self, values):
+        tensor = torch.tensor(values, dtype=self.rng.choice([torch.int32, torch.int64]), device=self.device)
+        return LAYOUTS["sliced"](tensor) if self.rarely() else tensor
+
+
+def convolution(draw):
+    rng = draw.rng
+    rank, transposed, depthwise = rng.choice([1, 1, 2, 2, 3]), rng.randint(0, 2) == 2, rng.randint(0, 1)
+    groups = rng.choice([1, 2, 3, 8, 17, 24, 40]) if depthwise else rng.choice([1, 1, 2, 3])
+    inputs, outputs = (groups * (1 if depthwise else rng.choice([1, 2, 3, 4, 8, 17])) for _ in range(2))
+    long = depthwise and rank < 3 and draw.rarely()
+    taps = [
+        rng.randint(13, 33 if rank == 1 else 15) if long else rng.randint(1, (7, 5, 3)[rank - 1])
+        for _ in range(rank)
+    ]
+    if long and draw.small:
+        groups = inputs = outputs = min(groups, 3)
+    most = (70, 12, 5)[rank - 1] * (1 if draw.small or not draw.rarely() else (20, 3, 2)[rank - 1])
+    sizes = [rng.choice([1, 2, 8, rng.randint(1, most), rng.randint(1, most)]) for _ in range(rank)]
+    stride, dilation = ([1 if long else draw.mostly(1, 1, 3) for _ in range(rank)] for _ in range(2))
+    pairs = [(rng.randint(-2, k + 2), rng.randint(-2, k + 2)) for k in taps]
+    padding = rng.choice(["same", "same_lower", "causal", "valid", pairs, pairs, [abs(a) for a, _ in pairs]])
+    bias, activation = draw.epilogue(outputs)
+    kwargs = {
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "groups": groups,
+        "activation": activation,
+    }
+    kwargs |= {
+        "negative_slope": rng.choice([0.25, -0.5]),
+        "channels_last": rng.choice([None] * 4 + [True, False]),
+    }
+    if transposed and not isinstance(padding, str):
+        kwargs["output_padding"] = [
+            rng.randint(0, max(pair) - 1) for pair in zip(stride, dilation, strict=True)
+        ]
+    if not transposed and draw.rarely():
+        kwargs["padding_mode"] = rng.choice(["reflect", "replicate", "circular"])
+    batch = [rng.choice([1, 1, 2, 2, 3, 0])] if rng.randint(0, 9) < 9 else []
+    channels = (inputs, outputs // groups) if transposed else (outputs, inputs // groups)
+    op = getattr(convops, f"conv{'_transpose' * transposed}{rank}d")
+    args = draw.tensor(*batch, inputs, *sizes, is_input=True), draw.tensor(*channels, *taps), bias
+    try:
+        shape = op(args[0].to("meta"), args[1].to("meta"), **kwargs).shape
+    except RuntimeError:  # the padding leaves too little; "same" always fits
+        kwargs |= {"padding": "same"} | ({"output_padding": 0} if transposed else {"padding_mode": "zeros"})
+        shape = op(args[0].to("meta"), args[1].to("meta"), **kwargs).shape
+    if draw.rarely():
+        kwargs["residual"] = draw.tensor(*shape)
+    return op, args, kwargs
+
+
+def _causal_operands(draw, batch, length):
+    channels, width, dilation = draw.rng.choice([1, 3, 8, 17, 40]), draw.mostly(4, 1, 9), draw.mostly(1, 1, 3)
+    bias, activation = draw.epilogue(channels)
+    args = draw.tensor(batch, channels, length, is_input=True), draw.tensor(channels, width), bias
+    return args, {"dilation": dilation, "activation": activation}, channels, dilation * (width - 1)
+
+
+def causal(draw):
+    rng = draw.rng
+    packing = rng.choice([None, "cu_seqlens", "seq_idx"])
+    batch = 1 if packing == "cu_seqlens" else rng.randint(1, 3)
+    length = rng.choice([0, 1, 2, 16, rng.randint(1, 70), rng.randint(1, 150 if draw.small else 1500)])
+    args, kwargs, channels, span = _causal_operands(draw, batch, length)
+    sequences = batch
+    if packing == "cu_seqlens":
+        sequences = rng.randint(1, 6)
+        kwargs[packing] = draw.indices(
+            [0, *sorted(rng.randint(0, length) for _ in range(sequences - 1)), length]
+        )
+    elif packing == "seq_idx":
+        runs = torch.randint(-1, 3, (batch, length), generator=draw.values).repeat_interleave(
+            rng.randint(1, 6), 1
+        )
+        kwargs[packing] = draw.indices(runs[:, :length].tolist())
+    if rng.randint(0, 1):
+        kwargs["initial_state"] = draw.tensor(sequences, channels, span + draw.mostly(0, 1, 2))
+    kwargs["return_final_state"] = packing != "seq_idx" and bool(rng.randint(0, 1))
+    return convops.causal_conv1d, args, kwargs
+
+
+def update(draw):
+    rng = draw.rng
+    rows = batch = rng.randint(1, 4)
+    (x, weight, bias), kwargs, channels, span = _causal_operands(draw, batch, draw.mostly(1, 0, 12))
+    if rng.randint(0, 1):
+        rows += rng.randint(0, 3)
+        kwargs["state_indices"] = draw.indices(
+            [-1 if draw.rarely() else row for row in rng.sample(range(rows), batch)]
+        )
+    if rng.randint(0, 1):
+        kwargs["cache_seqlens"] = draw.indices([rng.randint(0, 50) for _ in range(batch)])
+    state = draw.tensor(rows, channels, span + rng.choice([0, 1, 5]), written=True)
+    x = x[..., 0] if x.shape[2] == 1 and rng.randint(0, 1) else x
+    return convops.causal_conv1d_update, (x, state, weight, bias), kwargs
+
+
+def _looks_channels_last(tensor):
+    return tensor.shape[1] > 1 and any(n > 1 for n in tensor.shape[2:]) and tensor.stride(1) == 1
+
+
+def _assert_laid_out(tensor, channels_last):
+    """The layout rule, stated apart from the package's own code."""
+    order = list(range(tensor.dim()))
+    if channels_last and tensor.shape[1] > 1 and any(n > 1 for n in tensor.shape[2:]):
+        order = [0, *order[2:], 1]
+    strides = tuple(
+        math.prod(max(tensor.shape[later], 1) for later in order[order.index(dim) + 1 :])
+        for dim in range(tensor.dim())
+    )
+    assert tensor.stride() == strides, f"{tuple(tensor.shape)} has strides {tensor.stride()}, not {strides}"
+
+
+def _assert_strides(op, args, kwargs, results, gradients):
+    on_meta = tree_map_only(
+        torch.Tensor,
+        lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta"),
+        (args, kwargs),
+    )
+    for real, predicted in zip(results, tensors_in(op(*on_meta[0], **on_meta[1])), strict=False):
+        assert Spec.of(real) == Spec.of(predicted), f"real is {Spec.of(real)}, meta is {Spec.of(predicted)}"
+    if "stride" in kwargs and args[0].dim() == args[1].dim():
+        asked = kwargs["channels_last"]
+        _assert_laid_out(results[0], any(map(_looks_channels_last, args[:2])) if asked is None else asked)
+    if args[0].dim() >= args[1].dim():
+        for gradient, primal in zip(gradients, args[:2], strict=False):
+            _assert_laid_out(gradient, _looks_channels_last(primal))
+
+
+def check(rng, target):
+    """Draw one call. Its values, gradients and strides must be right."""
+    draw = Draw(rng, target)
+    op, args, kwargs = rng.choice([convolution] * 6 + [causal] * 2 + [update])(draw)
+    arrange = draw.layout()
+
+    def halves(grad):
+        return arrange((2 * grad).round() / 2)
+
+    try:
+        # Sums of halves are exact. After a smooth activation, n terms have √n roundings however they cancel.
+        smooth = kwargs["activation"] not in (None, "relu", "relu6")
+        scale = math.sqrt(max(t.numel() for t in args[:2]) + 1) if smooth else 1
+        results, gradients = assert_matches_reference(op, args, kwargs, arrange_grad=halves, scale=scale)
+        _assert_strides(op, args, kwargs, results, gradients)
+    except Exception as error:
+        shown = tree_map_only(
+            torch.Tensor, lambda t: tuple(Spec.of(t)) if t.is_floating_point() else t.tolist(), (args, kwargs)
+        )
+        call = f"{op.__name__}{shown}, grad_output {arrange.__name__}"
+        raise AssertionError(f"{type(error).__name__}: {error}\n  in {call}") from error
