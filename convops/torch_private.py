@@ -179,3 +179,8 @@ def cpu_allocations(work: Callable[[], Any]) -> list[int]:
         work()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
+def c_function_address(name: str) -> int:
+    """A function of torch's stable C ABI. The look-up covers the libraries that the extension links."""
+    return ctypes.cast(ctypes.CDLL(torch._C.__file__)[name], ctypes.c_void_p).value or 0
