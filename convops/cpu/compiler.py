@@ -1,0 +1,173 @@
+"""Compiling a kernel for this processor at its first use, and keeping it in the user's cache."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from convops.family import KernelUnavailable
+
+SOURCES = Path(__file__).with_name("kernels")
+# No fast-math: NaN and the order of sums are part of the contract. Only multiply-adds are fused.
+FLAGS = (
+    "-std=c++17",
+    "-O2",
+    "-ffp-contract=fast",
+    "-fno-exceptions",
+    "-fno-rtti",
+    "-fvisibility=hidden",
+    "-fPIC",
+)
+COMPILERS = ("c++", "g++", "clang++")
+TIMEOUT = 120  # seconds; a kernel takes about one
+
+Defines = tuple[tuple[str, int | str], ...]
+
+
+class InstructionSet(NamedTuple):
+    lanes: int  # floats in a vector; vector.h derives the same from the flags
+    flags: tuple[str, ...]
+
+
+NEON = InstructionSet(4, ())
+AVX2 = InstructionSet(8, ("-mavx2", "-mfma", "-mf16c"))
+AVX512 = InstructionSet(16, (*AVX2.flags, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mbmi2"))
+AVX512_BF16 = InstructionSet(16, (*AVX512.flags, "-mavx512bf16"))
+
+
+@functools.cache
+def instruction_set() -> InstructionSet | None:
+    """The best that torch itself uses, so ATEN_CPU_CAPABILITY holds here too. None if there is no kernel."""
+    if sys.platform == "win32":
+        return None
+    if platform.machine() in ("arm64", "aarch64"):
+        return NEON
+    capability = torch.backends.cpu.get_cpu_capability()
+    if capability == "AVX512":
+        return AVX512_BF16 if torch.cpu.get_capabilities().get("avx512_bf16") else AVX512
+    return AVX2 if capability == "AVX2" else None
+
+
+def arguments(defines: Defines, instructions: InstructionSet) -> list[str]:
+    return [*FLAGS, *instructions.flags, *(f"-D{name}={value}" for name, value in defines)]
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:20]
+
+
+@functools.cache
+def _sources_digest() -> str:
+    return _digest(b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.*"))))
+
+
+def _cache_folder() -> Path | None:
+    """None unless it is the user's alone: whoever can write there can run code in this process."""
+    try:
+        if chosen := os.environ.get("CONVOPS_CACHE_DIR"):
+            folder = Path(chosen).expanduser().absolute() / "cpu"
+        else:
+            folder = (
+                Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+                / "convops"
+                / "cpu"
+            )
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+    except (OSError, RuntimeError):  # Path.home raises the second for a user without one
+        return None
+    return folder if status.st_uid == os.geteuid() and not status.st_mode & 0o022 else None
+
+
+def _cached(folder: Path, name: str) -> ctypes.CDLL | None:
+    """A file's name ends with the digest of its content, because loading a truncated library can crash."""
+    for path in folder.glob(f"{name}-*.so"):
+        with contextlib.suppress(OSError):
+            if path.stem.endswith(_digest(path.read_bytes())):
+                return ctypes.CDLL(str(path))
+            path.unlink()
+    return None
+
+
+def _compiler() -> list[str]:
+    try:
+        chosen = shlex.split(os.environ.get("CXX", ""))
+    except ValueError as error:
+        raise KernelUnavailable(f"CXX is not a valid command: {error}") from None
+    if chosen:
+        return chosen
+    for name in COMPILERS:
+        if shutil.which(name):
+            return [name]
+    raise KernelUnavailable(f"no C++ compiler was found; install one of {', '.join(COMPILERS)}, or set CXX")
+
+
+def _compile(source: str, flags: list[str], output: Path) -> None:
+    compiler = _compiler()
+    command = [*compiler, *flags, "-shared", str(SOURCES / source), "-o", str(output)]
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT, check=False
+        )
+    except OSError as error:
+        raise KernelUnavailable(f"the C++ compiler {compiler[0]} cannot be run: {error.strerror}") from None
+    except subprocess.TimeoutExpired:
+        raise KernelUnavailable(f"the C++ compiler {compiler[0]} did not finish in {TIMEOUT} s") from None
+    if done.returncode != 0:
+        lines = done.stderr.decode(errors="replace").splitlines() or [f"exit status {done.returncode}"]
+        cause = next((line for line in lines if "error" in line), lines[-1])
+        raise KernelUnavailable(f"the C++ compiler {compiler[0]} failed: {cause}")
+
+
+def _build(source: str, flags: list[str], name: str, folder: Path | None) -> ctypes.CDLL:
+    """Compile in a folder of its own and rename, so that other processes see a whole file or none."""
+    with tempfile.TemporaryDirectory(prefix="convops-", dir=folder) as workshop:
+        path = Path(workshop, f"{name}.so")
+        _compile(source, flags, path)
+        if folder is not None:
+            path = path.replace(folder / f"{name}-{_digest(path.read_bytes())}.so")
+        return ctypes.CDLL(str(path))
+
+
+def _load(source: str, flags: list[str]) -> ctypes.CDLL:
+    identity = (_sources_digest(), flags, os.environ.get("CXX"), sys.platform, platform.machine())
+    name = f"{Path(source).stem}-{_digest(repr(identity).encode())}"
+    if (folder := _cache_folder()) is not None:
+        with contextlib.suppress(OSError):
+            return _cached(folder, name) or _build(source, flags, name, folder)
+    try:
+        return _build(source, flags, name, None)
+    except OSError as error:
+        raise KernelUnavailable(
+            f"neither the cache nor a temporary folder can hold a kernel: {error.strerror or error}"
+        ) from None
+
+
+@functools.cache
+def _outcome(source: str, defines: Defines, instructions: InstructionSet) -> ctypes.CDLL | str:
+    """A failure is kept too, or each new shape would wait for the compiler to fail again."""
+    try:
+        return _load(source, arguments(defines, instructions))
+    except KernelUnavailable as error:
+        return str(error)
+
+
+def library(source: str, defines: Defines, instructions: InstructionSet) -> ctypes.CDLL:
+    """A file of kernels/, compiled with these macros. Raises `KernelUnavailable` with the reason."""
+    outcome = _outcome(source, defines, instructions)
+    if isinstance(outcome, str):
+        raise KernelUnavailable(outcome)
+    return outcome

@@ -1,0 +1,160 @@
+// A caller's tensors, and the copies between them and fp32 vectors that hold a block of channels each.
+#pragma once
+#include "transpose.h"
+
+// Half open, and empty unless begin < end.
+struct Range {
+  Int begin, end;
+
+  INLINE Int size() const { return max(end - begin, 0); }
+  INLINE bool holds(Int i) const { return begin <= i && i < end; }
+  INLINE Range within(Range other) const { return {max(begin, other.begin), min(end, other.end)}; }
+  INLINE Range operator+(Int shift) const { return {begin + shift, end + shift}; }
+  INLINE Range operator-(Int shift) const { return *this + -shift; }
+  // Piece i of `size` elements, and piece i of `count` nearly equal ones.
+  INLINE Range piece(Int i, Int size) const { return (Range{0, size} + (begin + i * size)).within(*this); }
+  INLINE Range share(Int i, Int count) const { return Range{size() * i / count, size() * (i + 1) / count} + begin; }
+};
+
+// Every problem has three spatial dimensions here; those that it lacks come first, with a size of 1.
+enum Dimension { DEPTH, HEIGHT, WIDTH };
+
+struct Box {
+  Range along[3];
+
+  INLINE Int volume() const { return along[DEPTH].size() * along[HEIGHT].size() * along[WIDTH].size(); }
+};
+
+// Some of the blocks of LANES channels. When LANES does not divide the channels, the last block either
+// is short or `overlaps` the one before, whose channels it then computes a second time, to the same bits.
+struct Blocks : Range {
+  Int channels;
+  bool overlaps;
+
+  INLINE Blocks(Int channels, bool overlaps)
+      : Range{0, ceil_div(channels, LANES)}, channels(channels), overlaps(overlaps && channels >= LANES) {}
+  INLINE Blocks group(Int i, Int size) const {
+    Blocks some = *this;
+    (Range&)some = piece(i, size);
+    return some;
+  }
+  INLINE Int first(Int block) const { return overlaps ? min(block * LANES, channels - LANES) : block * LANES; }
+  INLINE Int lanes(Int block) const { return min(channels - first(block), LANES); }
+};
+
+// Strides are in elements. A weight or a bias counts as a batch of one.
+struct Layout {
+  enum Type : Int { FLOAT32, BFLOAT16, FLOAT16, INT32, INT64 } type;
+  Int batch_stride, channel_stride, stride[3];
+};
+
+struct Tensor : Layout {
+  void* data;  // null if the tensor is absent
+
+  INLINE Tensor(const Layout& layout, void* data) : Layout(layout), data(data) {}
+  INLINE explicit operator bool() const { return data; }
+
+  // Calls `function` with a pointer of the right type to the element at `offset`.
+  template <class Function>
+  INLINE void at(Int offset, Function function) const {
+    if (type == FLOAT32) return function((float*)data + offset);
+    if (type == BFLOAT16) return function((BFloat16*)data + offset);
+    function((Float16*)data + offset);
+  }
+
+  // An element of a tensor of indices.
+  INLINE Int index(Int row, Int i) const {
+    Int offset = row * batch_stride + i * stride[WIDTH];
+    return type == INT32 ? ((int*)data)[offset] : ((Int*)data)[offset];
+  }
+};
+
+enum Direction { READ, WRITE };
+
+// `count` vectors to or from elements whose starts are `step` apart.
+template <Direction DIRECTION>
+INLINE void move_vectors(const Tensor& tensor, Int offset, Int step, Int count, Floats* vectors) {
+  tensor.at(offset, [&](auto* elements) INLINE_LAMBDA {
+    _Pragma("GCC unroll 1") for (Int i = 0; i < count; i++, elements += step) {
+      if constexpr (DIRECTION == READ) vectors[i] = load(elements);
+      else store(elements, vectors[i]);
+    }
+  });
+}
+
+// LANES positions of each of the first `lanes` channels, transposed on the way.
+template <Direction DIRECTION>
+INLINE void move_square(const Tensor& tensor, Int offset, Int lanes, Floats* vectors) {
+  Floats square[LANES];
+  Int stride = tensor.channel_stride;
+  if constexpr (DIRECTION == READ) {
+    tensor.at(offset, [&](auto* row) INLINE_LAMBDA {
+      UNROLL for (int i = 0; i < LANES; i++) square[i] = load(row), row += i + 1 < lanes ? stride : 0;
+    });
+    transpose(square);
+    UNROLL for (int i = 0; i < LANES; i++) vectors[i] = square[i];
+  } else {
+    UNROLL for (int i = 0; i < LANES; i++) square[i] = vectors[i];
+    transpose(square);
+    tensor.at(offset, [&](auto* row) INLINE_LAMBDA {
+      UNROLL for (int i = 0; i < LANES; i++, row += stride) {
+        if (i < lanes) store(row, square[i]);
+      }
+    });
+  }
+}
+
+// Copies `count` positions, `step` elements apart from `offset` on, of some blocks of channels, whatever
+// the strides. The vectors of a block lie side by side, and `pitch` after those of the block before.
+template <Direction DIRECTION>
+OUT_OF_LINE void move(const Tensor tensor, const Blocks& blocks, Int offset, Int step, Int count, Floats* vectors,
+                      Int pitch) {
+  if (count <= 0) return;
+  for (Int block = blocks.begin; block < blocks.end; block++, vectors += pitch) {
+    Int start = offset + blocks.first(block) * tensor.channel_stride, lanes = blocks.lanes(block);
+    if (tensor.channel_stride == 1 && lanes == LANES) {
+      move_vectors<DIRECTION>(tensor, start, step, count, vectors);
+    } else if (step == 1 && count >= LANES) {  // the last square overlaps the one before
+      for (Int i = 0; i < count; i += LANES) {
+        Int first = min(i, count - LANES);
+        move_square<DIRECTION>(tensor, start + first, lanes, vectors + first);
+      }
+    } else if (step == 1 && count == tensor.channel_stride && count <= MOST_COLUMNS && lanes == LANES) {
+      Floats rows[MOST_COLUMNS];
+      if constexpr (DIRECTION == WRITE) transpose_columns<true>(count, vectors, rows);
+      move_vectors<DIRECTION>(tensor, start, LANES, count, rows);
+      if constexpr (DIRECTION == READ) transpose_columns<false>(count, rows, vectors);
+    } else {
+      tensor.at(start, [&](auto* elements) INLINE_LAMBDA {
+        for (Int i = 0; i < count; i++, elements += step) {
+          if constexpr (DIRECTION == WRITE) store_strided(elements, tensor.channel_stride, lanes, vectors[i]);
+          else if (step == 0 && i > 0) vectors[i] = vectors[0];  // the gradient of a sum is expanded
+          else vectors[i] = load_strided(elements, tensor.channel_stride, lanes);
+        }
+      });
+    }
+  }
+}
+
+// The same for a box of one sample, whose positions lie row by row in the vectors.
+template <Direction DIRECTION>
+OUT_OF_LINE void move(const Tensor& tensor, const Blocks& blocks, Int sample, const Box& box, Floats* vectors,
+                      Int pitch) {
+  if (box.volume() == 0) return;
+  Int offset = sample * tensor.batch_stride, size[3];
+  for (int dim = DEPTH; dim <= WIDTH; dim++) {
+    offset += box.along[dim].begin * tensor.stride[dim];
+    size[dim] = box.along[dim].size();
+  }
+  // Rows that follow each other in memory go as one, so that narrow ones still fill the squares.
+  Int step = tensor.stride[WIDTH];
+  for (int dim = HEIGHT; dim >= DEPTH && (size[dim] == 1 || tensor.stride[dim] == size[WIDTH] * step); dim--) {
+    size[WIDTH] *= size[dim], size[dim] = 1;
+  }
+  for (Int d = 0; d < size[DEPTH]; d++) {
+    for (Int h = 0; h < size[HEIGHT]; h++, vectors += size[WIDTH]) {
+      Int row = offset + d * tensor.stride[DEPTH] + h * tensor.stride[HEIGHT];
+      move<DIRECTION>(tensor, blocks, row, step, size[WIDTH], vectors, pitch);
+    }
+  }
+}

@@ -1,0 +1,59 @@
+// Torch's own thread pool, and working memory.
+#pragma once
+#include "vector.h"
+
+using RangeFunction = void (*)(Int begin, Int end, void* context);
+
+// How a call is shared out. Its items follow from the problem alone, never from the number of threads,
+// and each is computed in a fixed order: that is why every thread count gives the same bits.
+struct Threads {
+  int (*parallel_for)(Int begin, Int end, Int grain, RangeFunction, void* context);  // torch_parallel_for
+  Int grain;  // the fewest items that are worth a thread
+};
+
+// What an entry point returns.
+enum Status : int { DONE, OUT_OF_MEMORY };
+
+// Uninitialised vectors that start on a cache line.
+class Scratch {
+ public:
+  Scratch() = default;
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { __builtin_free(memory_); }
+
+  // Null if there is not enough memory. Growing loses the contents.
+  Floats* reserve(Int vectors) {
+    if (vectors > capacity_) {
+      __builtin_free(memory_);
+      memory_ = __builtin_malloc(vectors * sizeof(Floats) + 63);
+      capacity_ = memory_ ? vectors : -1;
+    }
+    return (Floats*)(((__UINTPTR_TYPE__)memory_ + 63) / 64 * 64);
+  }
+
+ private:
+  void* memory_ = nullptr;
+  Int capacity_ = -1;
+};
+
+// Calls `body(item, scratch)` for every item. It returns false if it found no memory.
+template <class Body>
+Status in_parallel(const Threads& threads, Int items, Body body) {
+  struct Job {
+    Body& body;
+    int status;
+  } job{body, DONE};
+  auto share = [](Int begin, Int end, void* context) {
+    Job& job = *(Job*)context;
+    Scratch scratch;
+    for (Int item = begin; item < end; item++) {
+      if (!job.body(item, scratch)) return __atomic_store_n(&job.status, OUT_OF_MEMORY, __ATOMIC_RELAXED);
+    }
+  };
+  threads.parallel_for(0, items, threads.grain, share, &job);
+  return Status(job.status);
+}
+
+INLINE void clear(Floats* vectors, Int count) {
+  for (Int i = 0; i < count; i++) vectors[i] = Floats{};
+}

@@ -1,0 +1,69 @@
+// Transposes in registers, which turn runs of positions into vectors of channels and back.
+#pragma once
+#include "vector.h"
+
+// A square goes in two steps, so that each shuffle is a single instruction on every processor: first
+// within each quad (four lanes, 128 bits), then quad by quad.
+template <int HALF>
+INLINE Floats zip_in_quads(Floats a, Floats b) {
+  constexpr auto index = [](int i) { return i % 2 * LANES + i / 4 * 4 + HALF * 2 + i % 4 / 2; };
+  return SHUFFLE(a, b, index);
+}
+
+template <int PARITY>
+INLINE Floats every_other_quad(Floats a, Floats b) {
+  constexpr auto index = [](int i) { return (i / 4 * 2 + PARITY) * 4 + i % 4; };
+  return SHUFFLE(a, b, index);
+}
+
+INLINE void transpose(Floats (&square)[LANES]) {
+  UNROLL for (int i = 0; i < LANES; i += 4) {
+    Floats* rows = square + i;
+    Floats a = zip_in_quads<0>(rows[0], rows[2]), b = zip_in_quads<0>(rows[1], rows[3]);
+    Floats c = zip_in_quads<1>(rows[0], rows[2]), d = zip_in_quads<1>(rows[1], rows[3]);
+    rows[0] = zip_in_quads<0>(a, b), rows[1] = zip_in_quads<1>(a, b);
+    rows[2] = zip_in_quads<0>(c, d), rows[3] = zip_in_quads<1>(c, d);
+  }
+  UNROLL for (int round = 0; round < __builtin_ctz(LANES / 4); round++) {
+    UNROLL for (int pair = 0; pair < LANES / 2; pair++) {
+      int apart = 4 << round, i = pair / apart * 2 * apart + pair % apart;
+      Floats a = square[i], b = square[i + apart];
+      square[i] = every_other_quad<0>(a, b), square[i + apart] = every_other_quad<1>(a, b);
+    }
+  }
+}
+
+// Short filters and their states are matrices of LANES rows and a few columns, stored row by row.
+constexpr int MOST_COLUMNS = 4;
+
+// Vector OUT of the transpose of a matrix of ROWS × COLUMNS, merging in one vector of it at a time.
+template <int ROWS, int COLUMNS, int OUT, int NEXT = 1>
+INLINE Floats transposed_vector(const Floats* matrix, Floats merged) {
+  if constexpr (NEXT * LANES >= ROWS * COLUMNS) {
+    return merged;
+  } else {
+    constexpr auto index = [](int i) {
+      int to = OUT * LANES + i, from = to % ROWS * COLUMNS + to / ROWS;
+      return from / LANES == NEXT ? LANES + from % LANES : NEXT == 1 ? from % LANES : i;
+    };
+    return transposed_vector<ROWS, COLUMNS, OUT, NEXT + 1>(matrix, SHUFFLE(merged, matrix[NEXT], index));
+  }
+}
+
+template <int ROWS, int COLUMNS, int OUT = 0>
+INLINE void transpose(const Floats* __restrict matrix, Floats* __restrict result) {
+  if constexpr (OUT * LANES < ROWS * COLUMNS) {
+    result[OUT] = transposed_vector<ROWS, COLUMNS, OUT>(matrix, matrix[0]);
+    transpose<ROWS, COLUMNS, OUT + 1>(matrix, result);
+  }
+}
+
+// From rows to one vector for each column or, with BACK, the reverse.
+template <bool BACK, int COLUMNS = MOST_COLUMNS>
+INLINE void transpose_columns(Int columns, const Floats* from, Floats* to) {
+  if (columns == COLUMNS) {
+    transpose<(BACK ? COLUMNS : LANES), (BACK ? LANES : COLUMNS)>(from, to);
+  } else if constexpr (COLUMNS > 1) {
+    transpose_columns<BACK, COLUMNS - 1>(columns, from, to);
+  }
+}

@@ -1,0 +1,114 @@
+// One vector register of floats, and all that differs between AVX-512, AVX2 and NEON.
+//
+// No file here includes a system header, which keeps a compile short and needs no SDK.
+#pragma once
+
+#define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
+#define OUT_OF_LINE __attribute__((noinline))
+#define UNROLL _Pragma("GCC unroll 64")
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16, REGISTERS = 32;
+#define EACH_LANE(f) \
+  f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#elif defined(__AVX2__)
+constexpr int LANES = 8, REGISTERS = 16;
+#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
+#else
+constexpr int LANES = 4, REGISTERS = 32;
+#define EACH_LANE(f) f(0), f(1), f(2), f(3)
+#endif
+
+using Int = long long;
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int Ints __attribute__((vector_size(4 * LANES)));  // a comparison gives 0 or −1
+typedef unsigned Bits __attribute__((vector_size(4 * LANES)));
+typedef unsigned short Shorts __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+typedef Floats UnalignedFloats __attribute__((aligned(4)));
+typedef Ints UnalignedInts __attribute__((aligned(4)));
+
+enum class BFloat16 : unsigned short {};
+enum class Float16 : unsigned short {};
+
+INLINE constexpr Int min(Int a, Int b) { return a < b ? a : b; }
+INLINE constexpr Int max(Int a, Int b) { return a > b ? a : b; }
+INLINE constexpr Int floor_div(Int a, Int b) { return a / b - (a % b < 0); }
+INLINE constexpr Int ceil_div(Int a, Int b) { return a / b + (a % b > 0); }
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+
+INLINE Ints lane_numbers() { return Ints{EACH_LANE(int)}; }
+
+// Lane i of the result is lane `index(i)` of a and b side by side; `index` is a constant expression.
+#if defined(__clang__)
+#define SHUFFLE(a, b, index) __builtin_shufflevector(a, b, EACH_LANE(index))
+#else
+#define SHUFFLE(a, b, index) __builtin_shuffle(a, b, Ints{EACH_LANE(index)})
+#endif
+
+INLINE Floats load(const float* from) { return *(const UnalignedFloats*)from; }
+INLINE void store(float* to, Floats values) { *(UnalignedFloats*)to = values; }
+
+// On x86 the conversions are spelled as instructions, since GCC splits the generic forms in halves.
+INLINE Floats load(const BFloat16* from) {
+#if defined(__AVX2__) && !defined(__clang__)
+  Bits wide;
+  asm("vpmovzxwd %1, %0" : "=v"(wide) : "m"(*(const Shorts*)from));
+#else
+  Bits wide = __builtin_convertvector(*(const Shorts*)from, Bits);
+#endif
+  return (Floats)(wide << 16);
+}
+
+INLINE void store(BFloat16* to, Floats values) {
+#if defined(__AVX512BF16__)
+  Shorts narrow;
+  asm("vcvtneps2bf16 %1, %0" : "=v"(narrow) : "v"(values));
+#else
+  Bits bits = (Bits)values;
+  Bits nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  Shorts narrow = __builtin_convertvector(values == values ? nearest_even : Bits{} + 0x7fc0, Shorts);
+#endif
+  *(Shorts*)to = narrow;
+}
+
+#if defined(__AVX2__)
+INLINE Floats load(const Float16* from) {
+  Floats values;
+  asm("vcvtph2ps %1, %0" : "=v"(values) : "m"(*(const Shorts*)from));
+  return values;
+}
+
+INLINE void store(Float16* to, Floats values) {
+  Shorts narrow;
+  asm("vcvtps2ph $0, %1, %0" : "=v"(narrow) : "v"(values));
+  *(Shorts*)to = narrow;
+}
+#else
+typedef _Float16 Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+INLINE Floats load(const Float16* from) { return __builtin_convertvector(*(const Halves*)from, Floats); }
+INLINE void store(Float16* to, Floats values) { *(Halves*)to = __builtin_convertvector(values, Halves); }
+#endif
+
+// The first `count` lanes, from elements `stride` apart. The others are zero.
+template <class Element>
+INLINE Floats load_strided(const Element* from, Int stride, Int count) {
+  Element lanes[LANES] = {};
+  for (Int i = 0; i < count; i++) lanes[i] = from[i * stride];
+  return load(lanes);
+}
+
+template <class Element>
+INLINE void store_strided(Element* to, Int stride, Int count, Floats values) {
+  Element lanes[LANES];
+  store(lanes, values);
+  for (Int i = 0; i < count; i++) to[i * stride] = lanes[i];
+}
+
+INLINE float sum_of_lanes(Floats values) {
+  float sum = 0;
+  UNROLL for (int i = 0; i < LANES; i++) sum += values[i];
+  return sum;
+}

@@ -1,0 +1,119 @@
+"""Calling a compiled kernel: its `Call` struct, which is packed once per problem, and the data pointers."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from convops import activations, torch_private
+from convops.cpu import compiler
+from convops.family import KernelUnavailable, Launch
+from convops.problem import Ints, Problem, Spec
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_TYPES = (*FLOATS, torch.int32, torch.int64)  # Layout::Type in tensor.h
+_ACTIVATIONS = (None, *activations.ACTIVATIONS)  # Activation::Kind in activations.h
+
+# Waking a thread takes some microseconds, about as long as this many multiply-adds.
+WORK_PER_THREAD = 1 << 17
+# A backward pass has about this many items, enough for the threads of a large machine.
+BACKWARD_ITEMS = 64
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def unsupported(problem: Problem) -> str | None:
+    if compiler.instruction_set() is None:
+        return "the kernels need Linux or macOS, on arm64 or on x86-64 with AVX2"
+    if others := problem.dtypes - set(FLOATS):
+        return f"the kernels take float32, bfloat16 and float16, not {others.pop()}"
+    return None
+
+
+def _instructions() -> compiler.InstructionSet:
+    instructions = compiler.instruction_set()
+    assert instructions is not None, "a family must decline first"
+    return instructions
+
+
+def lanes() -> int:
+    """The channels in a block."""
+    return _instructions().lanes
+
+
+def parts(pieces: int, groups: int, work: int) -> int:
+    """Into how many parts a backward cuts the `pieces` of each group. Each costs a copy of the sums."""
+    return max(1, min(pieces, ceil_div(BACKWARD_ITEMS, groups), work // groups // WORK_PER_THREAD))
+
+
+def as_weight(spec: Spec | None) -> Spec | None:
+    """A (C, 1, *taps) weight as a batch of one sample."""
+    return spec and Spec(
+        (1, spec.shape[0], *spec.shape[2:]), (0, spec.strides[0], *spec.strides[2:]), spec.dtype
+    )
+
+
+def as_sample(spec: Spec | None) -> Spec | None:
+    """A bias or a (C, K) weight as a batch of one sample."""
+    return spec and Spec((1, *spec.shape), (0, *spec.strides), spec.dtype)
+
+
+def as_indices(spec: Spec | None) -> Spec | None:
+    """Indices of shape (n,) or (B, n) as (B, 1, n)."""
+    if spec is None:
+        return None
+    rows, stride = (spec.shape[0], spec.strides[0]) if len(spec.shape) == 2 else (1, 0)
+    return Spec((rows, 1, spec.shape[-1]), (stride, 0, spec.strides[-1]), spec.dtype)
+
+
+def _layout(spec: Spec | None) -> Ints:
+    """A `Layout` of tensor.h. A dimension of size 1 gets the stride that lets it merge with its neighbours."""
+    if spec is None:
+        return (0,) * 6
+    strides, following = [], 1
+    dims = [(1, 0)] * (5 - len(spec.shape)) + list(zip(spec.shape, spec.strides, strict=True))[2:]
+    for size, stride in reversed(dims):
+        strides.append(following if size == 1 else stride)
+        following = strides[-1] * size
+    return (_TYPES.index(spec.dtype), *spec.strides[:2], *reversed(strides))
+
+
+@functools.cache
+def _parallel_for() -> int:
+    try:
+        return torch_private.c_function_address("torch_parallel_for")
+    except (OSError, AttributeError) as error:
+        raise KernelUnavailable(f"torch's thread pool was not found: {error}") from None
+
+
+def kernel(
+    source: str,
+    defines: dict[str, int | str],
+    *,
+    work_per_item: int,
+    activation: str | None,
+    slope: float = activations.DEFAULT_SLOPE,
+    plan: Sequence[int],
+    tensors: Sequence[Spec | None],
+) -> Launch:
+    """A function of `tensors`. `plan` has the fields of the source's `Plan` that follow the activation."""
+    run = compiler.library(source, tuple(defines.items()), _instructions())["run"]
+    run.argtypes = [ctypes.c_void_p] * (1 + len(tensors))
+    fields = [*plan, *(field for spec in tensors for field in _layout(spec))]
+    grain = ceil_div(WORK_PER_THREAD, max(work_per_item, 1))
+    call = struct.pack(
+        f"Pqqd{len(fields)}q", _parallel_for(), grain, _ACTIVATIONS.index(activation), slope, *fields
+    )
+
+    def launch(*tensors: Tensor | None) -> None:
+        if run(call, *[None if tensor is None else tensor.data_ptr() for tensor in tensors]):
+            raise torch.OutOfMemoryError("convops: not enough memory for the scratch space of a CPU kernel")
+
+    return launch

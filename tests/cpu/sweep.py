@@ -1,0 +1,174 @@
+"""Seeded random calls of the CPU kernels against the reference. As a script, it runs a few of each kind."""
+
+import contextlib
+import random
+from unittest import mock
+
+import torch
+
+import convops
+from convops import dispatch
+from convops.activations import ACTIVATIONS
+from convops.cpu import launch, lines, tiles
+from convops.testing.compare import assert_matches_reference
+from convops.testing.layouts import LAYOUTS
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+CHANNELS = (1, 3, 8, 16, 19, 32, 40)
+# The derivative of these jumps, so a pre-activation that is rounded across the jump is an error of no kernel.
+SMOOTH = [name for name in ACTIVATIONS if "relu" not in name and name != "hardswish"]
+
+
+@contextlib.contextmanager
+def planned_as_large(specialised=False):
+    """Small problems get what large ones do: many tiles, pieces and parts, and perhaps their own variant."""
+    with (
+        mock.patch.multiple(
+            tiles, TILE_FLOATS=1024, FILTER_FLOATS=256, SPECIALISED_WORK=0 if specialised else 2**62
+        ),
+        mock.patch.multiple(lines, PIECE_ALONG_TIME=20, PIECE_ACROSS_CHANNELS=9, SHORTEST_ALONG_TIME=8),
+        mock.patch.object(launch, "WORK_PER_THREAD", 64),
+        convops.use_kernel("native"),
+    ):
+        dispatch.forget_plans()
+        try:
+            yield
+        finally:
+            dispatch.forget_plans()
+
+
+class Draw(random.Random):
+    """The tensors of one call. Unless the layout is given, half the calls mix layouts and dtypes."""
+
+    def __init__(self, seed, dtype=None, layout=None):
+        super().__init__(seed)
+        torch.manual_seed(seed)
+        self.mixes = layout is None and self.random() < 0.5
+        self.dtype = dtype or self.choice(DTYPES)
+        self.layout = layout or self.choice(["contiguous", "channels_last"])
+
+    def arranged(self, tensor):
+        return LAYOUTS[self.choice(list(LAYOUTS)) if self.mixes else self.layout](tensor)
+
+    def input(self, *shape):
+        return self.arranged(torch.randn(shape).to(self.dtype))
+
+    def operand(self, *shape, scale=1.0):
+        return self.arranged(
+            (torch.randn(shape) * scale).to(self.choice(DTYPES) if self.mixes else self.dtype)
+        )
+
+    def indices(self, values):
+        tensor = torch.tensor(values, dtype=self.choice([torch.int32, torch.int64]))
+        return LAYOUTS[self.choice(["contiguous", "sliced"])](tensor)
+
+    def maybe(self, value):
+        return value if self.random() < 0.5 else None
+
+    def check(self, op, *args, **kwargs):
+        try:
+            assert_matches_reference(op, args, kwargs, arrange_grad=self.arranged)
+        except AssertionError as error:
+            shapes = [(t.shape, t.stride(), t.dtype) for t in args if t is not None]
+            options = {key: getattr(value, "shape", value) for key, value in kwargs.items()}
+            raise AssertionError(f"{error}: {op.__name__} of {shapes} with {options}") from None
+
+
+def convolution(draw, width=None, channels=CHANNELS):
+    """`width` fixes the taps and the stride of the last dimension."""
+    rank, transposed, c = draw.choice([1, 1, 2, 2, 3]), draw.random() < 0.3, draw.choice(channels)
+    taps, stride, dilation = (
+        [draw.choice(values) for _ in range(rank)]
+        for values in ((1, 2, 3, 4, 5), (1, 1, 1, 2, 3), (1, 1, 2, 3))
+    )
+    if width is not None:
+        (taps[-1], stride[-1]), dilation[-1] = width, 1
+    spans = [d * (k - 1) for k, d in zip(taps, dilation, strict=True)]
+    padding = [(draw.randint(-2, span + 2), draw.randint(-2, span + 2)) for span in spans]
+    least = [
+        max(1, sum(pair) + 1 if transposed else span + 1 - sum(pair))
+        for span, pair in zip(spans, padding, strict=True)
+    ]
+    sizes = [n + draw.randint(0, (200, 24, 6)[rank - 1]) for n in least]
+    scale = torch.Size(taps).numel() ** -0.5
+    args = (
+        draw.input(draw.randint(1, 3), c, *sizes),
+        draw.operand(c, 1, *taps, scale=scale),
+        draw.maybe(draw.operand(c)),
+    )
+    op = getattr(convops, f"conv{'_transpose' * transposed}{rank}d")
+    kwargs = {"stride": stride, "padding": padding, "dilation": dilation, "groups": c}
+    if draw.random() < 0.3:
+        kwargs["residual"] = draw.operand(
+            *op(*(None if t is None else t.to("meta") for t in args), **kwargs).shape
+        )
+    if draw.mixes:
+        kwargs["channels_last"] = draw.choice([None, False, True])
+    draw.check(op, *args, **kwargs, activation=draw.maybe(draw.choice(SMOOTH)))
+
+
+def _filter(draw):
+    c, taps, dilation = (
+        draw.choice(CHANNELS),
+        draw.choice([1, 2, 3, 4, 4, 5, 9, 20]),
+        draw.choice([1, 1, 2, 5]),
+    )
+    tensors = (draw.operand(c, taps, scale=taps**-0.5), draw.maybe(draw.operand(c)))
+    return (
+        c,
+        dilation * (taps - 1),
+        tensors,
+        {"dilation": dilation, "activation": draw.maybe(draw.choice(SMOOTH))},
+    )
+
+
+def causal(draw):
+    c, span, tensors, kwargs = _filter(draw)
+    packing, length = draw.choice([None, "cu_seqlens", "seq_idx"]), draw.randint(1, draw.choice([6, 60, 400]))
+    batch = sequences = draw.randint(1, 4)
+    if packing == "cu_seqlens":
+        cuts = sorted(draw.choice([0, length, *[draw.randint(0, length)] * 4]) for _ in range(sequences - 1))
+        batch, kwargs[packing] = 1, draw.indices([0, *cuts, length])
+    if packing == "seq_idx":  # ids come back after others, and two of them differ only past 32 bits
+        ids = torch.tensor([-1, 0, 1, 2**32])[torch.randint(4, (batch, length))]
+        kwargs[packing] = ids.repeat_interleave(draw.choice([1, 3, 20]), 1)[:, :length]
+    else:
+        kwargs["return_final_state"] = draw.random() < 0.5
+    state = draw.maybe(draw.operand(sequences, c, span))
+    draw.check(convops.causal_conv1d, draw.input(batch, c, length), *tensors, initial_state=state, **kwargs)
+
+
+def update(draw):
+    c, span, tensors, kwargs = _filter(draw)
+    batch = rows = draw.randint(1, 3)
+    if draw.random() < 0.5:
+        rows = batch + 2
+        kwargs["state_indices"] = draw.indices(draw.sample(range(-1, rows), batch))
+    kwargs["cache_seqlens"] = draw.maybe(draw.indices([draw.randint(0, 99) for _ in range(batch)]))
+    state = draw.operand(rows, c, max(span, 1) + draw.choice([0, 0, 1, 17]))
+    state = state.contiguous() if 0 in state.stride() else state
+    draw.check(
+        convops.causal_conv1d_update,
+        draw.input(batch, c, draw.choice([1, 1, 2, 7, 30])),
+        state,
+        *tensors,
+        **kwargs,
+    )
+
+
+def sweep(kind, count):
+    with planned_as_large():
+        for seed in range(count):
+            kind(Draw(seed))
+
+
+def sweep_variant(width, dtype, layout, count):
+    with planned_as_large(specialised=True):
+        for seed in range(count):
+            convolution(Draw(seed, dtype, layout), width, channels=(16, 19, 40))
+
+
+if __name__ == "__main__":
+    for kind in (convolution, causal, update):
+        sweep(kind, 60)
+    sweep_variant((5, 2), torch.bfloat16, "channels_last", 12)
