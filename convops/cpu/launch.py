@@ -74,7 +74,7 @@ def as_indices(spec: Spec | None) -> Spec | None:
 
 
 def _layout(spec: Spec | None) -> Ints:
-    """A `Layout` of tensor.h. A dimension of size 1 gets the stride that lets it merge with its neighbours."""
+    """A `Layout` of tensor.h. A dimension of size 1 gets a stride that merges it with the next."""
     if spec is None:
         return (0,) * 6
     strides, following = [], 1
