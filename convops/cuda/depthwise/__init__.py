@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from convops.cuda import limits
 from convops.cuda.depthwise import convolve, weight_grad
-from convops.cuda.depthwise.arguments import by_alignment
-from convops.cuda.depthwise.tiling import multiplier, roles, tilings
-from convops.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, Launch
+from convops.cuda.depthwise.operands import Planner, launches
+from convops.cuda.depthwise.tiling import multiplier, roles
+from convops.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family
 from convops.problem import Conv, WeightGrad
 
 # From 16 outputs a group, an implicit GEMM fills the narrowest tile of the tensor cores.
@@ -25,13 +23,13 @@ def _declines(problem: Conv | WeightGrad) -> str | None:
     return limits.unsupported_dtype(problem)
 
 
-def _family(ops: tuple[str, ...], plan: Callable[..., Launch]) -> Family:
+def _family(ops: tuple[str, ...], plan: Planner) -> Family:
     return Family(
         "depthwise",
         ops,
-        plan=lambda problem: by_alignment(plan, problem, tilings(problem)[0]),
+        plan=lambda problem: next(launches(plan, problem)),
         declines=_declines,
-        variants=lambda problem: [by_alignment(plan, problem, other) for other in tilings(problem)[1:]],
+        variants=lambda problem: list(launches(plan, problem))[1:],
     )
 
 

@@ -1,19 +1,13 @@
 # mypy: ignore-errors
-"""What the launch plans share: describing tensors to the kernels, and guarding their alignment."""
+"""Describing a problem's tensors to the kernels."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-
 import triton.language as tl
-from torch import Tensor
 
 from convops.cuda import limits
-from convops.cuda.depthwise import tiling as tilings
 from convops.cuda.depthwise.scalars import Scalar, fixed, varying
-from convops.cuda.depthwise.tiling import VECTOR_BYTES, Tiling, spatial
-from convops.family import Launch
+from convops.cuda.depthwise.tiling import Tiling, roles, spatial
 from convops.problem import Conv, Ints, Spec, WeightGrad
 
 
@@ -53,7 +47,7 @@ def starts(tiling: Tiling, rank: int) -> tuple[Scalar, ...]:
 
 def index_type(problem: Conv | WeightGrad, tiling: Tiling) -> tl.dtype:
     """A patch's corner may lie far out in the padding, where its offset exceeds that of any element."""
-    tiles = tiling.tiles(spatial(tilings.roles(problem)[0].shape[2:]))
+    tiles = tiling.tiles(spatial(roles(problem)[0].shape[2:]))
     reach = 0
     for (axis, start), count, stride in zip(
         tiling.cuts, tiles, spatial(problem.input.strides[2:], 0), strict=True
@@ -61,26 +55,6 @@ def index_type(problem: Conv | WeightGrad, tiling: Tiling) -> tl.dtype:
         farthest = abs(start) + count * axis.tile_step + axis.trips * abs(axis.trip_step) + axis.reads[-1]
         reach += farthest * max(stride, 1) + axis.tap_step**2
     return tl.int64 if limits.needs_64_bits(problem) or reach >= 2**30 else tl.int32
-
-
-def by_alignment(
-    plan: Callable[[Conv | WeightGrad, Tiling], Launch], problem: Conv | WeightGrad, tiling: Tiling
-) -> Launch:
-    """Launch a tiling, or one with no wide accesses if a tensor starts at an odd address.
-
-    A problem does not record addresses. Triton would narrow the accesses by itself, but it would then
-    spread a lane over several threads and pass every value through shared memory.
-    """
-    launch = plan(problem, tiling)
-    if tiling.style.channels == tiling.style.columns == 1:
-        return launch
-    narrow = functools.cache(lambda: plan(problem, tilings.tilings(problem, aligned=False)[0]))
-    wide = [i for i, name in enumerate(problem.OPERANDS) if name != "weight" and problem.operands[i]]
-
-    def checked(*tensors: Tensor | None) -> None:
-        (narrow() if any(tensors[i].data_ptr() % VECTOR_BYTES for i in wide) else launch)(*tensors)
-
-    return checked
 
 
 def packed_strides(taps: Ints, channels: int, tiling: Tiling) -> tuple[Scalar, ...]:

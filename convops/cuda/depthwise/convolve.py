@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from convops import layout
 from convops.cuda.depthwise import arguments, stencil
 from convops.cuda.depthwise.patches import digits, load_patch, store_patch
 from convops.cuda.depthwise.scalars import decode, fixed, varying
@@ -20,6 +21,8 @@ from convops.cuda.epilogue import activate
 from convops.cuda.launch import KernelLaunch, scratch
 from convops.family import Launch
 from convops.problem import Conv, Spec
+
+_LANES = 128
 
 
 class Form(NamedTuple):
@@ -64,11 +67,11 @@ def _trip(first, trip, AXIS: tl.constexpr):
 @triton.jit
 def _accumulate(sums, inputs, weights, top_tap, left_tap, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
     updated = ()
-    for i in tl.static_range(HEIGHT.tile):
-        for j in tl.static_range(WIDTH.tile):
+    for i in tl.static_range(len(HEIGHT.uses)):
+        for j in tl.static_range(len(WIDTH.uses)):
             total = sums[i * WIDTH.tile + j]
-            for a in tl.static_range(HEIGHT.chunk):
-                for b in tl.static_range(WIDTH.chunk):
+            for a in tl.static_range(len(HEIGHT.uses[0])):
+                for b in tl.static_range(len(WIDTH.uses[0])):
                     if HEIGHT.uses[i][a] >= 0 and WIDTH.uses[j][b] >= 0:
                         value = inputs[HEIGHT.uses[i][a] * len(WIDTH.reads) + WIDTH.uses[j][b]]
                         # The last chunk may overhang the filter, where a zero weight would not stop a NaN.
@@ -77,7 +80,7 @@ def _accumulate(sums, inputs, weights, top_tap, left_tap, HEIGHT: tl.constexpr, 
                         if b >= WIDTH.always:
                             value = tl.where(left_tap + b < WIDTH.taps, value, 0.0)
                         total = tl.fma(value, weights[a * WIDTH.chunk + b], total)
-            updated = updated + (total,)
+            updated += (total,)
     return updated
 
 
@@ -105,6 +108,14 @@ def depthwise_convolve(
     Lanes run through a group of channels, then tiles, then the groups, so that the patches of a program
     overlap in the L1 cache.
     """
+    # Triton 3.6 passes a field on to a function only once it is declared constant.
+    DEPTH: tl.constexpr = FORM.depth
+    HEIGHT: tl.constexpr = FORM.height
+    WIDTH: tl.constexpr = FORM.width
+    INPUT: tl.constexpr = FORM.input
+    WEIGHT: tl.constexpr = FORM.weight
+    RESIDUAL: tl.constexpr = FORM.residual
+    OUTPUT: tl.constexpr = FORM.output
     radices, starts = decode(radices, INDEX), decode(starts, INDEX)
     lanes, bias_stride = decode(counts, INDEX)
     input_sizes, taps, output_sizes = (
@@ -118,44 +129,42 @@ def depthwise_convolve(
     # Lanes past the end repeat the last one, so that only the stores need to mask them.
     member, column, row, plane, group, image = digits(tl.minimum(lane, lanes - 1), radices)
     channel = (group * radices[0] + member) * FORM.channels + tl.arange(0, FORM.channels)[None, :]
-    first_depth = _first_trip(plane, starts[0], FORM.depth)
-    first_height = _first_trip(row, starts[1], FORM.height)
-    first_width = _first_trip(column, starts[2], FORM.width)
+    first_depth = _first_trip(plane, starts[0], DEPTH)
+    first_height = _first_trip(row, starts[1], HEIGHT)
+    first_width = _first_trip(column, starts[2], WIDTH)
 
     initial = tl.zeros(channel.shape, tl.float32) if bias is None else tl.load(bias + channel * bias_stride)
-    sums = ()
-    for _ in tl.static_range(FORM.height.tile * FORM.width.tile):
-        sums = sums + (initial.to(tl.float32),)
+    sums = (initial.to(tl.float32),) * tl.constexpr(HEIGHT.tile * WIDTH.tile)
     for copy in range(FORM.fan_in):
         kernel = channel if FORM.fan_in == 1 else channel * FORM.fan_in + copy
         source = kernel if FORM.fan_out == 1 else kernel // FORM.fan_out
         volume = input + (image * input_strides[0] + source * input_strides[1])
         filter = weight + kernel * weight_strides[0]
-        for depth_trip in range(FORM.depth.trips):
-            front, front_tap = _trip(first_depth, depth_trip, FORM.depth)
-            for height_trip in range(FORM.height.trips):
-                top, top_tap = _trip(first_height, height_trip, FORM.height)
-                for width_trip in range(FORM.width.trips):
-                    left, left_tap = _trip(first_width, width_trip, FORM.width)
+        for depth_trip in range(DEPTH.trips):
+            front, front_tap = _trip(first_depth, depth_trip, DEPTH)
+            for height_trip in range(HEIGHT.trips):
+                top, top_tap = _trip(first_height, height_trip, HEIGHT)
+                for width_trip in range(WIDTH.trips):
+                    left, left_tap = _trip(first_width, width_trip, WIDTH)
                     inputs = load_patch(
-                        volume, input_strides[2:], input_sizes, (front, top, left), True, FORM.input
+                        volume, input_strides[2:], input_sizes, (front, top, left), True, INPUT
                     )
                     first_taps = (front_tap, top_tap, left_tap)
-                    weights = load_patch(filter, weight_strides[1:], taps, first_taps, True, FORM.weight)
-                    sums = _accumulate(sums, inputs, weights, top_tap, left_tap, FORM.height, FORM.width)
+                    weights = load_patch(filter, weight_strides[1:], taps, first_taps, True, WEIGHT)
+                    sums = _accumulate(sums, inputs, weights, top_tap, left_tap, HEIGHT, WIDTH)
 
-    corner = (plane, row * FORM.height.tile, column * FORM.width.tile)
+    corner = (plane, row * HEIGHT.tile, column * WIDTH.tile)
     if residual is not None:
         residual_strides = decode(strides[3], INDEX)
         residual += image * residual_strides[0] + channel * residual_strides[1]
-        residuals = load_patch(residual, residual_strides[2:], output_sizes, corner, True, FORM.residual)
+        residuals = load_patch(residual, residual_strides[2:], output_sizes, corner, True, RESIDUAL)
     results = ()
     for i in tl.static_range(len(sums)):
         total = sums[i] if residual is None else sums[i] + residuals[i]
-        results = results + (total if ACTIVATION is None else activate(total, ACTIVATION, slope),)
+        results += (total if ACTIVATION is None else activate(total, ACTIVATION, slope),)
     output_strides = decode(strides[2], INDEX)
     output += image * output_strides[0] + channel * output_strides[1]
-    store_patch(output, output_strides[2:], output_sizes, corner, lane < lanes, results, FORM.output)
+    store_patch(output, output_strides[2:], output_sizes, corner, lane < lanes, results, OUTPUT)
 
 
 @triton.jit
@@ -174,9 +183,9 @@ def _weight_strides(weight: Spec) -> tuple:
     return varying(weight.strides[0]), *map(fixed, spatial(weight.strides[2:], 0))
 
 
-def _group(vectors: int, tiling: Tiling) -> int:
+def _group(vectors: int, output: Spec) -> int:
     """How many lanes in a row share a tile."""
-    if tiling.style.along_rows:
+    if not layout.is_channels_last(output):
         return 1
     # From 8 lanes up they read whole pairs of 32-byte sectors; the fewer, the more patches overlap.
     common = math.gcd(vectors, 16)
@@ -188,7 +197,7 @@ def plan(problem: Conv, tiling: Tiling) -> Launch:
     batch, channels, *sizes = problem.output.shape
     taps, tiles = spatial(problem.weight.shape[2:]), tiling.tiles(spatial(tuple(sizes)))
     vectors = channels // style.channels
-    group, lanes = _group(vectors, tiling), batch * vectors * math.prod(tiles)
+    group, lanes = _group(vectors, problem.output), batch * vectors * math.prod(tiles)
     repacks, index = style.channels > 1, arguments.index_type(problem, tiling)
 
     def patch(spec: Spec | None) -> Patch | None:
@@ -202,7 +211,7 @@ def plan(problem: Conv, tiling: Tiling) -> Launch:
         weight=stencil.chunk_patch(height, width, any(axis.always < axis.chunk for axis in tiling.axes)),
         residual=patch(problem.residual),
         output=patch(problem.output),
-        lanes=512 if tiling.small else 128,
+        lanes=_LANES,
         channels=style.channels,
         fan_out=1 if problem.transposed else multiplier(problem),
         fan_in=multiplier(problem) if problem.transposed else 1,
@@ -213,7 +222,7 @@ def plan(problem: Conv, tiling: Tiling) -> Launch:
     )
     scalars = {
         "radices": (
-            fixed(1) if style.along_rows else varying(group),
+            fixed(group) if style.along_rows else varying(group),
             *reversed(arguments.per_dimension(tiles[3 - problem.rank :])),
             varying(vectors // group),
         ),

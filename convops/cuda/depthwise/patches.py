@@ -23,9 +23,10 @@ def digits(index, radices):
     for i in tl.static_range(len(radices)):
         radix = radices[i].to(rest.dtype)
         quotient = rest // radix
-        found = found + ((rest - quotient * radix).to(index.dtype),)
+        found += ((rest - quotient * radix).to(index.dtype),)
         rest = quotient
-    return found + (rest.to(index.dtype),)
+    found += (rest.to(index.dtype),)
+    return found
 
 
 @triton.jit
@@ -43,7 +44,7 @@ def _accesses(volume, strides, sizes, corner, live, PATCH: tl.constexpr):
         )
         in_depth = (unsigned(corner[0]) < unsigned(sizes[0])) & live
         for j in tl.static_range(len(PATCH.pieces)):
-            in_width = in_width + (left + PATCH.pieces[j][0] < width,)
+            in_width += (left + PATCH.pieces[j][0] < width,)
     pointers, masks = (), ()
     for i in tl.static_range(len(PATCH.rows)):
         row = first + strides[1] * PATCH.rows[i]
@@ -53,35 +54,36 @@ def _accesses(volume, strides, sizes, corner, live, PATCH: tl.constexpr):
             pointer = row + strides[2] * PATCH.pieces[j][0]
             if PATCH.pieces[j][1] > 1:
                 pointer += tl.arange(0, PATCH.pieces[j][1])[None, :]
-            pointers = pointers + (pointer,)
+            pointers += (pointer,)
             if PATCH.masked:
-                masks = masks + (in_height & in_width[j],)
+                masks += (in_height & in_width[j],)
     return pointers, masks
 
 
 @triton.jit
-def _columns(piece):
-    """A (lanes, n) tensor as n of shape (lanes, 1)."""
-    if piece.shape[1] == 1:
-        return (piece,)
+def unstack(stacked, CHANNELS: tl.constexpr):
+    """A (lanes, CHANNELS · n) tensor as n of shape (lanes, CHANNELS), without leaving the thread."""
+    if stacked.shape[1] == CHANNELS:
+        return (stacked,)
     else:
-        even, odd = tl.split(tl.reshape(piece, (piece.shape[0], piece.shape[1] // 2, 2)))
-        evens, odds = _columns(even), _columns(odd)
-        columns = ()
+        even, odd = tl.split(tl.reshape(stacked, (stacked.shape[0], stacked.shape[1] // 2, 2)))
+        evens, odds = unstack(even, CHANNELS), unstack(odd, CHANNELS)
+        values = ()
         for i in tl.static_range(len(evens)):
-            columns = columns + (evens[i], odds[i])
-        return columns
+            values += (evens[i], odds[i])
+        return values
 
 
 @triton.jit
-def _piece(columns, FIRST: tl.constexpr, STEP: tl.constexpr, WIDTH: tl.constexpr):
-    """WIDTH of the columns, side by side: the inverse of `_columns`."""
-    if WIDTH == 1:
-        return columns[FIRST]
-    else:
-        even = _piece(columns, FIRST, 2 * STEP, WIDTH // 2)
-        odd = _piece(columns, FIRST + STEP, 2 * STEP, WIDTH // 2)
-        return tl.reshape(tl.join(even, odd), (even.shape[0], WIDTH))
+def stack(values):
+    """The inverse of `unstack`."""
+    for _ in tl.static_range(len(values).bit_length() - 1):
+        pairs = ()
+        for i in tl.static_range(len(values) // 2):
+            pair = tl.join(values[i], values[i + len(values) // 2])
+            pairs += (tl.reshape(pair, (pair.shape[0], pair.shape[1] * 2)),)
+        values = pairs
+    return values[0]
 
 
 @triton.jit
@@ -96,10 +98,7 @@ def load_patch(volume, strides, sizes, corner, live, PATCH: tl.constexpr):
             piece = (piece.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
         else:
             piece = piece.to(tl.float32)
-        if PATCH.pieces[i % len(PATCH.pieces)][1] > 1:
-            values = values + _columns(piece)
-        else:
-            values = values + (piece,)
+        values += unstack(piece, volume.shape[1]) if piece.shape[1] > volume.shape[1] else (piece,)
     return values
 
 
@@ -110,5 +109,5 @@ def store_patch(volume, strides, sizes, corner, live, values, PATCH: tl.constexp
     COLUMNS: tl.constexpr = len(values) // len(PATCH.rows)
     for i in tl.static_range(len(PATCH.rows)):
         for j in tl.static_range(len(PATCH.pieces)):
-            piece = _piece(values, i * COLUMNS + PATCH.pieces[j][0], 1, PATCH.pieces[j][1])
+            piece = stack(values[i * COLUMNS + PATCH.pieces[j][0] :][: PATCH.pieces[j][1]])
             tl.store(pointers[i * len(PATCH.pieces) + j], piece, masks[i * len(PATCH.pieces) + j])

@@ -32,5 +32,5 @@ def fixed(value: int) -> Scalar:
 def decode(scalars, INDEX: tl.constexpr):
     values = ()
     for i in tl.static_range(len(scalars)):
-        values = values + (tl.cast(scalars[i][0] >> 2, INDEX) * scalars[i][1],)
+        values += (tl.cast(scalars[i][0] >> 2, INDEX) * scalars[i][1],)
     return values

@@ -25,7 +25,7 @@ _REGISTERS = 180  # for values; addresses and masks take up to 60 more of a thre
 _PRODUCTS = 420  # unrolled multiply-adds, which set the time to compile
 _ACCESSES = 64  # likewise
 _LONGEST_CHUNK = 16
-# Multiply-adds that take a GPU less time than a launch does, so that repacking weights cannot pay.
+# Multiply-adds that take a GPU less time than a launch does, so that no helping launch can pay.
 _SMALL_PROBLEM = 2**21
 
 
@@ -40,11 +40,12 @@ class Style(NamedTuple):
 SMALL = Style((1, 2), (1, 2))
 # Image sides are mostly 7 or 1 times a power of two.
 _CHANNELS_LAST_SIDES = ((1, 2, 4, 8), (1, 2, 7, 14), (1, 7))
-_CHANNELS_FIRST = (
-    Style((1, 2, 4, 8), (8,), columns=8, along_rows=True),
-    Style((1, 2, 4, 7), (4,), columns=4, along_rows=True),
-    Style((1, 2, 7), (1, 2, 7), along_rows=True),
-)
+_CHANNELS_FIRST = {
+    8: Style((1, 2, 4, 8), (8,), columns=8, along_rows=True),
+    4: Style((1, 2, 4, 7), (4,), columns=4, along_rows=True),
+    2: Style((1, 2, 7, 14), (2, 14), columns=2, along_rows=True),
+    1: Style((1, 2, 7), (1, 2, 7), along_rows=True),
+}
 
 
 class Tiling(NamedTuple):
@@ -55,10 +56,6 @@ class Tiling(NamedTuple):
     @property
     def axes(self) -> tuple[Axis, ...]:
         return tuple(cut.axis for cut in self.cuts)
-
-    @property
-    def small(self) -> bool:
-        return self.style == SMALL
 
     def tiles(self, sizes: Ints) -> Ints:
         return tuple(-(-size // axis.tile) for size, axis in zip(sizes, self.axes, strict=True))
@@ -74,6 +71,16 @@ def roles(problem: Conv | WeightGrad) -> tuple[Spec, Spec]:
     if isinstance(problem, Conv):
         return problem.output, problem.weight
     return problem.grad_output, problem.grad_weight
+
+
+def leader(problem: Conv | WeightGrad) -> Spec:
+    """The tensor whose layout the lanes follow."""
+    return problem.output if isinstance(problem, Conv) else problem.input
+
+
+def is_small(problem: Conv | WeightGrad) -> bool:
+    tiled, weight = roles(problem)
+    return tiled.numel * math.prod(weight.shape[2:]) <= _SMALL_PROBLEM
 
 
 def multiplier(problem: Conv | WeightGrad) -> int:
@@ -106,7 +113,7 @@ def tilings(problem: Conv | WeightGrad, aligned: bool = True) -> list[Tiling]:
 
     small = best(SMALL)
     assert small is not None
-    if tiled.numel * math.prod(weight.shape[2:]) <= _SMALL_PROBLEM:
+    if is_small(problem):
         return [small]
     found = [tiling for style in _styles(problem, aligned) if (tiling := best(style)) and fits(tiling)]
     return sorted(found, key=cost) or [small]
@@ -119,16 +126,15 @@ def _divides_strides(vector: int, spec: Spec, unit: int) -> bool:
 
 
 def _styles(problem: Conv | WeightGrad, aligned: bool) -> list[Style]:
-    tiled, _ = roles(problem)
+    tiled, weight = roles(problem)
     residual, bias = (problem.residual, problem.bias) if isinstance(problem, Conv) else (None, None)
     planes = [spec for spec in (problem.input, tiled, residual) if spec is not None]
-    if not layout.is_channels_last(problem.input):
-        return [
-            style
-            for style in _CHANNELS_FIRST
-            if style.columns == 1
-            or (aligned and all(_divides_strides(style.columns, spec, problem.rank + 1) for spec in planes))
-        ]
+    if not layout.is_channels_last(leader(problem)):
+        # Only two widths of access, to bound the variants. Planes are often 14 wide. A long row of taps
+        # needs a wide tile to share its loads; a short one is bound by memory with 64 bits too.
+        widths = (8, 4) if problem.rank == 1 else (8, 2) if weight.shape[-1] >= 7 else (4, 2)
+        whole = [n for n in widths if all(_divides_strides(n, spec, problem.rank + 1) for spec in planes)]
+        return [_CHANNELS_FIRST[n] for n in (*(whole if aligned else ()), 1)]
     channels = 1
     if aligned and multiplier(problem) == 1 and (bias is None or bias.strides == (1,)):
         # Four fp32 sums or weights fill the widest access. With eight, a thread's registers would hold
@@ -157,7 +163,8 @@ def _best(
     depth = stencil.cut_singly(dimensions[0])
     vector = min(style.columns, VECTOR_BYTES // itemsize)
     heights = _cuts(dimensions[1], (1,) if flat[0] else style.heights, 1)
-    widths = _cuts(dimensions[2], (1,) if flat[1] else style.widths, vector)
+    longer = (2 * style.widths[-1],) if flat[0] else ()  # a line's tile has only its width to grow in
+    widths = _cuts(dimensions[2], (1,) if flat[1] else style.widths + longer, vector)
     found = (
         Tiling(style, (depth, height, width), cost)
         for height, width in itertools.product(heights, widths)
@@ -182,18 +189,19 @@ def _estimate(style: Style, axes: tuple[Axis, ...], itemsize: int, gradient: boo
     if products > _PRODUCTS or loads > _ACCESSES or (style == SMALL and loads + taps > _ACCESSES):
         return None
 
-    # An access brings an address, a mask and a fill; locating a tile takes a few divisions.
-    access, locating, trips = 4, 100, depth.trips * height.trips * width.trips
-    guarded = products * (1 - height.always * width.always / taps)
-    each_trip = (products + guarded + inputs) * style.channels + loads * access
-    each_tile = outputs * style.channels + stores * access + locating
+    # An access brings an address, a mask and a fill. Locating a tile takes a few divisions, and each
+    # trip waits for its loads.
+    access, locating, waiting, trips = 4, 160, 60, depth.trips * height.trips * width.trips
+    guarded = inputs if height.always * width.always < taps else 0
+    each_trip = (products + guarded + inputs) * style.channels + (loads + len(height.reads)) * access
+    each_tile = outputs * style.channels + (stores + height.tile) * access + locating
     if gradient:
         instructions = trips * (each_trip + each_tile)
     else:
-        instructions = trips * (each_trip + taps * 2 + 10) + each_tile
+        instructions = trips * (each_trip + taps * 2 + waiting) + each_tile
     if style.along_rows:
-        # The L1 cache serves 128 bytes in four issue slots, so a warp's access takes one for each byte
-        # from a lane to the next. Scattered stores go on to the L2 cache, and count twice.
-        slots = itemsize * (trips * loads * width.tile_step + 2 * stores * width.tile)
-        instructions = max(instructions, slots)
+        # A warp's access spans 32 tiles. For each byte of a tile's width, the L1 cache takes about a
+        # quarter of an issue slot to look up a load, and the L2 cache four slots to take a store.
+        spans = trips * loads * width.tile_step / 4 + stores * width.tile * (trips / 4 if gradient else 4)
+        instructions = max(instructions, spans * itemsize)
     return instructions / (outputs * style.channels)

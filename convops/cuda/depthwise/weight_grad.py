@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from convops import layout
 from convops.cuda.depthwise import arguments, stencil
-from convops.cuda.depthwise.patches import digits, load_patch, store_patch
+from convops.cuda.depthwise.patches import digits, load_patch, stack, store_patch, unstack
 from convops.cuda.depthwise.scalars import decode, fixed, varying
 from convops.cuda.depthwise.stencil import Axis, Patch
 from convops.cuda.depthwise.tiling import Tiling, columns_of, multiplier, spatial
@@ -44,30 +45,37 @@ class Form(NamedTuple):
 
 @triton.jit
 def _accumulate(sums, inputs, grads, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
-    for i in tl.static_range(HEIGHT.tile):
+    for i in tl.static_range(len(HEIGHT.uses)):
         updated = ()
-        for a in tl.static_range(HEIGHT.chunk):
-            for b in tl.static_range(WIDTH.chunk):
+        for a in tl.static_range(len(HEIGHT.uses[0])):
+            for b in tl.static_range(len(WIDTH.uses[0])):
                 total = sums[a * WIDTH.chunk + b]
-                for j in tl.static_range(WIDTH.tile):
+                for j in tl.static_range(len(WIDTH.uses)):
                     value = inputs[HEIGHT.uses[i][a] * len(WIDTH.reads) + WIDTH.uses[j][b]]
                     total = tl.fma(value, grads[i * WIDTH.tile + j], total)
-                updated = updated + (total,)
+                updated += (total,)
         sums = updated
     return sums
 
 
 @triton.jit
-def _fold(sums, lane, distance, LANES: tl.constexpr):
-    """Add to each lane's sums those of the lane `distance` further on."""
-    # A flat gather goes through shared memory. In two dimensions Triton takes ten times as many shuffles.
+def _fold(sums, team, folds):
+    """Add up lanes that lie a multiple of `team` apart, into the first of them, by halving `folds` times."""
+    LANES: tl.constexpr = sums[0].shape[0]
     CHANNELS: tl.constexpr = sums[0].shape[1]
-    partner = tl.minimum(lane + distance, LANES - 1).to(tl.int32) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-    partner, has_partner = tl.reshape(partner, (LANES * CHANNELS,)), lane + distance < LANES
-    folded = ()
-    for i in tl.static_range(len(sums)):
-        theirs = tl.reshape(tl.gather(tl.reshape(sums[i], partner.shape), partner, 0), sums[i].shape)
-        folded = folded + (tl.where(has_partner, sums[i] + theirs, sums[i]),)
+    # A gather has two barriers, so it takes many values of each lane. It is flat because Triton would
+    # do one in two dimensions with shuffles, and lanes run fastest so that they fall in different banks.
+    BATCH: tl.constexpr = min(16 // CHANNELS, 1 << (len(sums).bit_length() - 1))
+    place = tl.arange(0, BATCH * CHANNELS * LANES)
+    flat = tl.reshape(tl.trans(stack(sums[:BATCH])), place.shape)
+    for fold in range(folds):
+        distance = (team << (folds - 1 - fold)).to(tl.int32)
+        has_partner = place % LANES + distance < LANES
+        theirs = tl.gather(flat, place + tl.where(has_partner, distance, 0), 0)
+        flat = tl.where(has_partner, flat + theirs, flat)
+    folded = unstack(tl.trans(tl.reshape(flat, (BATCH * CHANNELS, LANES))), CHANNELS)
+    if len(sums) > BATCH:
+        folded += _fold(sums[BATCH:], team, folds)
     return folded
 
 
@@ -91,6 +99,13 @@ def depthwise_weight_grad(
     tiles, and the copies are added together at the end. A team holds all the chunks of its channels,
     which read the same inputs and so share them in the L1 cache.
     """
+    # Triton 3.6 passes a field on to a function only once it is declared constant.
+    DEPTH: tl.constexpr = FORM.depth
+    HEIGHT: tl.constexpr = FORM.height
+    WIDTH: tl.constexpr = FORM.width
+    INPUT: tl.constexpr = FORM.input
+    GRAD_OUTPUT: tl.constexpr = FORM.grad_output
+    PARTIALS: tl.constexpr = FORM.partials
     owner_radices, tile_radices = decode(radices[0], INDEX), decode(radices[1], INDEX)
     team, teams, copies, folds, steps, tiles, channels = decode(counts, INDEX)
     starts, overlaps = decode(starts, INDEX), decode(overlaps, INDEX)
@@ -106,22 +121,20 @@ def depthwise_weight_grad(
     owns = (copy < copies) & (first_channel < channels)
     input += (channel if FORM.fan_out == 1 else channel // FORM.fan_out) * input_strides[1]
     grad_output += channel * grad_strides[1]
-    front = starts[0] + depth_chunk * FORM.depth.trip_step
-    top = starts[1] + height_chunk * FORM.height.trip_step
-    left = starts[2] + width_chunk * FORM.width.trip_step
+    front = starts[0] + depth_chunk * DEPTH.trip_step
+    top = starts[1] + height_chunk * HEIGHT.trip_step
+    left = starts[2] + width_chunk * WIDTH.trip_step
 
-    sums = ()
-    for _ in tl.static_range(FORM.height.chunk * FORM.width.chunk):
-        sums = sums + (tl.zeros(channel.shape, tl.float32),)
+    sums = (tl.zeros(channel.shape, tl.float32),) * tl.constexpr(HEIGHT.chunk * WIDTH.chunk)
     for step in range(steps):
         tile = (part * steps + step) * copies + copy
         live = owns & (tile < tiles)
         column, row, plane, image = digits(tile, tile_radices)
         # Past the plane's edge a zero gradient would not stop a NaN from outside a tap's windows, so the
         # last tile moves back inside, and masks what its neighbour has covered.
-        up = tl.where(row == tile_radices[1] - 1, overlaps[0], 0)
-        back = tl.where(column == tile_radices[0] - 1, overlaps[1], 0)
-        row, column = row * FORM.height.tile, column * FORM.width.tile
+        up = (row == tile_radices[1] - 1).to(INDEX) * overlaps[0]
+        back = (column == tile_radices[0] - 1).to(INDEX) * overlaps[1]
+        row, column = row * HEIGHT.tile, column * WIDTH.tile
         grads = grad_output + (
             image * grad_strides[0]
             + plane * grad_strides[2]
@@ -129,23 +142,22 @@ def depthwise_weight_grad(
             + column * grad_strides[4]
         )
         grads = load_patch(
-            grads, grad_strides[2:], tile_sizes, (tl.zeros_like(up), -up, -back), live, FORM.grad_output
+            grads, grad_strides[2:], tile_sizes, (tl.zeros_like(up), -up, -back), live, GRAD_OUTPUT
         )
         corner = (
-            front + plane * FORM.depth.tile_step,
-            top + (row - up) * (FORM.height.tile_step // FORM.height.tile),
-            left + (column - back) * (FORM.width.tile_step // FORM.width.tile),
+            front + plane * DEPTH.tile_step,
+            top + (row - up) * (HEIGHT.tile_step // HEIGHT.tile),
+            left + (column - back) * (WIDTH.tile_step // WIDTH.tile),
         )
         volume = input + image * input_strides[0]
-        inputs = load_patch(volume, input_strides[2:], input_sizes, corner, live, FORM.input)
-        sums = _accumulate(sums, inputs, grads, FORM.height, FORM.width)
+        inputs = load_patch(volume, input_strides[2:], input_sizes, corner, live, INPUT)
+        sums = _accumulate(sums, inputs, grads, HEIGHT, WIDTH)
 
-    for fold in range(folds):
-        sums = _fold(sums, lane, team << (folds - 1 - fold), FORM.lanes)
+    sums = _fold(sums, team, folds)
     partial_strides = decode(strides[2], INDEX)
     partials += part * taps[0] * partial_strides[1] + channel
-    first_taps = (depth_chunk, height_chunk * FORM.height.chunk, width_chunk * FORM.width.chunk)
-    store_patch(partials, partial_strides[1:], taps, first_taps, owns & (copy == 0), sums, FORM.partials)
+    first_taps = (depth_chunk, height_chunk * HEIGHT.chunk, width_chunk * WIDTH.chunk)
+    store_patch(partials, partial_strides[1:], taps, first_taps, owns & (copy == 0), sums, PARTIALS)
 
 
 class Split(NamedTuple):
@@ -167,6 +179,7 @@ def split(problem: WeightGrad, tiling: Tiling) -> Split:
     itemsize, vectors = problem.input.dtype.itemsize, channels // style.channels
     tiles = batch * math.prod(tiling.tiles(spatial(tuple(sizes))))
     chunks = math.prod(axis.trips for axis in tiling.axes)
+    channels_last = layout.is_channels_last(problem.input)
     traffic = (problem.input.numel + problem.grad_output.numel) * itemsize
     most_parts = max(1, int(_PARTIAL_TRAFFIC * traffic / (2 * 4 * problem.grad_weight.numel)))
 
@@ -186,17 +199,13 @@ def split(problem: WeightGrad, tiling: Tiling) -> Split:
         # Starting and folding take about as long as two steps. A sector that is read in part costs as
         # much as a whole one.
         time = triton.cdiv(programs, _WAVE) * (split.steps + 2) * (1.5 if programs < _WAVE else 1)
-        if not style.along_rows and split.group < vectors:
+        if channels_last and split.group < vectors:
             used = split.group * style.channels * itemsize
-            time *= 1 + (_SECTOR_BYTES - math.gcd(used, _SECTOR_BYTES)) / used
+            time *= 1 + (_SECTOR_BYTES - math.gcd(used, _SECTOR_BYTES)) / used / chunks
         return time, -split.group
 
-    if tiling.small:
-        # Few programs with a few steps each: at this size the launch takes longer than the work.
-        group = max(1, min(vectors, _LANES // chunks, 4 * _LANES // (tiles * chunks)))
-        return min(splits(group), key=lambda split: abs(split.steps - 4))
-    groups = range(1, min(vectors, max(1, _LANES // chunks), 1 + tiles * _LANES) + 1)
-    if style.along_rows:  # more channels only where one has too few tiles to keep a program busy
+    groups = range(1, min(vectors, max(1, _LANES // chunks)) + 1)
+    if not channels_last:  # more channels only where one has too few tiles to keep a program busy
         groups = groups[: max(1, 8 * _LANES // (tiles * chunks))]
     return min((split for group in groups for split in splits(group)), key=cost)
 
