@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
+import subprocess
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -163,5 +166,12 @@ class Variant:
         return str(module.str())
 
 
-def disassembler() -> str:
-    return str(triton.knobs.nvidia.nvdisasm.path)
+def disassemble(cubin: bytes) -> str:
+    """The resources and instructions of an NVIDIA binary, from the tools that Triton ships."""
+    tools = triton.knobs.nvidia
+    environment = {**os.environ, "NVDISASM_PATH": os.path.dirname(tools.nvdisasm.path)}
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [tools.cuobjdump.path, "-res-usage", "-sass", file.name]
+        return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
