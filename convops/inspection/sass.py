@@ -13,7 +13,17 @@ import numpy as np
 from convops.cuda import triton_private
 from convops.inspection import sass_ops
 from convops.inspection.traffic import Traffic
-from convops.inspection.walk import FALSE, TRUE, WORD, ZERO, Instruction, Value, Walk, float_bits, pack_parameters
+from convops.inspection.walk import (
+    FALSE,
+    TRUE,
+    WORD,
+    ZERO,
+    Instruction,
+    Value,
+    Walk,
+    float_bits,
+    pack_parameters,
+)
 
 
 _LINE = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@(!?U?P\w+)\s+)?([A-Z][\w.]*)\s*([^;]*);")
@@ -96,7 +106,10 @@ class Code:
         # Where the driver puts the sizes of a program and of the grid, and the arguments.
         sizes, parameters = (0x360, 0x380) if self.arch >= 100 else (0, 0x210 if self.arch >= 90 else 0x160)
         block = (32 * self.warps, 1, 1, *[0] * (self.arch >= 100))
-        for start, words in ((sizes, (*block, *grid)), (parameters, pack_parameters(self.parameter_sizes, arguments))):
+        for start, words in (
+            (sizes, (*block, *grid)),
+            (parameters, pack_parameters(self.parameter_sizes, arguments)),
+        ):
             walk.constants[start // 4 : start // 4 + len(words)] = words
         return walk
 

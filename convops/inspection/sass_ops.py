@@ -168,7 +168,10 @@ def _logic(w: SassWalk, op: Instruction) -> None:
     *flag, result, a, b, c, table, also = op.operands
     value = _truth_table(int(table.value), w.raw(a), w.raw(b), w.raw(c)) & WORD
     if flag:
-        w.decide(flag[0], (operator.and_ if "PAND" in op.modifiers else operator.or_)(value != 0, w.predicate(also)))
+        w.decide(
+            flag[0],
+            (operator.and_ if "PAND" in op.modifiers else operator.or_)(value != 0, w.predicate(also)),
+        )
     w.write(result, value)
 
 
@@ -242,7 +245,9 @@ def _compare(w: SassWalk, op: Instruction) -> None:
             value = where(x == y, w.predicate(lower_half[0]), value)
     else:
         x, y = _real(w, a), _real(w, b)
-        ordered = _RELATIONS[relation[:2]](x, y) if relation[:2] in _RELATIONS else np.bool_(relation == "NUM")
+        ordered = (
+            _RELATIONS[relation[:2]](x, y) if relation[:2] in _RELATIONS else np.bool_(relation == "NUM")
+        )
         value = where(np.isnan(x) | np.isnan(y), np.bool_(relation[2:] in ("U", "N")), ordered)
     join, other = next(_JOINS[m] for m in op.modifiers if m in _JOINS), w.predicate(other)
     w.decide(holds, join(value, other))
@@ -343,7 +348,12 @@ def _shuffle(w: SassWalk, op: Instruction) -> None:
     flag, result, source, lane, limits = op.operands
     lane, segment = w.raw(lane) & 31, w.raw(limits) >> 8 & 31
     first, bound = w.lane & segment, w.lane & segment | w.raw(limits) & 31 & ~segment
-    picks = {"IDX": first | lane & ~segment, "BFLY": w.lane ^ lane, "UP": w.lane - lane, "DOWN": w.lane + lane}
+    picks = {
+        "IDX": first | lane & ~segment,
+        "BFLY": w.lane ^ lane,
+        "UP": w.lane - lane,
+        "DOWN": w.lane + lane,
+    }
     picked = picks[op.modifiers[0]]
     valid = picked >= bound if "UP" in op.modifiers else picked <= bound
     w.write(result, w.from_lane(w.raw(source), np.where(valid, picked, w.lane)))
