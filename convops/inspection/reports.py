@@ -155,8 +155,9 @@ class Report:
 
     @property
     def extra_memory(self) -> float:
-        """Workspace, as a share of the results."""
-        return self._recorder.scratch_bytes / sum(map(_bytes, self.problem.results))
+        """Workspace, as a share of the results, or of grad_output if that is larger."""
+        results = sum(map(_bytes, self.problem.results))
+        return self._recorder.scratch_bytes / max(results, _bytes(getattr(self.problem, "grad_output", None)))
 
     @property
     def tile_use(self) -> float | None:

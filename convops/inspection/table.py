@@ -23,10 +23,20 @@ def _flows(flows: dict[str, Bytes]) -> Record:
     }
 
 
+def _plain(value: Any) -> Any:
+    value = getattr(value, "value", value)  # out of a tl.constexpr
+    value = value._asdict() if hasattr(value, "_asdict") else value
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    return value if isinstance(value, (int, float, type(None))) else str(value)
+
+
 def _launch_record(launch: LaunchReport, outputs: int, walked: bool) -> Record:
     record = {
         "kernel": launch.name,
-        "tile": {name: str(value) for name, value in launch.tile.items()},
+        "tile": _plain(launch.tile),
         "warps": launch.code.warps,
         "stages": launch.kernel.metadata.num_stages,
         "grid": launch.grid,
@@ -97,13 +107,14 @@ _COLUMNS: tuple[tuple[str, str, Any], ...] = (
     ("  loads", "loads", _widths),
     (" stores", "stores", _widths),
 )
-_NAME_WIDTH = 34
+_NAME_WIDTH, _DETAIL_WIDTH = 34, 126
 
 LEGEND = """\
 Static counts from the machine code, not timings. Under each primitive are its launches.
-  instr/out  instructions per element of the output (or grad_output); within the budget, memory can be the limit
+  instr/out  instructions per element of the output or grad_output; under the budget, memory is the limit
   requested  bytes that warps ask for, over the minimum; distinct counts a sector once for each program
-  in flight  loads outstanding on a multiprocessor; loads, stores: the commonest width in bits, and its share"""
+  in flight  bytes of loads outstanding on a multiprocessor
+  loads      like stores, the width in bits that moves the most bytes, and its share"""
 
 
 def _line(name: str, figures: Record) -> str:
@@ -114,7 +125,19 @@ def _line(name: str, figures: Record) -> str:
 
 
 def _detail(text: str) -> str:
-    return textwrap.fill(text, 126, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return textwrap.fill(text, _DETAIL_WIDTH, initial_indent=" " * 6, subsequent_indent=" " * 6)
+
+
+def _settings(tile: Record) -> Iterator[str]:
+    """A tile's settings, the outermost first. The JSON also has lists of structures, and what is off."""
+    for name, value in tile.items():
+        if isinstance(value, list) and value and all(isinstance(item, int) for item in value):
+            yield f"{name}={'x'.join(map(str, value))}"
+        elif value and not isinstance(value, (list, dict)):
+            yield f"{name}={value}"
+    for name, value in tile.items():
+        if isinstance(value, dict) and (inner := " ".join(_settings(value))):
+            yield f"{name}({inner})"
 
 
 def header(title: str) -> str:
@@ -125,7 +148,7 @@ def lines(primitive: Record, details: bool) -> Iterator[str]:
     yield _line(f"{primitive['op']}: {primitive['family']}", primitive)
     notes = [primitive["note"]] if "note" in primitive else []
     if primitive.get("extra_memory"):
-        notes.append(f"workspace is {primitive['extra_memory']:.1%} of the results")
+        notes.append(f"workspace is {primitive['extra_memory']:.1%} of the output")
     if primitive.get("scratch_over_minimum"):
         notes.append(f"its traffic adds {primitive['scratch_over_minimum']:.1%}")
     if primitive.get("tile_use"):
@@ -138,10 +161,9 @@ def lines(primitive: Record, details: bool) -> Iterator[str]:
         yield _detail("; ".join(notes))
     for launch in primitive["launches"]:
         yield _line(f"  {launch['kernel']}", launch)
-        # A switch that is off says little about the tile.
-        tile = [f"{name}={value}" for name, value in launch["tile"].items() if value not in ("None", "False")]
-        shape = f"grid={'x'.join(map(str, launch['grid']))} warps={launch['warps']} stages={launch['stages']}"
-        yield _detail(" ".join([shape, *tile]))
+        shape = {key: launch[key] for key in ("grid", "warps", "stages")}
+        tile = " ".join(_settings(shape | launch["tile"]))
+        yield _detail(textwrap.shorten(tile, 2 * _DETAIL_WIDTH - 30, placeholder=" ..."))
         for verb in ("loads", "stores") if details and "loads" in launch else ():
             for name, flow in launch[verb].items():
                 sizes = [f"{size:,} B by {bits} bits" for bits, size in flow["requested_by_bits"].items()]
