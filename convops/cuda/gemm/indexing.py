@@ -33,10 +33,10 @@ def all_or_nothing(run: int) -> int:
 
 
 def constant(value: Any) -> Any:
-    """Make the leaves of a nested tuple constexpr, without which Triton 3.6 cannot pass its parts on."""
+    """Make each part of a nested tuple constexpr, without which Triton 3.6 cannot pass it to a function."""
     if not isinstance(value, tuple):
-        return tl.constexpr(value)
-    parts = [constant(part) for part in value]
+        return value
+    parts = [tl.constexpr(constant(part)) for part in value]
     return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
 
 
@@ -122,8 +122,9 @@ def _addresses(pointer, rows, columns, mask, ACCESS: tl.constexpr):
         DOWN: tl.constexpr = ACCESS.run if ACCESS.along_rows else 1
         ACROSS: tl.constexpr = ACCESS.run // DOWN
         offsets = tl.max_contiguous(tl.multiple_of(offsets, [DOWN, ACROSS]), [DOWN, ACROSS])
-        # A hint is kept on the operation that made a value, so an argument needs a new one.
-        mask = tl.max_constancy(mask.to(tl.int8) > 0, [DOWN, ACROSS])
+        # A hint stays on the operation that made a value, and Triton moves plain logic above broadcasts,
+        # where this one would crash it. So the mask is made anew from a full tile; LLVM folds that away.
+        mask = tl.max_constancy(tl.where(mask, offsets | 1, 0) != 0, [DOWN, ACROSS])
     return pointer + _oriented(offsets, ACCESS), _oriented(mask, ACCESS)
 
 
