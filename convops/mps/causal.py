@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from convops import layout
 from convops.activations import DEFAULT_SLOPE
 from convops.family import CAUSAL, CAUSAL_BACKWARD, CAUSAL_UPDATE, Family, Launch
 from convops.mps.arguments import ACTIVATION_CODES, Cut, Digit, Offset, Tiling, ceil_div, digits
@@ -22,8 +25,10 @@ from convops.problem import Causal, CausalBackward, CausalBase, CausalUpdate, Sp
 
 # Tokens to a thread. A shorter tile would reload, and in the backward recompute, too much of its halo.
 _TILE = 8
-# The filter widths that the backward is built for. Its registers grow by five with each tap.
-_BACKWARD_TAPS = (4, 8)
+# The filter widths that the one-pass backward is built for. Its registers grow by six with each tap.
+_FUSED_TAPS = (4, 8)
+# Tokens that the weight gradient of a wider filter takes at a time, where they are not neighbours in memory.
+_SEGMENT = 32
 _INDICES = ("cu_seqlens", "seq_idx", "state_indices", "cache_seqlens")
 
 
@@ -64,7 +69,7 @@ class Stream(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """The tiles of the tokens, or of a state's columns."""
+    """The tiles of the tokens, of a state's columns, or of the weight's taps."""
 
     count: int
     row: Digit
@@ -79,6 +84,7 @@ class ForwardArguments(NamedTuple):
     columns: Tiles
     output: View
     final_state: View
+    grad_output: View
 
 
 class BackwardArguments(NamedTuple):
@@ -93,9 +99,17 @@ class BackwardArguments(NamedTuple):
     grad_initial_state: View
 
 
+class WideArguments(NamedTuple):
+    backward: BackwardArguments
+    taps: Tiles
+    segments: Tiles
+    segment_stride: int
+    threads: int
+
+
 class UpdateArguments(NamedTuple):
     filter: Filter
-    batch_row: Digit
+    sample: Digit
     channel: Digit
     channels: int
     tokens: int
@@ -128,39 +142,85 @@ def _tiles(spec: Spec | None, channels: int, step: int, length: int, channels_la
 
 
 def _reach(p: CausalBase) -> int:
-    return p.input.shape[2] + 2 * p.span + 2 * (_TILE + _BACKWARD_TAPS[-1]) * p.dilation
+    return p.input.shape[2] + 2 * p.span + 2 * _SEGMENT * p.dilation
 
 
-def _plan_forward(p: Causal) -> Launch:
+def _forward_kernel(p: Causal, grad_output: Spec | None = None) -> Kernel:
     channels, channels_last = p.input.shape[1], prefers_channels_last(p.input, p.output)
     tokens = _tiles(p.input, channels, p.dilation, _TILE, channels_last)
     columns = _tiles(p.final_state, channels, 1, 1, channels_last)
-    arguments = ForwardArguments(
-        _filter(p), _stream(p), tokens, columns, _view(p.output), _view(p.final_state)
-    )
-    threads, tensors = max(tokens.count, columns.count), tensors_of(p, _INDICES)
-    return Kernel("causal_forward", p.device, tensors, arguments, threads, _reach(p), TILE=_TILE, CHANNELS=1)
+    views = map(_view, (p.output, p.final_state, grad_output))
+    arguments = ForwardArguments(_filter(p), _stream(p), tokens, columns, *views)
+    tensors = tensors_of(p, _INDICES) | {"grad_output": grad_output or p.input.dtype}
+    constants = {"TILE": _TILE, "CHANNELS": 1, "BACKWARD": int(grad_output is not None)}
+    threads = max(tokens.count, columns.count)
+    return Kernel("causal_forward", p.device, tensors, arguments, threads, _reach(p), **constants)
 
 
-def _plan_backward(p: CausalBackward) -> Launch:
+def _plan_forward(p: Causal) -> Launch:
+    kernel = _forward_kernel(p)
+    return lambda *tensors: kernel(*tensors, None)
+
+
+def _backward_arguments(
+    p: CausalBackward, reduction: Reduction, tokens: Tiles, columns: Tiles
+) -> BackwardArguments:
+    views = map(_view, (p.grad_output, p.grad_final_state, p.grad_input, p.grad_initial_state))
+    return BackwardArguments(_filter(p), _stream(p), reduction, tokens, columns, *views)
+
+
+def _fused_backward(p: CausalBackward, channels_last: bool) -> tuple[Launch, Reduction]:
     channels, width = p.weight.shape
     # The reduction gives a thread its channel, so these are the tiles of one.
     tokens, columns = (_tiles(spec, 1, p.dilation, _TILE) for spec in (p.input, p.initial_state))
-    neighbours = channels if prefers_channels_last(p.input, p.grad_output) else 1
-    reduction = plan_reduction(channels, tokens.count + columns.count, neighbours)
+    reduction = plan_reduction(channels, tokens.count + columns.count, channels if channels_last else 1)
+    arguments = _backward_arguments(p, reduction, tokens, columns)
+    tensors, reach = tensors_of(p, _INDICES), max(_reach(p), reduction.reach)
+    constants = {"TILE": _TILE, "TAPS": next(taps for taps in _FUSED_TAPS if taps >= width)}
+    kernel = Kernel("causal_backward", p.device, tensors, arguments, reduction.threads, reach, **constants)
+    return kernel, reduction
+
+
+def _wide_backward(p: CausalBackward, channels_last: bool) -> tuple[Launch, Reduction]:
+    channels, width = p.weight.shape
+    grads = layout.dense(p.input.shape, torch.float32, channels_last)
+    primal = {name: getattr(p, name) for name in ("device", "dilation", "activation", *Causal.OPERANDS)}
+    through_activation = _forward_kernel(Causal(**primal, output=grads, final_state=None), p.grad_output)
+
+    p = dataclasses.replace(p, grad_output=grads)
+    tokens, columns = (
+        _tiles(spec, channels, p.dilation, _TILE, channels_last) for spec in (p.input, p.initial_state)
+    )
+    taps = _tiles(p.weight._replace(shape=(1, channels, width)), channels, 1, _TILE, channels_last)
+    segments = _tiles(p.input, 1, p.dilation, _SEGMENT if channels_last else _TILE)
+    reduction = plan_reduction(taps.count, segments.count, channels if channels_last else 1)
+    backward = _backward_arguments(p, reduction, tokens, columns)
+    segment_stride = backward.grad_output.step * min(p.dilation, p.input.shape[2] - 1)
+    arguments = WideArguments(backward, taps, segments, segment_stride, reduction.threads)
+    tensors = tensors_of(p, _INDICES)
+    reach = max(_reach(p), reduction.reach, max(tokens.count, columns.count) + reduction.threads)
+    kernel = Kernel(
+        "causal_backward_wide", p.device, tensors, arguments, reduction.threads, reach, TILE=_TILE, CHANNELS=1
+    )
+
+    def launch(grad_output: Tensor, grad_final_state: Tensor | None, *others: Tensor | None) -> None:
+        stored = layout.allocate(grads, p.device)
+        through_activation(*others[: len(Causal.OPERANDS)], stored, None, grad_output)
+        kernel(stored, grad_final_state, *others)
+
+    return launch, reduction
+
+
+def _plan_backward(p: CausalBackward) -> Launch:
+    plan = _fused_backward if p.weight.shape[1] <= _FUSED_TAPS[-1] else _wide_backward
+    gradients, reduction = plan(p, prefers_channels_last(p.input, p.grad_output))
     of_weight = Partials(reduction.parts, p.grad_weight, p.device)
     of_bias = Partials(reduction.parts, p.grad_bias, p.device) if p.grad_bias else None
-    views = map(_view, (p.grad_output, p.grad_final_state, p.grad_input, p.grad_initial_state))
-    arguments = BackwardArguments(_filter(p), _stream(p), reduction, tokens, columns, *views)
-    reach = max(_reach(p), reduction.items + reduction.item_step)
-    tiles = {"TILE": _TILE, "TAPS": next(taps for taps in _BACKWARD_TAPS if taps >= width)}
-    tensors = tensors_of(p, _INDICES)
-    kernel = Kernel("causal_backward", p.device, tensors, arguments, reduction.threads, reach, **tiles)
 
     def launch(*tensors: Tensor | None) -> None:
         *operands, grad_input, grad_weight, grad_bias, grad_initial_state = tensors
         weight_parts, bias_parts = of_weight.allocate(), of_bias.allocate() if of_bias else None
-        kernel(*operands, grad_input, weight_parts, bias_parts, grad_initial_state)
+        gradients(*operands, grad_input, weight_parts, bias_parts, grad_initial_state)
         of_weight.add(weight_parts, grad_weight)
         if of_bias:
             of_bias.add(bias_parts, grad_bias)
@@ -170,10 +230,10 @@ def _plan_backward(p: CausalBackward) -> Launch:
 
 def _plan_update(p: CausalUpdate) -> Launch:
     (batch, channels, tokens), (rows, _, columns) = p.input.shape, p.state.shape
-    found, threads = digits({"channel": ceil_div(channels, THREADS) * THREADS, "batch_row": batch})
+    found, threads = digits({"channel": ceil_div(channels, THREADS) * THREADS, "sample": batch})
     arguments = UpdateArguments(
         filter=_filter(p),
-        batch_row=found["batch_row"],
+        sample=found["sample"],
         channel=found["channel"],
         channels=channels,
         tokens=tokens,
@@ -190,14 +250,8 @@ def _plan_update(p: CausalUpdate) -> Launch:
     )
 
 
-def _too_wide(p: CausalBackward) -> str | None:
-    if (width := p.weight.shape[1]) > _BACKWARD_TAPS[-1]:
-        return f"the fused backward keeps up to {_BACKWARD_TAPS[-1]} taps in registers, not {width}"
-    return unsupported_dtype(p)
-
-
 FAMILIES = (
     Family("causal", (CAUSAL,), _plan_forward, unsupported_dtype),
-    Family("causal", (CAUSAL_BACKWARD,), _plan_backward, _too_wide),
+    Family("causal", (CAUSAL_BACKWARD,), _plan_backward, unsupported_dtype),
     Family("causal", (CAUSAL_UPDATE,), _plan_update, unsupported_dtype),
 )

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from convops import geometry
+from convops import aten, geometry
 from convops.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, Launch
 from convops.mps.arguments import ACTIVATION_CODES, Cut, Digit, Divisor, Offset, Tiling, ceil_div, digits
 from convops.mps.launch import Kernel, prefers_channels_last, strides_of, tensors_of, unsupported_dtype
@@ -260,7 +260,7 @@ def _plan_weight_grad(p: WeightGrad, channels: int) -> Launch:
         part_stride=p.grad_weight.numel,
     )
     tensors = {"input": p.input, "grad_output": p.grad_output, "partials": partials.spec}
-    reach = max(space.reach, items + reduction.item_step, 2 * p.grad_output.extent)
+    reach = max(space.reach, reduction.reach, 2 * p.grad_output.extent)
     kernel = Kernel(
         "weight_grad", p.device, tensors, arguments, reduction.threads, reach, TILE=tile, CHANNELS=channels
     )
@@ -280,7 +280,9 @@ def _plan(problem: Conv | WeightGrad, channels: int) -> Launch:
 
 
 def _not_depthwise(problem: Conv | WeightGrad) -> str | None:
-    return unsupported_dtype(problem) if problem.depthwise else "it is not depthwise"
+    _, weight, _ = aten.relation(problem)
+    multiplies_channels = weight.shape[1] == 1 and problem.groups > 1
+    return unsupported_dtype(problem) if problem.depthwise or multiplies_channels else "it is not depthwise"
 
 
 _OPS = (FORWARD, ADJOINT, WEIGHT_GRAD)

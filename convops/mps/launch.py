@@ -115,13 +115,13 @@ class Kernel:
         extents = (spec.extent for spec in tensors.values() if isinstance(spec, Spec))
         types = {name: _TYPES[t.dtype if isinstance(t, Spec) else t] for name, t in tensors.items()}
         types["index"] = "int" if max(threads + THREADS, reach, *extents) < INDEX_LIMIT else "long"
-        self.source = _source(shader, types, {"THREADS": THREADS, **constants}, type(arguments))
+        source = _source(shader, types, {"THREADS": THREADS, **constants}, type(arguments))
         emulator = None if device.type == "mps" else settings.current().emulator
         compile_shader = getattr(emulator, "compile_shader", torch.mps.compile_shader)
-        self.function = _compiler(compile_shader).function(shader, self.source)
+        self.function = _compiler(compile_shader).function(shader, source)
 
     def __call__(self, *tensors: Tensor | None) -> None:
-        # PyTorch refuses None, so the first tensor takes an absent one's slot, and the shader leaves it alone.
+        # PyTorch refuses None, so the first tensor fills an absent one's slot; the shader leaves it alone.
         bound = [tensors[0] if tensor is None else tensor for tensor in tensors]
         self.function(*bound, self.words, threads=self.grid, group_size=(THREADS, 1))
 

@@ -42,6 +42,10 @@ class Reduction(NamedTuple):
     def threads(self) -> int:
         return self.part.unit.value * self.parts
 
+    @property
+    def reach(self) -> int:
+        return self.items + self.item_step
+
 
 def _power_of_two_from(n: int) -> int:
     return 1 << (n - 1).bit_length()

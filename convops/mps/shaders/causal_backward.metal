@@ -56,26 +56,6 @@ inline Surroundings surroundings(thread const Sequence& sequence, Index first, t
   return around;
 }
 
-// The gradients of the tile's inputs, or of an initial state's columns: through the filter, and through the
-// final state.
-inline Floats<TILE> input_gradients(thread const Sequence& sequence, Index first, thread const Surroundings& around,
-                                    thread const Parameters& parameters, device const GradFinalState* grad_columns,
-                                    constant BackwardArguments& args) {
-  Floats<TILE> grads = {};
-#pragma unroll
-  for (int j = 0; j < TILE; ++j) {
-    const Index column = first + j * args.filter.dilation - (sequence.end - args.stream.span);
-    if (args.grad_final_state.present && column >= 0 && column < args.stream.span) {
-      grads.at[j] = float(grad_columns[column * args.grad_final_state.step]);
-    }
-#pragma unroll
-    for (int lag = 0; lag < TAPS; ++lag) {
-      if (lag < args.filter.taps) grads.at[j] = metal::fma(parameters.at[lag], around.grads.at[j + lag], grads.at[j]);
-    }
-  }
-  return grads;
-}
-
 kernel void causal_backward(device const GradOutput* grad_output [[buffer(0)]],
                             device const GradFinalState* grad_final_state [[buffer(1)]],
                             device const Input* input [[buffer(2)]],
@@ -94,7 +74,6 @@ kernel void causal_backward(device const GradOutput* grad_output [[buffer(0)]],
   const Share share = share_of(thread_number(place), args.reduction);
   const Operands operands = {input, initial_state, cu_seqlens, seq_idx};
   constant Stream& stream = args.stream;
-  const Index dilation = args.filter.dilation;
   const Index channel = metal::min(share.result, args.reduction.results - 1);
   const Parameters parameters = load_parameters(weight, bias, args.filter, channel);
 
@@ -105,42 +84,39 @@ kernel void causal_backward(device const GradOutput* grad_output [[buffer(0)]],
     const Index number = of_state ? item - args.tokens.count : item;
     const Tile tile = of_state ? tile_of(number, args.columns.along) : tile_of(number, args.tokens.along);
     const Index row = of_state ? digit(number, args.columns.row) : digit(number, args.tokens.row);
-    const Index batch_row = stream.cu_seqlens.present ? Index(0) : row;
-    device const GradOutput* grad_outputs = grad_output + row_offset(args.grad_output, batch_row, channel);
+    const long grad_row = row_offset(args.grad_output, batch_row(stream, row), channel);
 
     for (Index from = 0; from < tile.count;) {
-      const Sequence sequence = of_state
-                                    ? numbered_sequence(operands, stream, row, channel)
-                                    : sequence_of_token(operands, stream, row, channel, tile.first + from * dilation);
-      const Index to = of_state ? tile.count : stretch_end(sequence, tile, from, dilation);
-      const Index first = of_state ? sequence.earliest + tile.first : tile.first;
-      const Surroundings around = surroundings(sequence, first, parameters, grad_outputs, args);
-      const long final_row = row_offset(args.grad_final_state, sequence.number, channel);
-      const Floats<TILE> grads =
-          input_gradients(sequence, first, around, parameters, grad_final_state + final_row, args);
+      const Stretch stretch = next_stretch(operands, stream, of_state, row, channel, tile, from);
+      const Surroundings around =
+          surroundings(stretch.sequence, stretch.origin, parameters, grad_output + grad_row, args);
       Parameters sums = {};
 #pragma unroll
       for (int j = 0; j < TILE; ++j) {
-        if (j < from || j >= to) continue;
-        const Index position = tile.first + j * dilation;
+        if (j < from || j >= stretch.to) continue;
+        float grad = final_state_gradient(grad_final_state, args.grad_final_state, stream, stretch.sequence,
+                                          stretch.origin + j * tile.step);
+#pragma unroll
+        for (int lag = 0; lag < TAPS; ++lag) {
+          if (lag < args.filter.taps) grad = metal::fma(parameters.at[lag], around.grads.at[j + lag], grad);
+        }
         if (of_state) {
-          grad_initial_state[row_offset(args.grad_initial_state, row, channel) +
-                             position * args.grad_initial_state.step] = GradInitialState(grads.at[j]);
+          grad_initial_state[element(args.grad_initial_state, row, channel, position_in(tile, j))] =
+              GradInitialState(grad);
           continue;
         }
-        grad_input[row_offset(args.grad_input, row, channel) + position * args.grad_input.step] =
-            GradInput(grads.at[j]);
+        grad_input[element(args.grad_input, row, channel, position_in(tile, j))] = GradInput(grad);
 #pragma unroll
         for (int lag = 0; lag < TAPS; ++lag) {
           sums.at[lag] = metal::fma(around.grads.at[j], around.inputs.at[HALO + j - lag], sums.at[lag]);
         }
         sums.at[TAPS] += around.grads.at[j];
       }
-      if (sequence.id >= 0) {  // padding may hold NaN, which a zero gradient would not cancel
+      if (stretch.sequence.id >= 0) {  // padding may hold NaN, which a zero gradient would not cancel
 #pragma unroll
         for (int i = 0; i <= TAPS; ++i) totals.at[i] += sums.at[i];
       }
-      from = to;
+      from = stretch.to;
     }
   }
 

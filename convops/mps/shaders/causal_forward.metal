@@ -1,5 +1,7 @@
 // causal_forward. A thread computes TILE tokens of one channel, a dilation apart, from one sliding window.
 // The first threads also copy out the final state, which saves a launch.
+//
+// With BACKWARD, the output is instead the gradient of the pre-activation, for causal_backward_wide.
 
 #include "indexing.metal"
 #include "activations.metal"
@@ -14,7 +16,8 @@ kernel void causal_forward(device const Input* input [[buffer(0)]],
                            device const SeqIdx* seq_idx [[buffer(5)]],
                            device Output* output [[buffer(6)]],
                            device FinalState* final_state [[buffer(7)]],
-                           constant ForwardArguments& args [[buffer(8)]],
+                           device const GradOutput* grad_output [[buffer(8)]],
+                           constant ForwardArguments& args [[buffer(9)]],
                            uint2 place [[thread_position_in_grid]]) {
   const Index number = thread_number(place);
   const Operands operands = {input, initial_state, cu_seqlens, seq_idx};
@@ -25,7 +28,7 @@ kernel void causal_forward(device const Input* input [[buffer(0)]],
     const Index channel = digit(number, args.columns.channel);
     const Index column = tile_of(number, args.columns.along).first;
     const Sequence sequence = numbered_sequence(operands, stream, digit(number, args.columns.row), channel);
-    final_state[row_offset(args.final_state, sequence.number, channel) + column * args.final_state.step] =
+    final_state[element(args.final_state, sequence.number, channel, column)] =
         FinalState(value_at(sequence, sequence.end - stream.span + column));
   }
 
@@ -35,26 +38,27 @@ kernel void causal_forward(device const Input* input [[buffer(0)]],
   const Index channel = digit(number, args.tokens.channel);
   const float shift = filter.bias.present ? float(bias[row_offset(filter.bias, 0, channel)]) : 0.0f;
   device Output* outputs = output + row_offset(args.output, row, channel);
-
-  Filters<Weight> taps;
-  taps.first = weight + row_offset(filter.weight, 0, channel);
-  taps.taps = filter.taps;
-  taps.tap_stride = filter.weight.step;
-  taps.count = 1;
-  taps.filter_stride = 0;
+  device const GradOutput* grad_outputs = grad_output + row_offset(args.grad_output, row, channel);
+  const Filters<Weight> taps =
+      one_filter(weight + row_offset(filter.weight, 0, channel), Index(filter.taps), Index(filter.weight.step));
 
   for (Index from = 0; from < tile.count;) {
-    const Sequence sequence = sequence_of_token(operands, stream, row, channel, tile.first + from * filter.dilation);
-    const Index to = stretch_end(sequence, tile, from, filter.dilation);
+    const Stretch stretch = next_stretch(operands, stream, false, row, channel, tile, from);
     Sums sums = {};
-    slide(sums, taps, sequence, tile.first - stream.span, filter.dilation);
+    if (!BACKWARD || filter.activation != IDENTITY) {
+      slide(sums, taps, stretch.sequence, tile.first - stream.span, tile.step);
+    }
 #pragma unroll
     for (int j = 0; j < TILE; ++j) {
-      if (j >= from && j < to) {
-        const float y = activate(sums.at[j] + shift, int(filter.activation), filter.slope);
-        outputs[(tile.first + j * filter.dilation) * args.output.step] = Output(sequence.id < 0 ? 0.0f : y);
+      if (j >= from && j < stretch.to) {
+        const Index token = position_in(tile, j);
+        const float z = sums.at[j] + shift;
+        const float y = BACKWARD ? activation_gradient(float(grad_outputs[token * args.grad_output.step]), z,
+                                                       int(filter.activation), filter.slope)
+                                 : activate(z, int(filter.activation), filter.slope);
+        outputs[token * args.output.step] = Output(stretch.sequence.id < 0 ? 0.0f : y);
       }
     }
-    from = to;
+    from = stretch.to;
   }
 }

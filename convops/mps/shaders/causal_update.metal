@@ -9,12 +9,12 @@ constant constexpr int SEARCHERS = 16;
 
 // Whether an earlier batch row names the same row of the state. That is invalid, but it cannot be checked
 // without waiting for the GPU, and it must not race. Every thread of the threadgroup must call this.
-inline bool named_before(device const StateIndices* state_indices, Index stride, Index batch_row, int lane,
+inline bool named_before(device const StateIndices* state_indices, Index stride, Index sample, int lane,
                          threadgroup int* findings) {
   if (lane < SEARCHERS) {
-    const StateIndices own = state_indices[batch_row * stride];
+    const StateIndices own = state_indices[sample * stride];
     int found = 0;
-    for (Index other = lane; other < batch_row; other += SEARCHERS) found |= int(state_indices[other * stride] == own);
+    for (Index other = lane; other < sample; other += SEARCHERS) found |= int(state_indices[other * stride] == own);
     findings[lane] = found;
   }
   metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
@@ -39,23 +39,23 @@ kernel void causal_update(device const Input* input [[buffer(0)]],
                           uint2 place [[thread_position_in_grid]]) {
   threadgroup int findings[SEARCHERS];
   const Index number = thread_number(place);
-  const Index batch_row = digit(number, args.batch_row);
+  const Index sample = digit(number, args.sample);
   const Index channel = digit(number, args.channel);
   constant Filter& filter = args.filter;
 
-  long row = batch_row;
+  long row = sample;
   if (args.state_indices.present) {
-    const bool repeated = named_before(state_indices, args.state_indices.step, batch_row, int(place.x), findings);
-    row = repeated ? long(-1) : long(state_indices[batch_row * args.state_indices.step]);
+    const bool repeated = named_before(state_indices, args.state_indices.step, sample, int(place.x), findings);
+    row = repeated ? long(-1) : long(state_indices[sample * args.state_indices.step]);
   }
   if (channel >= args.channels) return;
 
-  device Output* outputs = output + (batch_row * args.output.row + channel * args.output.channel);
+  device Output* outputs = output + (sample * args.output.row + channel * args.output.channel);
   if (row < 0 || row >= args.rows) {
     for (Index t = 0; t < args.tokens; ++t) outputs[t * args.output.step] = Output(0.0f);
     return;
   }
-  device const Input* tokens = input + (batch_row * args.input.row + channel * args.input.channel);
+  device const Input* tokens = input + (sample * args.input.row + channel * args.input.channel);
   device const Weight* taps = weight + channel * filter.weight.channel;
   device State* columns = state + (row * args.state.row + channel * args.state.channel);
   const float shift = filter.bias.present ? float(bias[channel * filter.bias.channel]) : 0.0f;
@@ -63,7 +63,7 @@ kernel void causal_update(device const Input* input [[buffer(0)]],
 
   Index oldest = 0;
   if (args.cache_seqlens.present) {
-    oldest = Index(cache_seqlens[batch_row * args.cache_seqlens.step] % size);
+    oldest = Index(cache_seqlens[sample * args.cache_seqlens.step] % size);
     if (oldest < 0) oldest += size;
   }
 

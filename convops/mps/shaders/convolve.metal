@@ -69,7 +69,7 @@ kernel void convolve(device const Input* input [[buffer(0)]],
 #pragma unroll
       for (int j = 0; j < TILE; ++j) {
         if (j < tile.count) {
-          const Index position = tile.first + j * args.results.run.step.value;
+          const Index position = position_in(tile, j);
           float z = sums.at[c * TILE + j] + shift;
           if (args.has_residual) z += float(addends[position * args.residual.run]);
           outputs[position * args.output.run] = Output(activate(z, int(args.activation), args.slope));

@@ -33,12 +33,16 @@ inline Index steps_below(Index end, Index first, constant Divisor& step) {
 // The positions first, first + step, ... of one dimension. There may be none.
 struct Tile {
   Index first;
+  Index step;
   Index count;
 };
 
+inline Index position_in(Tile tile, Index j) { return tile.first + j * tile.step; }
+
 inline Tile tile_of(Index number, constant Tiling& tiling) {
   Tile tile;
-  tile.first = digit(number, tiling.block) * tiling.length * tiling.step.value + digit(number, tiling.phase);
+  tile.step = tiling.step.value;
+  tile.first = digit(number, tiling.block) * tiling.length * tile.step + digit(number, tiling.phase);
   tile.count = metal::min(Index(tiling.length), steps_below(tiling.size, tile.first, tiling.step));
   return tile;
 }

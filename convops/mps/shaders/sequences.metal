@@ -13,6 +13,7 @@ struct Operands {
 
 struct Sequence {
   Index number;    // its row in a state
+  Index channel;
   Index earliest;  // the position of the initial state's first column, or `start` if there is none
   Index start;
   Index end;
@@ -30,17 +31,26 @@ inline long row_offset(constant View& view, Index row, Index channel) {
   return row * view.row + channel * view.channel;
 }
 
+inline long element(constant View& view, Index row, Index channel, Index position) {
+  return row_offset(view, row, channel) + position * view.step;
+}
+
+inline Index batch_row(constant Stream& stream, Index sequence_number) {
+  return stream.cu_seqlens.present ? Index(0) : sequence_number;
+}
+
 inline Index boundary(thread const Operands& operands, constant Stream& stream, Index number) {
   const long offset = long(operands.cu_seqlens[number * stream.cu_seqlens.step]);
-  return Index(metal::clamp(offset, long(0), long(stream.length)));
+  return Index(metal::min(metal::max(offset, long(0)), long(stream.length)));
 }
 
 inline Sequence numbered_sequence(thread const Operands& operands, constant Stream& stream, Index number,
                                   Index channel) {
   const bool packed = stream.cu_seqlens.present != 0;
-  const Index row = packed ? Index(0) : number;
+  const Index row = batch_row(stream, number);
   Sequence sequence;
   sequence.number = number;
+  sequence.channel = channel;
   sequence.start = packed ? boundary(operands, stream, number) : Index(0);
   sequence.end = packed ? metal::max(sequence.start, boundary(operands, stream, number + 1)) : Index(stream.length);
   sequence.earliest = sequence.start - stream.initial_state.present * stream.span;
@@ -89,10 +99,37 @@ inline float value_at(thread const Sequence& sequence, Index position) {
   return float(sequence.columns[(position - sequence.earliest) * sequence.column_stride]);
 }
 
-// Where the stretch of the tile that begins at its token `from` leaves the sequence. It is never empty.
-inline Index stretch_end(thread const Sequence& sequence, Tile tile, Index from, Index dilation) {
-  Index to = from + 1;
-  if (!sequence.has_ids && holds_token(sequence, tile.first + (tile.count - 1) * dilation)) return tile.count;
-  while (to < tile.count && holds_token(sequence, tile.first + to * dilation)) ++to;
-  return to;
+// The positions of a tile, from some j up to `to`, that belong to one sequence. There is at least one.
+struct Stretch {
+  Sequence sequence;
+  Index origin;  // where the tile's first position lies among the sequence's
+  Index to;
+};
+
+// The tile is of the tokens in a batch row, or else of the columns in a row of the initial state.
+inline Stretch next_stretch(thread const Operands& operands, constant Stream& stream, bool of_state, Index row,
+                            Index channel, Tile tile, Index from) {
+  Stretch stretch;
+  stretch.to = tile.count;
+  if (of_state) {
+    stretch.sequence = numbered_sequence(operands, stream, row, channel);
+    stretch.origin = stretch.sequence.earliest + tile.first;
+    return stretch;
+  }
+  stretch.sequence = sequence_of_token(operands, stream, row, channel, position_in(tile, from));
+  stretch.origin = tile.first;
+  if (stretch.sequence.has_ids || !holds_token(stretch.sequence, position_in(tile, tile.count - 1))) {
+    stretch.to = from + 1;
+    while (stretch.to < tile.count && holds_token(stretch.sequence, position_in(tile, stretch.to))) ++stretch.to;
+  }
+  return stretch;
+}
+
+// What the value at a position gets from the gradient of the final state, if it is copied there.
+template <typename T>
+inline float final_state_gradient(device const T* grad_final_state, constant View& view, constant Stream& stream,
+                                  thread const Sequence& sequence, Index position) {
+  const Index column = position - (sequence.end - stream.span);
+  if (!view.present || column < 0 || column >= stream.span) return 0.0f;
+  return float(grad_final_state[element(view, sequence.number, sequence.channel, column)]);
 }

@@ -16,6 +16,12 @@ struct Filters {
   long filter_stride;
 };
 
+template <typename T>
+inline Filters<T> one_filter(device const T* first, Index taps, Index tap_stride) {
+  const Filters<T> filters = {first, taps, tap_stride, 1, 0};
+  return filters;
+}
+
 // sums[c, j] += filters[c, k] * value_at(line, start + (j + k) * step), over all taps k.
 template <typename T, typename Line>
 inline void slide(thread Sums& sums, thread const Filters<T>& filters, thread const Line& line, Index start,

@@ -62,8 +62,7 @@ kernel void weight_grad(device const Input* input [[buffer(0)]],
 #pragma unroll
     for (int j = 0; j < TILE; ++j) {
       if (c < grads.count && j < taps.count) {
-        const Index tap = taps.first + j * args.results.run.step.value;
-        partials[first + c * strides.output + tap * strides.run] = totals.at[c * TILE + j];
+        partials[first + c * strides.output + position_in(taps, j) * strides.run] = totals.at[c * TILE + j];
       }
     }
   }

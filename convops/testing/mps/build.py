@@ -27,7 +27,17 @@ _TYPE_CHECK = (
     *(f"-Werror={name}" for name in ("c++17-extensions", "c++20-extensions", "vla", "shorten-64-to-32")),
     *(f"-Werror={name}" for name in ("uninitialized", "return-type")),
 )
-_NATIVE = ("-x", "c++", "-std=c++17", "-w", "-fPIC", "-fno-exceptions", "-fno-strict-aliasing", "-c")
+_NATIVE = (
+    "-x",
+    "c++",
+    "-std=c++17",
+    "-w",
+    "-fno-exceptions",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fno-strict-aliasing",
+    "-c",
+)
 _SANITIZERS = "-fsanitize=signed-integer-overflow,integer-divide-by-zero,bounds"
 
 
@@ -51,7 +61,7 @@ def _compiler() -> str:
 
 @functools.cache
 def _cache() -> Path:
-    """A folder that nobody else can write, since what lies in it gets loaded. Failing that, a temporary one."""
+    """A folder that nobody else can write, since its files get loaded. Failing that, a temporary one."""
     with contextlib.suppress(OSError, RuntimeError):
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "convops-metal"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

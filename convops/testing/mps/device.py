@@ -19,7 +19,7 @@ from convops.testing.mps.translate import MAX_BUFFERS
 
 ELEMENTS = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)
 _MAX_CONSTANT_BYTES = 4096
-_CELL = np.dtype([("defined", np.int64), ("accesses", np.int64, 4)])
+_CELL = np.dtype([("defined", np.int64), ("writer", np.int64), ("other_accesses", np.int64, 3)])
 
 
 def _require(condition: bool, message: str) -> None:
@@ -35,15 +35,16 @@ class _Buffer(ctypes.Structure):
         ("count", ctypes.c_long),
         ("offsets", ctypes.c_void_p),
         ("cells", ctypes.c_void_p),
+        ("reads", ctypes.c_long),
     )
 
 
 class _Memory:
-    """The elements of a tensor: where they lie, whether they may be written, and which have been."""
+    """The elements of a tensor: where they lie, whether they may be written, and what has touched them."""
 
     def __init__(self, name: str, tensor: Tensor, writable: bool, defined: bool = True) -> None:
         _require(tensor.dtype in ELEMENTS, f"{name} has dtype {tensor.dtype}, which no shader can take")
-        self.name, self.tensor = name, tensor
+        self.name, self.tensor, self.reads = name, tensor, 0
         self.count, self.offsets = tensor.numel(), None
         if not tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous():
             steps = (np.arange(n) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -56,7 +57,9 @@ class _Memory:
     def bind(self) -> _Buffer:
         """As in PyTorch, the storage offset is applied, and the strides are not passed."""
         if self.cells is not None:
-            self.cells["accesses"] = 0  # one dispatch ends before the next begins
+            self.cells["writer"] = self.cells["other_accesses"] = (
+                0  # one dispatch ends before the next begins
+            )
         tables = (None if table is None else table.ctypes.data for table in (self.offsets, self.cells))
         element = ELEMENTS.index(self.tensor.dtype)
         return _Buffer(self.name.encode(), self.tensor.data_ptr(), element, self.count, *tables)
@@ -106,6 +109,8 @@ class _Function:
         sizes = ((ctypes.c_uint * 3)(*(*size, 1, 1)[:3]) for size in (threads, group_size))
         fault = self.dispatch(self.entry, self.has_barriers, buffers, len(buffers), *sizes)
         _require(not fault, f"{self.name}: {fault.decode()}")
+        for memory, buffer in zip(memories, buffers, strict=True):
+            memory.reads += buffer.reads
 
 
 class _Library:

@@ -13,7 +13,8 @@
 
 namespace standin {
 
-// Threads count from 1 through the grid. An epoch is the time between two barriers of one threadgroup.
+// Threads count from 1 through the grid, and an epoch is the time between two barriers. Mirrored by _CELL in
+// device.py.
 struct Cell {
   long defined, writer, written_in, reader, read_in;
 };
@@ -26,6 +27,7 @@ struct Buffer {
   long count;
   const long* offsets;  // of the elements, rising; null if there are no gaps
   Cell* cells;          // one for each element; null if it may not be written
+  long reads;
 };
 
 constexpr int MAX_THREADS = 1024, MAX_ARRAYS = 8, SHARED_BYTES = 32768, STACK_BYTES = 65536;
@@ -34,6 +36,7 @@ constexpr int ELEMENT_BYTES[] = {4, 2, 2, 4, 8};
 
 struct Fiber {
   ucontext_t context;
+  void* stack;
   int barrier;  // the line that it waits at, or 0 once it has returned
 };
 
@@ -78,7 +81,8 @@ Buffer* threadgroup_array(int line, Element element, long count) {
   shared_bytes += count * ELEMENT_BYTES[element];
   if (shared_bytes > SHARED_BYTES || array_count == MAX_ARRAYS) FAIL("too much threadgroup memory");
   char* data = (char*)calloc(count, ELEMENT_BYTES[element]);
-  arrays[array_count] = {"threadgroup memory", data, element, count, nullptr, (Cell*)calloc(count, sizeof(Cell))};
+  Cell* cells = (Cell*)calloc(count, sizeof(Cell));
+  arrays[array_count] = {"threadgroup memory", data, element, count, nullptr, cells, 0};
   array_lines[array_count] = line;
   return &arrays[array_count++];
 }
@@ -99,6 +103,7 @@ void* checked_address(Buffer* buffer, long index, Element element, bool writes) 
   if (element != buffer->element) FAIL("%s of %s through a pointer of another type", verb, name);
   const long number = element_at(buffer, index);
   if (number < 0) FAIL("out-of-bounds %s of %s at offset %ld", verb, name, index);
+  buffer->reads += !writes;
   if (!buffer->cells) {
     if (writes) FAIL("write to %s, which is read-only", name);
   } else {
@@ -143,10 +148,10 @@ static void run_fiber() {
 }
 
 static void start_fiber(unsigned i) {
-  alignas(64) static char stacks[MAX_THREADS][STACK_BYTES];
+  if (!fibers[i].stack) fibers[i].stack = malloc(STACK_BYTES);
   ucontext_t& context = fibers[i].context;
   getcontext(&context);
-  context.uc_stack.ss_sp = stacks[i];
+  context.uc_stack.ss_sp = fibers[i].stack;
   context.uc_stack.ss_size = STACK_BYTES;
   context.uc_link = &scheduler;
   makecontext(&context, run_fiber, 0);
@@ -181,8 +186,8 @@ static void run_threadgroup(bool has_barriers) {
 }
 
 // Returns the first fault, or an empty string.
-extern "C" const char* standin_dispatch(void (*entry)(), bool has_barriers, Buffer* bindings, int count,
-                                        const unsigned* threads, const unsigned* group_size) {
+EXPORTED const char* standin_dispatch(void (*entry)(), bool has_barriers, Buffer* bindings, int count,
+                                      const unsigned* threads, const unsigned* group_size) {
   kernel = entry, buffers = bindings, buffer_count = count, grid = threads, full_size = group_size;
   fault[0] = 0;
   auto within = [](int d) { return !fault[0] && long(group[d]) * full_size[d] < grid[d]; };
@@ -196,14 +201,14 @@ extern "C" const char* standin_dispatch(void (*entry)(), bool has_barriers, Buff
 
 }  // namespace standin
 
-// The shader is built with the compiler's checks for undefined behaviour, which call these.
-#define HANDLER(check, message) \
-  extern "C" void __ubsan_handle_##check(void*, void*, void*) { FAIL(message); }
 using namespace standin;
-HANDLER(add_overflow, "integer overflow in an addition")
-HANDLER(sub_overflow, "integer overflow in a subtraction")
-HANDLER(mul_overflow, "integer overflow in a multiplication")
-HANDLER(divrem_overflow, "integer division by zero")
-#undef HANDLER
-extern "C" void __ubsan_handle_negate_overflow(void*, void*) { FAIL("integer overflow in a negation"); }
-extern "C" void __ubsan_handle_out_of_bounds(void*, void*) { FAIL("out-of-bounds index into a local array"); }
+
+// The shader is built with the compiler's checks for undefined behaviour, which call these.
+extern "C" {
+void __ubsan_handle_add_overflow(void*, void*, void*) { FAIL("integer overflow in an addition"); }
+void __ubsan_handle_sub_overflow(void*, void*, void*) { FAIL("integer overflow in a subtraction"); }
+void __ubsan_handle_mul_overflow(void*, void*, void*) { FAIL("integer overflow in a multiplication"); }
+void __ubsan_handle_negate_overflow(void*, void*) { FAIL("integer overflow in a negation"); }
+void __ubsan_handle_divrem_overflow(void*, void*, void*) { FAIL("integer division by zero"); }
+void __ubsan_handle_out_of_bounds(void*, void*) { FAIL("out-of-bounds index into a local array"); }
+}

@@ -1,5 +1,8 @@
 // What a shader, compiled as C++, asks of runtime.cpp.
 
+// All else is hidden, or the loader could merge the inline functions of two variants of a shader.
+#define EXPORTED extern "C" __attribute__((visibility("default")))
+
 namespace standin {
 
 enum Element { FLOAT, HALF, BFLOAT, INT, LONG };  // in the order of ELEMENTS in device.py

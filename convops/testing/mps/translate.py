@@ -30,6 +30,8 @@ MAX_BUFFERS = 31
 
 
 def _code(source: str) -> str:
+    if not source.isascii():
+        raise SyntaxError("PyTorch hands the source to Metal as ASCII, comments included")
     code = re.sub(r"//.*|#include <metal_stdlib>", "", source)
     if match := _FORBIDDEN.search(code):
         raise SyntaxError(f"{match[0]!r} is not allowed in Metal 3.1 with <metal_stdlib> alone")
@@ -80,5 +82,5 @@ def for_running(source: str) -> str:
     for name, parameters in _KERNEL.findall(code):
         slots: set[int] = set()
         arguments = ", ".join(_argument(parameter, slots) for parameter in parameters.split(","))
-        entries.append(f'extern "C" void enter_{name}() {{ {name}({arguments}); }}')
+        entries.append(f"EXPORTED void enter_{name}() {{ {name}({arguments}); }}")
     return "\n".join([_with_checked_pointers(_without_kernel_syntax(code)), *entries])
