@@ -24,7 +24,7 @@ from convops.problem import Conv, Spec, WeightGrad
 # Positions to a thread. Where they are neighbours in memory, a long tile would spread one load of a SIMD
 # group over many cache lines; with several channels, it would take too many registers.
 _LONG_TILE, _SHORT_TILE = 8, 4
-# Output channels to a thread of the direct family: 16 multiply-adds for every 5 loads.
+# Output channels to a thread of the direct family: a further tap then costs 5 loads for 16 multiply-adds.
 _DIRECT_CHANNELS = 4
 # Positions of grad_output that a weight gradient takes at a time, likewise.
 _LONG_SEGMENT, _SHORT_SEGMENT = 32, 8

@@ -33,5 +33,6 @@ inline Index read_position(constant Axis& axis, Index result, Index tap) {
 }
 
 inline long line_offset(constant Strides& strides, Index sample, Index channel, Index outer, Index middle) {
-  return sample * strides.sample + channel * strides.channel + (outer * strides.outer + middle * strides.middle);
+  return sample * strides.sample + channel * strides.channel +
+         (outer * strides.outer + middle * strides.middle);
 }

@@ -20,8 +20,8 @@ struct Surroundings {
   Floats<TILE + HALO> grads;
 };
 
-inline Parameters load_parameters(device const Weight* weight, device const Bias* bias, constant Filter& filter,
-                                  Index channel) {
+inline Parameters load_parameters(device const Weight* weight, device const Bias* bias,
+                                  constant Filter& filter, Index channel) {
   Parameters parameters = {};
   device const Weight* taps = weight + row_offset(filter.weight, 0, channel);
 #pragma unroll
@@ -32,8 +32,9 @@ inline Parameters load_parameters(device const Weight* weight, device const Bias
   return parameters;
 }
 
-inline Surroundings surroundings(thread const Sequence& sequence, Index first, thread const Parameters& parameters,
-                                 device const GradOutput* grad_outputs, constant BackwardArguments& args) {
+inline Surroundings surroundings(thread const Sequence& sequence, Index first,
+                                 thread const Parameters& parameters, device const GradOutput* grad_outputs,
+                                 constant BackwardArguments& args) {
   constant Filter& filter = args.filter;
   Surroundings around = {};
 #pragma unroll
@@ -125,7 +126,9 @@ kernel void causal_backward(device const GradOutput* grad_output [[buffer(0)]],
   const long filter_number = long(share.part) * args.reduction.results + channel;
 #pragma unroll
   for (int lag = 0; lag < TAPS; ++lag) {
-    if (lag < args.filter.taps) weight_partials[(filter_number + 1) * args.filter.taps - 1 - lag] = totals.at[lag];
+    if (lag < args.filter.taps) {
+      weight_partials[(filter_number + 1) * args.filter.taps - 1 - lag] = totals.at[lag];
+    }
   }
   if (args.filter.bias.present) bias_partials[filter_number] = totals.at[TAPS];
 }

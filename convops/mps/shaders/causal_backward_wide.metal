@@ -51,6 +51,7 @@ inline void write_tile(device Grad* result, constant View& view, constant Tiles&
   }
 }
 
+// The buffers are those of causal_backward, so that one launcher serves both.
 kernel void causal_backward_wide(device const float* grads [[buffer(0)]],
                                  device const GradFinalState* grad_final_state [[buffer(1)]],
                                  device const Input* input [[buffer(2)]],
@@ -71,8 +72,8 @@ kernel void causal_backward_wide(device const float* grads [[buffer(0)]],
   const Operands operands = {input, initial_state, cu_seqlens, seq_idx};
 
   for (Index tile = number; tile < args.tokens.count; tile += wide.threads) {
-    write_tile(grad_input, args.grad_input, args.tokens, false, tile, operands, weight, grads, grad_final_state,
-               args);
+    write_tile(grad_input, args.grad_input, args.tokens, false, tile, operands, weight, grads,
+               grad_final_state, args);
   }
   for (Index tile = number; tile < args.columns.count; tile += wide.threads) {
     write_tile(grad_initial_state, args.grad_initial_state, args.columns, true, tile, operands, weight, grads,

@@ -39,8 +39,8 @@ kernel void causal_forward(device const Input* input [[buffer(0)]],
   const float shift = filter.bias.present ? float(bias[row_offset(filter.bias, 0, channel)]) : 0.0f;
   device Output* outputs = output + row_offset(args.output, row, channel);
   device const GradOutput* grad_outputs = grad_output + row_offset(args.grad_output, row, channel);
-  const Filters<Weight> taps =
-      one_filter(weight + row_offset(filter.weight, 0, channel), Index(filter.taps), Index(filter.weight.step));
+  const Filters<Weight> taps = one_filter(weight + row_offset(filter.weight, 0, channel), Index(filter.taps),
+                                          Index(filter.weight.step));
 
   for (Index from = 0; from < tile.count;) {
     const Stretch stretch = next_stretch(operands, stream, false, row, channel, tile, from);

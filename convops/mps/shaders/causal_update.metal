@@ -14,7 +14,9 @@ inline bool named_before(device const StateIndices* state_indices, Index stride,
   if (lane < SEARCHERS) {
     const StateIndices own = state_indices[sample * stride];
     int found = 0;
-    for (Index other = lane; other < sample; other += SEARCHERS) found |= int(state_indices[other * stride] == own);
+    for (Index other = lane; other < sample; other += SEARCHERS) {
+      found |= int(state_indices[other * stride] == own);
+    }
     findings[lane] = found;
   }
   metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
@@ -45,7 +47,8 @@ kernel void causal_update(device const Input* input [[buffer(0)]],
 
   long row = sample;
   if (args.state_indices.present) {
-    const bool repeated = named_before(state_indices, args.state_indices.step, sample, int(place.x), findings);
+    const bool repeated =
+        named_before(state_indices, args.state_indices.step, sample, int(place.x), findings);
     row = repeated ? long(-1) : long(state_indices[sample * args.state_indices.step]);
   }
   if (channel >= args.channels) return;
@@ -71,8 +74,9 @@ kernel void causal_update(device const Input* input [[buffer(0)]],
     float z = shift;
     for (Index k = 0; k < filter.taps; ++k) {
       const Index position = t - (filter.taps - 1 - k) * filter.dilation;
-      const float x = position >= 0 ? float(tokens[position * args.input.step])
-                                    : float(columns[ring_column(oldest, size + position, size) * args.state.step]);
+      const float x = position >= 0
+                          ? float(tokens[position * args.input.step])
+                          : float(columns[ring_column(oldest, size + position, size) * args.state.step]);
       z = metal::fma(float(taps[k * filter.weight.step]), x, z);
     }
     outputs[t * args.output.step] = Output(activate(z, int(filter.activation), filter.slope));

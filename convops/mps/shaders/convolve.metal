@@ -48,7 +48,8 @@ kernel void convolve(device const Input* input [[buffer(0)]],
       for (Index strand = 0; strand < geometry.strands.value; ++strand) {
         const Meeting start = meet(geometry.run, tile.first, strand);
         if (!start.exact) continue;
-        const Index tap = outer_tap * args.weight.outer + middle_tap * args.weight.middle + strand * args.weight.run;
+        const Index tap =
+            outer_tap * args.weight.outer + middle_tap * args.weight.middle + strand * args.weight.run;
         filters.taps = steps_below(geometry.run.taps, strand, geometry.strands);
         for (Index i = 0; i < geometry.inputs; ++i) {
           filters.first = weight + (first_filter + i * args.weight.input + tap);

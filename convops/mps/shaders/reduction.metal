@@ -24,7 +24,8 @@ inline Share share_of(Index number, constant Reduction& reduction) {
 
 // Adds up each column of the threadgroup, as a tree. Every thread must call it; `room` holds N * THREADS.
 template <int N>
-inline void add_rows(thread Floats<N>& sums, threadgroup float* room, int slot, constant Reduction& reduction) {
+inline void add_rows(thread Floats<N>& sums, threadgroup float* room, int slot,
+                     constant Reduction& reduction) {
   for (int distance = THREADS / 2; distance >= reduction.column.radix.value; distance /= 2) {
     // Each slot is written once in all, so a level needs no second barrier.
     if (slot >= distance && slot < 2 * distance) {

@@ -12,7 +12,7 @@ struct Operands {
 };
 
 struct Sequence {
-  Index number;    // its row in a state
+  Index number;  // its row in a state
   Index channel;
   Index earliest;  // the position of the initial state's first column, or `start` if there is none
   Index start;
@@ -52,7 +52,8 @@ inline Sequence numbered_sequence(thread const Operands& operands, constant Stre
   sequence.number = number;
   sequence.channel = channel;
   sequence.start = packed ? boundary(operands, stream, number) : Index(0);
-  sequence.end = packed ? metal::max(sequence.start, boundary(operands, stream, number + 1)) : Index(stream.length);
+  sequence.end =
+      packed ? metal::max(sequence.start, boundary(operands, stream, number + 1)) : Index(stream.length);
   sequence.earliest = sequence.start - stream.initial_state.present * stream.span;
   sequence.tokens = operands.input + row_offset(stream.input, row, channel);
   sequence.token_stride = stream.input.step;
@@ -86,7 +87,8 @@ inline Sequence sequence_of_token(thread const Operands& operands, constant Stre
 
 // The initial state carries the id of the row's first token.
 inline bool shares_id(thread const Sequence& sequence, Index position) {
-  return !sequence.has_ids || sequence.ids[metal::max(position, Index(0)) * sequence.id_stride] == sequence.id;
+  return !sequence.has_ids ||
+         sequence.ids[metal::max(position, Index(0)) * sequence.id_stride] == sequence.id;
 }
 
 inline bool holds_token(thread const Sequence& sequence, Index position) {
@@ -107,8 +109,8 @@ struct Stretch {
 };
 
 // The tile is of the tokens in a batch row, or else of the columns in a row of the initial state.
-inline Stretch next_stretch(thread const Operands& operands, constant Stream& stream, bool of_state, Index row,
-                            Index channel, Tile tile, Index from) {
+inline Stretch next_stretch(thread const Operands& operands, constant Stream& stream, bool of_state,
+                            Index row, Index channel, Tile tile, Index from) {
   Stretch stretch;
   stretch.to = tile.count;
   if (of_state) {
@@ -120,15 +122,17 @@ inline Stretch next_stretch(thread const Operands& operands, constant Stream& st
   stretch.origin = tile.first;
   if (stretch.sequence.has_ids || !holds_token(stretch.sequence, position_in(tile, tile.count - 1))) {
     stretch.to = from + 1;
-    while (stretch.to < tile.count && holds_token(stretch.sequence, position_in(tile, stretch.to))) ++stretch.to;
+    while (stretch.to < tile.count && holds_token(stretch.sequence, position_in(tile, stretch.to))) {
+      ++stretch.to;
+    }
   }
   return stretch;
 }
 
 // What the value at a position gets from the gradient of the final state, if it is copied there.
 template <typename T>
-inline float final_state_gradient(device const T* grad_final_state, constant View& view, constant Stream& stream,
-                                  thread const Sequence& sequence, Index position) {
+inline float final_state_gradient(device const T* grad_final_state, constant View& view,
+                                  constant Stream& stream, thread const Sequence& sequence, Index position) {
   const Index column = position - (sequence.end - stream.span);
   if (!view.present || column < 0 || column >= stream.span) return 0.0f;
   return float(grad_final_state[element(view, sequence.number, sequence.channel, column)]);

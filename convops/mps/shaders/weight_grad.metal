@@ -42,7 +42,8 @@ kernel void weight_grad(device const Input* input [[buffer(0)]],
     const Index plane = read_position(geometry.outer, outer_tap, outer);
     const Index row = read_position(geometry.middle, middle_tap, middle);
     if (plane < 0 || row < 0 || segment.count == 0 || taps.count == 0) continue;
-    const long grad_line = line_offset(args.grad_output, sample, group * geometry.outputs + in_group, outer, middle);
+    const long grad_line =
+        line_offset(args.grad_output, sample, group * geometry.outputs + in_group, outer, middle);
     grads.first = grad_output + (grad_line + segment.first * args.grad_output.run);
     grads.taps = segment.count;
     line.first = input + line_offset(args.input, sample, group * geometry.inputs + input_channel, plane, row);
