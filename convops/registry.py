@@ -40,6 +40,15 @@ def _noting_the_write(op: Op, keys: Keys, *args: Any) -> Any:
     return output
 
 
+def _with_negations_resolved(op: Op, keys: Keys, *args: Any) -> Any:
+    """torch's fallback for lazily negated views serves only the ops that return what they write."""
+    resolved = torch_private.tree_map_only(torch.Tensor, torch.resolve_neg, args)
+    output = op(*resolved)
+    if args[1].is_neg():
+        args[1].copy_(resolved[1])
+    return output
+
+
 def _register_primitive(name: str) -> None:
     for key, backend in BACKENDS.items():
         _implement(name, key, functools.partial(dispatch.run, name, backend.name))
@@ -67,9 +76,5 @@ for _name, _schema in SCHEMAS.items():
     # Layouts choose kernels and the strides of gradients, so Inductor must not change them.
     _library.define(_name + _schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     (_register_primitive if _name in PRIMITIVES else _register_composite)(_name)
-_implement(
-    family.CAUSAL_UPDATE,
-    "ADInplaceOrView",
-    functools.partial(_noting_the_write, _op(family.CAUSAL_UPDATE)),
-    True,
-)
+for _key, _kernel in (("ADInplaceOrView", _noting_the_write), ("Negative", _with_negations_resolved)):
+    _implement(family.CAUSAL_UPDATE, _key, functools.partial(_kernel, _op(family.CAUSAL_UPDATE)), True)

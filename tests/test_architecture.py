@@ -1,0 +1,150 @@
+"""The structure that docs/architecture.md describes."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import convops
+from convops import dispatch
+from convops.schemas import PRIMITIVES, SCHEMAS
+from convops.testing import sample_inputs
+from convops.testing.compare import tensors_in
+
+PACKAGE = Path(convops.__file__).parent
+ARCHITECTURE = Path(__file__).parents[1] / "docs" / "architecture.md"
+
+LEAVES = {
+    "activations",
+    "family",
+    "geometry",
+    "layout",
+    "problem",
+    "schemas",
+    "selection",
+    "settings",
+    "torch_private",
+}
+DEVICES = {"cuda", "mps", "cpu"}
+# What each part may import besides the leaves. Parts not named here sit on top, on the public functions.
+MAY_IMPORT = {
+    **dict.fromkeys(LEAVES, frozenset()),
+    **dict.fromkeys(DEVICES, frozenset({"aten", "halves", "builds"})),
+    **dict.fromkeys(("meta", "aten", "halves", "degenerate", "batching", "builds"), frozenset()),
+    **dict.fromkeys(("formulas", "fft", "functional"), frozenset({"meta"})),
+    "composite": {"meta", "fft"},
+    "autograd": {"formulas"},
+    "dispatch": {"meta", "formulas", "degenerate"},
+    "diagnostics": {"dispatch"},
+    "registry": {"autograd", "batching", "composite", "dispatch", "formulas", *DEVICES},
+    "nn": {"functional", "meta"},
+}
+# The emulators and `inspect` exist to look inside a device.
+SEES_DEVICES = {"registry", "testing", "inspection"}
+
+
+def modules():
+    for path in sorted(PACKAGE.rglob("*.py")):
+        yield path.relative_to(PACKAGE), ast.parse(path.read_text())
+
+
+def imported_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_run_one_way():
+    for path, tree in modules():
+        part = path.parts[0].removesuffix(".py")
+        used = {name.split(".")[1] for name in imported_names(tree) if name.startswith("convops.")} - {part}
+        if part in MAY_IMPORT:
+            assert used <= LEAVES | MAY_IMPORT[part], path
+        assert part in SEES_DEVICES or not used & DEVICES, path
+
+
+def test_the_reference_shares_no_code_and_calls_no_convolution():
+    for path in (PACKAGE / "testing" / "oracle").glob("*.py"):
+        ours = [name for name in imported_names(ast.parse(path.read_text())) if name.startswith("convops")]
+        assert all(name.startswith("convops.testing.oracle") for name in ours), path
+        assert not re.search(r"\b(F|torch)\.(conv|ops\.\w+\.\w|fft)", path.read_text()), path
+
+
+def test_private_apis_and_registration_have_one_home_each():
+    private = re.compile(r"(torch|triton)(\.\w+)*\._(?!_)")
+    for path, tree in modules():
+        attributes = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+        for name in [*imported_names(tree), *attributes]:
+            if match := private.match(name):
+                assert path.name == f"{match[1]}_private.py", (path, name)
+            if name.startswith("torch.library.") and name != "torch.library.opcheck":
+                assert path.name == "registry.py", (path, name)
+
+
+def test_the_public_names():
+    convolutions = {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
+    sequences = {"causal_conv1d", "causal_conv1d_update", "fft_conv1d"}
+    assert set(convops.__all__) == convolutions | sequences | {
+        "explain",
+        "use_kernel",
+        "convert",
+        "revert",
+        "nn",
+    }
+    assert set(convops.testing.__all__) == {"compile_for", "emulate", "opcheck", "reference", "sample_inputs"}
+
+
+def table(heading):
+    """A table's rows, each cell as the names that it has in backticks."""
+    section = ARCHITECTURE.read_text().split(f"# {heading}\n")[1].split("\n#")[0]
+    rows = [line.strip("|").split("|") for line in section.splitlines() if line.startswith("| `")]
+    return [[re.findall(r"`([^`]+)`", cell) for cell in row] for row in rows]
+
+
+class Primitives(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "convops":
+            self.seen.add(func.overloadpacket.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+def test_the_table_of_public_ops_is_true():
+    documented = {
+        name: (set(forward), set(backward))
+        for names, forward, backward in table("Public ops")
+        for name in names
+    }
+    actual = {}
+    for name in {name.partition(".")[0] for name in SCHEMAS} - set(PRIMITIVES):
+        forward, backward = Primitives(), Primitives()
+        for args, kwargs in sample_inputs(name, "meta", requires_grad=True):
+            with forward:
+                output = tensors_in(getattr(convops, name)(*args, **kwargs))[0]
+            if output.requires_grad:
+                with backward:
+                    output.sum().backward()
+        actual[name] = forward.seen, backward.seen
+    assert documented == actual
+
+
+@pytest.mark.triton
+def test_the_table_of_primitives_is_true():
+    rows = table("Primitives")
+    assert [row[0][0] for row in rows] == list(PRIMITIVES)
+    for (name,), keys, *families in rows:
+        for device, documented in zip(("cuda", "mps", "cpu"), families, strict=True):
+            assert documented == [
+                family.name for family in dispatch.BACKENDS[device].families() if name in family.ops
+            ]
+        assert {"CUDA", "MPS", "CPU", "Meta", "Autograd"} < {*keys, "CUDA", "MPS", "CPU", "Meta"}
+        for key in (*keys, "CUDA", "MPS", "CPU", "Meta"):
+            assert torch._C._dispatch_has_kernel_for_dispatch_key(f"convops::{name}", key), (name, key)
