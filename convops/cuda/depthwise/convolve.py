@@ -57,7 +57,7 @@ def _first_trip(tile, start, AXIS: tl.constexpr):
 
 @triton.jit
 def _trip(first, trip, AXIS: tl.constexpr):
-    trip = tl.cast(trip, first[0].dtype)
+    trip = tl.cast(trip % AXIS.trips, first[0].dtype)
     position, tap = first[0] + trip * AXIS.trip_step, first[1] + trip * AXIS.tap_step
     if AXIS.phases is not None:
         position = tl.where(tap < AXIS.taps, position, -1)  # a lane that has run out of taps reads zeros
@@ -135,23 +135,19 @@ def depthwise_convolve(
 
     initial = tl.zeros(channel.shape, tl.float32) if bias is None else tl.load(bias + channel * bias_stride)
     sums = (initial.to(tl.float32),) * tl.constexpr(HEIGHT.tile * WIDTH.tile)
-    for copy in range(FORM.fan_in):
-        kernel = channel if FORM.fan_in == 1 else channel * FORM.fan_in + copy
+    # One loop, since Triton's front end visits a body twice for each loop around it.
+    PLANE_TRIPS: tl.constexpr = HEIGHT.trips * WIDTH.trips
+    for trip in range(FORM.fan_in * DEPTH.trips * PLANE_TRIPS):
+        kernel = channel if FORM.fan_in == 1 else channel * FORM.fan_in + trip // (DEPTH.trips * PLANE_TRIPS)
         source = kernel if FORM.fan_out == 1 else kernel // FORM.fan_out
+        front, front_tap = _trip(first_depth, trip // PLANE_TRIPS, DEPTH)
+        top, top_tap = _trip(first_height, trip // WIDTH.trips, HEIGHT)
+        left, left_tap = _trip(first_width, trip, WIDTH)
         volume = input + (image * input_strides[0] + source * input_strides[1])
+        inputs = load_patch(volume, input_strides[2:], input_sizes, (front, top, left), True, INPUT)
         filter = weight + kernel * weight_strides[0]
-        for depth_trip in range(DEPTH.trips):
-            front, front_tap = _trip(first_depth, depth_trip, DEPTH)
-            for height_trip in range(HEIGHT.trips):
-                top, top_tap = _trip(first_height, height_trip, HEIGHT)
-                for width_trip in range(WIDTH.trips):
-                    left, left_tap = _trip(first_width, width_trip, WIDTH)
-                    inputs = load_patch(
-                        volume, input_strides[2:], input_sizes, (front, top, left), True, INPUT
-                    )
-                    first_taps = (front_tap, top_tap, left_tap)
-                    weights = load_patch(filter, weight_strides[1:], taps, first_taps, True, WEIGHT)
-                    sums = _accumulate(sums, inputs, weights, top_tap, left_tap, HEIGHT, WIDTH)
+        weights = load_patch(filter, weight_strides[1:], taps, (front_tap, top_tap, left_tap), True, WEIGHT)
+        sums = _accumulate(sums, inputs, weights, top_tap, left_tap, HEIGHT, WIDTH)
 
     corner = (plane, row * HEIGHT.tile, column * WIDTH.tile)
     if residual is not None:

@@ -191,8 +191,11 @@ def _estimate(style: Style, axes: tuple[Axis, ...], itemsize: int, gradient: boo
 
     # An access brings an address, a mask and a fill. Locating a tile takes a few divisions, and each
     # trip waits for its loads.
-    access, locating, waiting, trips = 4, 160, 60, depth.trips * height.trips * width.trips
-    guarded = inputs if height.always * width.always < taps else 0
+    access, locating, waiting, trips = 4, 160, 100, depth.trips * height.trips * width.trips
+    guarded = 0  # inputs that are zeroed where a chunk overhangs the filter
+    if not gradient:
+        guarded += (height.chunk - height.always) * height.tile * len(width.reads)
+        guarded += (width.chunk - width.always) * width.tile * height.products
     each_trip = (products + guarded + inputs) * style.channels + (loads + len(height.reads)) * access
     each_tile = outputs * style.channels + (stores + height.tile) * access + locating
     if gradient:
