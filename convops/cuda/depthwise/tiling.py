@@ -130,9 +130,9 @@ def _styles(problem: Conv | WeightGrad, aligned: bool) -> list[Style]:
     residual, bias = (problem.residual, problem.bias) if isinstance(problem, Conv) else (None, None)
     planes = [spec for spec in (problem.input, tiled, residual) if spec is not None]
     if not layout.is_channels_last(leader(problem)):
-        # Only two widths of access, to bound the variants. Planes are often 14 wide. A long row of taps
-        # needs a wide tile to share its loads; a short one is bound by memory with 64 bits too.
-        widths = (8, 4) if problem.rank == 1 else (8, 2) if weight.shape[-1] >= 7 else (4, 2)
+        # Only two widths of access, to bound the variants. Planes are often 14 wide. A filter beyond 5×5 is
+        # bound by arithmetic, and gains more from the widest tile than from one that suits 28 columns.
+        widths = (8, 4) if problem.rank == 1 else (8, 2) if math.prod(weight.shape[2:]) > 25 else (4, 2)
         whole = [n for n in widths if all(_divides_strides(n, spec, problem.rank + 1) for spec in planes)]
         return [_CHANNELS_FIRST[n] for n in (*(whole if aligned else ()), 1)]
     channels = 1

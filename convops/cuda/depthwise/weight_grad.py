@@ -198,7 +198,7 @@ def split(problem: WeightGrad, tiling: Tiling) -> Split:
         programs = split.teams * split.parts
         # Starting and folding take about as long as two steps. A sector that is read in part costs as
         # much as a whole one.
-        time = triton.cdiv(programs, _WAVE) * (split.steps + 2) * (1.5 if programs < _WAVE else 1)
+        time = triton.cdiv(programs, _WAVE) * (split.steps + 2) * (2 if programs < _WAVE else 1)
         if channels_last and split.group < vectors:
             used = split.group * style.channels * itemsize
             time *= 1 + (_SECTOR_BYTES - math.gcd(used, _SECTOR_BYTES)) / used / chunks
