@@ -184,3 +184,19 @@ def cpu_allocations(work: Callable[[], Any]) -> list[int]:
 def c_function_address(name: str) -> int:
     """A function of torch's stable C ABI. The look-up covers the libraries that the extension links."""
     return ctypes.cast(ctypes.CDLL(torch._C.__file__)[name], ctypes.c_void_p).value or 0
+
+
+def functionalization_mode() -> type:
+    """The dispatch mode that removes mutations from a traced graph."""
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+    return FunctionalTensorMode
+
+
+def active_decompositions() -> Any:
+    """The decomposition table of the trace in progress; empty if there is none."""
+    from torch.fx.experimental import proxy_tensor
+
+    if hasattr(proxy_tensor, "CURRENT_DECOMPOSITION_TABLE"):  # later releases keep it on the tracing mode
+        return proxy_tensor.CURRENT_DECOMPOSITION_TABLE
+    return getattr(proxy_tensor.get_proxy_mode(), "decomposition_table", {})
