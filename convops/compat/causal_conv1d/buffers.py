@@ -20,5 +20,5 @@ def filled(name: str, buffer: Tensor, result: Tensor) -> Tensor:
         return buffer.copy_(result)
     if torch.compiler.is_compiling():  # a graph loses the gradient of an alias of its input
         buffer.copy_(result.detach())
-        return result
+        return torch.empty_like(buffer).copy_(result)
     return buffer.detach().copy_(result)
