@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import hashlib
 import os
 import subprocess
 import tempfile
+import threading
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -52,7 +55,9 @@ def direct_runner(
     return runner
 
 
-# What follows compiles for a GPU that is absent. It touches neither Triton's driver nor its kernel caches.
+# What follows compiles for a GPU that is absent. It touches neither Triton's driver nor its loaded kernels.
+
+_front_end = threading.Lock()  # in Triton 3.6 it saves and restores the process's warning filters
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,9 +99,9 @@ def _binder(kernel: Any, arch: int | str) -> Any:
 
 def _explains_unknown_versions(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
-    def explained(*args: Any) -> Any:
+    def explained(*args: Any, **kwargs: Any) -> Any:
         try:
-            return method(*args)
+            return method(*args, **kwargs)
         except (AttributeError, ImportError, TypeError) as error:
             if KNOWN_VERSION:
                 raise
@@ -107,14 +112,25 @@ def _explains_unknown_versions(method: Callable[..., Any]) -> Callable[..., Any]
     return explained
 
 
+def _unaligned(kind: Any, note: Any) -> Any:
+    if isinstance(kind, tuple):
+        return tuple(map(_unaligned, kind, note))
+    return note if kind == "constexpr" else None
+
+
 class Variant:
-    """A kernel specialised on its arguments just as a launch would. Equal variants share their code."""
+    """A kernel specialised on its arguments just as a launch would. Equal variants share their code.
+
+    Without `aligned`, what Triton notes of multiples of 16 is dropped. That changes no value computed.
+    """
 
     @_explains_unknown_versions
-    def __init__(self, kernel: Any, values: Sequence[Any], arch: int | str) -> None:
+    def __init__(self, kernel: Any, values: Sequence[Any], arch: int | str, aligned: bool = True) -> None:
         self.kernel, self.arch = kernel, arch
         values = [Pointer.of(value) if isinstance(value, Tensor) else value for value in values]
         self._bound, self._specialization, _ = _binder(kernel, arch)(*values)
+        if not aligned:
+            self._specialization = [(kind, _unaligned(kind, note)) for kind, note in self._specialization]
         self._key = (kernel, arch, repr(self._specialization))
 
     def __hash__(self) -> int:
@@ -149,10 +165,20 @@ class Variant:
     @_explains_unknown_versions
     def ttir(self) -> str:
         """The kernel's typed, inlined IR: the compiler's first stage, which takes a fraction of its time."""
+        from triton.runtime.cache import get_cache_manager
+
+        source, options = self._source({"sanitize_overflow": False})
+        key = f"convops {triton.__version__} {self.arch} {source.hash()}"
+        cache, name = get_cache_manager(hashlib.sha256(key.encode()).hexdigest()), "inlined.ttir"
+        if cache.get_file(name) is None:
+            with _front_end:
+                cache.put(self._inlined(source, options), name, binary=False)
+        return Path(cache.get_file(name)).read_text()
+
+    def _inlined(self, source: Any, options: Any) -> str:
         from triton._C.libtriton import ir, passes
 
         backend = _backend(self.arch)
-        source, options = self._source({"sanitize_overflow": False})
         context = ir.context()
         ir.load_dialects(context)
         backend.load_dialects(context)

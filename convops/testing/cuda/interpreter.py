@@ -91,7 +91,7 @@ class Interpreter(Interceptor):
             raise AssertionError(f"{launch.name} {fault}")
         if self._call.buffers is not None:
             self._call.kernels.append(launch.name)
-        variant = Variant(launch.kernel, (*tensors, *launch.scalars), _TARGET.arch)
+        variant = Variant(launch.kernel, (*tensors, *launch.scalars), _TARGET.arch, aligned=False)
         program, memory = program_of(variant), CheckedMemory(tracked=self.ends is None)
         owners = [
             None if tensor is None else self._owner(name, tensor, self._call.buffers or [])
