@@ -168,7 +168,7 @@ class Variant:
         from triton.runtime.cache import get_cache_manager
 
         source, options = self._source({"sanitize_overflow": False})
-        key = f"convops {triton.__version__} {self.arch} {source.hash()}"
+        key = f"convops {triton.__version__} {source.hash()} {self._key[1:]}"
         cache, name = get_cache_manager(hashlib.sha256(key.encode()).hexdigest()), "inlined.ttir"
         if cache.get_file(name) is None:
             with _front_end:
