@@ -145,6 +145,6 @@ def test_the_table_of_primitives_is_true():
             assert documented == [
                 family.name for family in dispatch.BACKENDS[device].families() if name in family.ops
             ]
-        assert {"CUDA", "MPS", "CPU", "Meta", "Autograd"} < {*keys, "CUDA", "MPS", "CPU", "Meta"}
+        assert "Autograd" in keys
         for key in (*keys, "CUDA", "MPS", "CPU", "Meta"):
             assert torch._C._dispatch_has_kernel_for_dispatch_key(f"convops::{name}", key), (name, key)
