@@ -1,5 +1,42 @@
-"""How ATen is called on CUDA, where it runs cuDNN."""
+"""How ATen is called on CUDA, where it runs cuDNN, and what is kept away from it."""
+
+from __future__ import annotations
+
+import math
+
+import torch
 
 from convops import aten
+from convops.cuda import limits
+from convops.problem import Conv, WeightGrad
 
-FAMILY = aten.family(aten.Policy())
+_INT32_LIMIT = 2**31
+
+
+def _channels_last(problem: Conv | WeightGrad) -> bool:
+    # Channels-first depthwise problems get ATen's own kernels, which unlike cuDNN's never round to TF32.
+    return aten.wants_channels_last(problem) and not (problem.depthwise and problem.tf32)
+
+
+def _declines(problem: Conv | WeightGrad) -> str | None:
+    """Past 32-bit indexing, ATen has refused valid calls and cuDNN has returned wrong values.
+
+    The wrong values came from a sample of under 2³¹ elements but over 2³¹ bytes, so both are limits.
+    """
+    if limits.unsupported_dtype(problem):
+        return None  # the GEMM could not take over
+    x, w, y = aten.relation(problem)
+    framed = [
+        n + frame.before + frame.after for n, frame in zip(x.shape[2:], aten.frames(problem), strict=True)
+    ]
+    sample = max(x.shape[1] * math.prod(framed), math.prod(y.shape[1:]))
+    if max(sample * x.shape[0], w.numel) >= _INT32_LIMIT:
+        return "a tensor would have 2³¹ elements or more, where cuDNN and ATen are unreliable"
+    if sample * torch.promote_types(x.dtype, w.dtype).itemsize >= _INT32_LIMIT:
+        return "a sample would take 2 GiB or more, where cuDNN has returned wrong values"
+    if max(problem.stride + problem.dilation) >= _INT32_LIMIT:
+        return "cuDNN takes strides and dilations as 32-bit integers"
+    return None
+
+
+FAMILY = aten.family(aten.Policy(_channels_last), _declines)

@@ -1,4 +1,5 @@
 # mypy: ignore-errors
+# ruff: noqa: RUF005
 """The implicit GEMM of `conv_forward` and `conv_adjoint`.
 
 Rows are output positions, columns are output channels, and the sum runs over taps and input channels,
@@ -158,7 +159,7 @@ def convolve(
     offsets,
     shifts,  # by which a folded axis starts early, so that its first phase starts at tap 0
     channels,
-    strides,  # of (batch, *positions, channel); the weight's of (bundle, output channel, *taps, input channel)
+    strides,  # of (batch, *positions, channel), and the weight's of (bundle, output, *taps, input)
     bias_stride,
     slope,
     AXES: tl.constexpr,

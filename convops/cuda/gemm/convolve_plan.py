@@ -116,7 +116,7 @@ def _box(extents: Ints, deepest: int) -> Ints:
 def _tile(problem: Conv, gemm: Gemm, rows: int, columns: int) -> Tile:
     arithmetic, phases = tiling.arithmetic(problem), math.prod(gemm.fold)
     channels = tiling.side(gemm.channels.output, max(1, VECTOR // phases), columns // phases)
-    # A thread keeps the coordinates of each access that it makes in a step, so only so many fit its registers.
+    # A thread keeps the coordinates of every access that it makes in a step, so those must be few.
     run = tiling.access(gemm.input, (gemm.extents[-1],)).run
     box = _box(gemm.extents, max(tiling.MMA_DEPTH, min(arithmetic.depth, 128 * 8 * max(run, 4) // rows)))
     ragged = bool(gemm.channels.input % box[-1] or gemm.channels.all_inputs % gemm.channels.input)
@@ -124,7 +124,7 @@ def _tile(problem: Conv, gemm: Gemm, rows: int, columns: int) -> Tile:
 
 
 def choose_tile(problem: Conv, gemm: Gemm) -> Tile:
-    """The widest tile if it gives enough programs, or else a small one. More sizes would mean more compiles."""
+    """A large tile if it gives enough programs, or else a small one. Each size is one more compile."""
     width = tiling.arithmetic(problem).width
     tile = _tile(problem, gemm, width, width)
     if tile.phases * tile.channels <= 32:  # more rows spread a step's fixed work over as many sums

@@ -1,4 +1,5 @@
 # mypy: ignore-errors
+# ruff: noqa: RUF005
 """The implicit GEMM of `conv_weight_grad`.
 
 Rows are output channels, columns are the (*taps, input channel) of a window, and the sum runs over

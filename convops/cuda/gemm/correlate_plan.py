@@ -45,9 +45,11 @@ def choose_tile(problem: WeightGrad, widest: int | None = None) -> Tile:
     return Tile(rows, columns, depth, rows < min(columns, tiling.WARPGROUP_ROWS), arithmetic.precision)
 
 
-def choose_parts(tiles: int, steps: int, depth: int) -> int:
+def choose_parts(tiles: int, steps: int, tile: Tile) -> int:
     """Enough parts to keep every multiprocessor busy, and the same number of programs on each if possible."""
-    fewest = triton.cdiv(tiling.ENOUGH_PROGRAMS, tiles)
+    # Small tiles need more programs to keep as many loads in flight, and their partial sums are small too.
+    wanted = tiling.ENOUGH_PROGRAMS * (3 if tile.rows * tile.columns <= 2048 else 1)
+    fewest, depth = triton.cdiv(wanted, tiles), tile.depth
     most = max(1, min(steps * depth // _SHORTEST_PART, 2 * fewest - 1))
 
     def cost(parts: int) -> int:
@@ -90,7 +92,7 @@ def plan(problem: WeightGrad, tile: Tile | None = None) -> Launch:
         triton.cdiv(math.prod(window.shape), tile.columns),
         triton.cdiv(channels.output, tile.rows),
     )
-    parts = choose_parts(math.prod(tiles), steps, tile.depth)
+    parts = choose_parts(math.prod(tiles), steps, tile)
 
     # Partial sums lie in the order of the tile, (output channel, *taps, input channel).
     shape, strides = ((of[0], *of[2:], of[1]) for of in problem.grad_weight[:2])

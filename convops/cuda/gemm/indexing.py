@@ -1,4 +1,5 @@
 # mypy: ignore-errors
+# ruff: noqa: RUF005
 """Index arithmetic and memory access for the GEMM kernels, in any rank. Coordinates are tuples of tiles."""
 
 from __future__ import annotations
@@ -13,6 +14,9 @@ import triton.language as tl
 from convops.problem import Ints
 
 VECTOR = 8  # 16-bit elements in a 128-bit access
+
+# Where it knows of no runs, Triton 3.6 lays threads along a tile's rows, and later releases along columns.
+_THREADS_FOLLOW_ROWS = tl.constexpr(triton.__version__.startswith("3.6."))
 
 
 class Access(NamedTuple):
@@ -108,8 +112,7 @@ def whole_runs(channels, ACCESS: tl.constexpr):
 
 @triton.jit
 def _oriented(tile, ACCESS: tl.constexpr):
-    # Where it knows of no runs, Triton lays threads along a tile's last axis.
-    if ACCESS.along_rows and ACCESS.run == 1:
+    if ACCESS.run == 1 and ACCESS.along_rows != _THREADS_FOLLOW_ROWS:
         tile = tl.trans(tile)
     return tile
 

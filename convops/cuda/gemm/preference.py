@@ -3,14 +3,15 @@
 The two are compared by a model, which measured selection overrides. A route takes the longer of its
 arithmetic and of one pass over its tensors, and then any further passes that it needs. Our product is taken
 to be slower than cuDNN's by the published gap, so we win only by the passes that cuDNN needs and we do not:
-a padded copy, and one each for the bias, the residual and the activation.
+a padded copy, and one each for the bias, the residual and the activation. Both copy a channels-first
+input to channels-last, so that is left out.
 """
 
 from __future__ import annotations
 
 import math
 
-from convops import aten, layout
+from convops import aten
 from convops.cuda.gemm import tiling
 from convops.problem import Conv, Spec, WeightGrad
 
@@ -41,20 +42,19 @@ def _passes_saved(problem: Conv | WeightGrad) -> int:
 
 
 def _product_seconds(problem: Conv | WeightGrad) -> float:
-    """What cuDNN's kernel is taken to need, with the layout copy of channels-first operands."""
+    """What cuDNN's kernel is taken to need."""
     x, w, y = aten.relation(problem)
     arithmetic = y.numel * math.prod(w.shape[1:]) * (x.dtype.itemsize // 2) / _MULTIPLY_ADDS_PER_SECOND
     return max(arithmetic, (_bytes(x) + _bytes(w) + _bytes(y)) / _BYTES_PER_SECOND)
 
 
 def defers(problem: Conv | WeightGrad) -> str | None:
-    grouping = tiling.Grouping.of(problem)
+    if problem.groups > 1 and max(tiling.Grouping.of(problem).group) < _WIDE_GROUP:
+        return None  # bundles keep our accesses wide however narrow the groups are
     if problem.depthwise:
-        return None
+        return None  # of a single channel; cuDNN would be free to use TF32
     if not tiling.arithmetic(problem).tensor_cores:
         return "exact fp32 products cannot use the tensor cores, and cuDNN has tuned kernels for them"
-    if problem.groups > 1 and max(grouping.group) < _WIDE_GROUP:
-        return None
     saved, product = _passes_saved(problem) / _BYTES_PER_SECOND, _product_seconds(problem)
     if not saved:
         return "published figures put cuDNN ahead on plain dense problems"

@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""The layout copy, which puts a tensor's channels side by side so that a GEMM can fetch them 128 bits at a time.
+"""The layout copy, which puts channels side by side so that a GEMM can fetch them 128 bits at a time.
 
 A GEMM reads each element once for every tap and every tile of its other operand, at offsets that
 shift with the tap, so only channels can form aligned runs. One pass through memory buys that.
@@ -78,7 +78,7 @@ def _merged(sizes: Ints, strides: Ints) -> tuple[Ints, Ints]:
 
 
 def plan_repack(source: Spec, dim: int, width: int, index: tl.dtype, bundle: int = 1) -> tuple[Spec, Prepare]:
-    """A dense copy in which `dim` is the fastest dimension and `width` long, and the function that makes it."""
+    """A dense copy whose fastest dimension is `dim`, padded to `width`, and the function that makes it."""
     order = [other for other in range(len(source.shape)) if other != dim]
     sizes, strides = _merged(*(tuple(of[other] for other in order) for of in (source.shape, source.strides)))
     channels, channel_stride = source.shape[dim], source.strides[dim]
