@@ -41,7 +41,8 @@ def scratch(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> T
 class KernelLaunch:
     """A kernel with its grid and scalar arguments. Call it with the leading pointers: a tensor or None each.
 
-    `arguments` names every other parameter, and `options` are Triton's own, such as `maxnreg`.
+    `arguments` names every other parameter, and `options` are Triton's own, such as `maxnreg`, which AMD
+    targets do without.
     """
 
     def __init__(
@@ -92,15 +93,19 @@ class KernelLaunch:
         compiled, options = self.fitted(
             lambda options: kernel.warmup(*tensors, *scalars, grid=grid, **options),
             triton_private.shared_memory_limit(device),
+            nvidia=torch.version.hip is None,
         )
         if not triton_private.KNOWN_VERSION:  # it may specialise on more than our key holds
             return lambda tensors: kernel[grid](*tensors, *scalars, **options)
         return triton_private.direct_runner(compiled, grid, scalars, device)
 
-    def fitted(self, build: Callable[[dict[str, Any]], Any], shared_limit: int) -> tuple[Any, dict[str, Any]]:
+    def fitted(
+        self, build: Callable[[dict[str, Any]], Any], shared_limit: int, nvidia: bool
+    ) -> tuple[Any, dict[str, Any]]:
         """`build(options)` and those options, with as many pipeline stages as shared memory holds."""
+        known = {name: value for name, value in self.options.items() if nvidia or name != "maxnreg"}
         for stages in range(max(1, self.options["num_stages"]), 0, -1):
-            options = {**self.options, "num_stages": stages}
+            options = {**known, "num_stages": stages}
             compiled = build(options)
             if compiled.metadata.shared <= shared_limit:
                 return compiled, options

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convops.inspection import sass
+from convops.inspection import amdgcn, sass
 from convops.inspection.cards import CARDS
 from convops.inspection.traffic import Region, Stray, Traffic
 from convops.inspection.walk import Lost, Walk
@@ -77,7 +77,7 @@ class LaunchReport:
     @functools.cached_property
     def code(self) -> Any:
         """Has `registers`, `spilled` and `shared` (both in bytes), `warps` and the instructions' `names`."""
-        return sass.Code(self.kernel)
+        return (sass if self.target.nvidia else amdgcn).Code(self.kernel)
 
     @property
     def resident(self) -> int:

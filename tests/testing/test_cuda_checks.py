@@ -58,7 +58,7 @@ def _copy(x, y, n, step, FAULT: tl.constexpr):
 
 
 def copy(n, step=1, fault=""):
-    return KernelLaunch(_copy, (triton.cdiv(n, 8),), {"n": n, "step": step, "FAULT": fault})
+    return KernelLaunch(_copy, (triton.cdiv(n, 8),), {"n": n, "step": step, "FAULT": fault}, maxnreg=64)
 
 
 @pytest.mark.parametrize(

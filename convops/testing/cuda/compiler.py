@@ -41,7 +41,9 @@ class Compiler(Interceptor):
         if fault := self.target.grid_fault(launch.grid, launch.options["num_warps"]):
             raise AssertionError(f"{launch.name} {fault}")
         variant = self.variant(launch, tensors)
-        kernel, _ = launch.fitted(lambda options: _compile(variant, **options), self.target.shared)
+        kernel, _ = launch.fitted(
+            lambda options: _compile(variant, **options), self.target.shared, self.target.nvidia
+        )
         if (columns := getattr(kernel.metadata, "tmem_size", None) or 0) > 512:
             raise AssertionError(f"{launch.name} needs {columns} columns of tensor memory, but there are 512")
         self.launches.append(Compiled(kernel, launch.grid))
