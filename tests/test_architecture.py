@@ -76,13 +76,15 @@ def test_the_reference_shares_no_code_and_calls_no_convolution():
 
 
 def test_private_apis_and_registration_have_one_home_each():
+    # One registers nothing; the other is a rule for a tracing mode that is too slow to import.
+    elsewhere = ("torch.library.opcheck", "torch.library.register_torch_dispatch")
     private = re.compile(r"(torch|triton)(\.\w+)*\._(?!_)")
     for path, tree in modules():
         attributes = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
         for name in [*imported_names(tree), *attributes]:
             if match := private.match(name):
                 assert path.name == f"{match[1]}_private.py", (path, name)
-            if name.startswith("torch.library.") and name != "torch.library.opcheck":
+            if name.startswith("torch.library.") and name not in elsewhere:
                 assert path.name == "registry.py", (path, name)
 
 
