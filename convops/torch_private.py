@@ -200,3 +200,14 @@ def active_decompositions() -> Any:
     if hasattr(proxy_tensor, "CURRENT_DECOMPOSITION_TABLE"):  # later releases keep it on the tracing mode
         return proxy_tensor.CURRENT_DECOMPOSITION_TABLE
     return getattr(proxy_tensor.get_proxy_mode(), "decomposition_table", {})
+
+
+def inductor_convolution(kind: str) -> tuple[Any, list[Any]] | None:
+    """Inductor's Triton template "conv2d", "conv3d" or "depthwise_conv1d", and its autotuner's tiles."""
+    from torch._inductor.choices import CUDAConfigHeuristic  # type: ignore[attr-defined]
+    from torch._inductor.kernel import conv
+
+    if not hasattr(conv, f"{kind}_template"):
+        return None
+    tiles = "depthwise_conv_configs" if kind.startswith("depthwise") else "conv_configs"
+    return getattr(conv, f"{kind}_template"), getattr(CUDAConfigHeuristic(), tiles)
