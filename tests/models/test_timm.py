@@ -1,0 +1,80 @@
+import copy
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from timm.layers import std_conv
+from timm.layers.conv2d_same import Conv2dSame, Conv2dSameExport
+
+import convops
+from convops.testing.compare import assert_near
+from tests.routes import recorded_ops
+
+pytestmark = pytest.mark.models
+
+# Each family's own blocks, in few and narrow stages.
+MODELS = {
+    "efficientnet": lambda: timm.create_model("test_efficientnet", pad_type="same", num_classes=5),
+    "convnext": lambda: timm.create_model(
+        "test_convnext", depths=(1, 1, 1, 1), dims=(8, 8, 16, 16), ls_init_value=0.5, num_classes=5
+    ),
+    "mobilenetv3": lambda: timm.create_model("mobilenetv3_small_050", num_classes=5),
+}
+
+
+@pytest.mark.parametrize(
+    "cls",
+    [
+        Conv2dSame,
+        Conv2dSameExport,
+        std_conv.StdConv2d,
+        std_conv.StdConv2dSame,
+        std_conv.ScaledStdConv2d,
+        std_conv.ScaledStdConv2dSame,
+    ],
+)
+@pytest.mark.parametrize("options", [{"stride": 2}, {"dilation": 2, "groups": 2}])
+def test_timms_layers_have_adapters_that_fold_the_padding_in(cls, options):
+    stock, x = cls(4, 6, 3, **options), torch.randn(2, 4, 10, 9)
+    layer = copy.deepcopy(stock)
+    assert convops.convert(layer).converted and isinstance(layer, cls)
+    with recorded_ops() as ran:
+        output = layer(x)
+    assert ran["conv_forward"] == 1 and not ran["constant_pad_nd"]
+    assert_near(output, expected := stock(x))
+    grad = torch.randn_like(output)
+    found, known = (
+        torch.autograd.grad(y, list(m.parameters()), grad) for y, m in ((output, layer), (expected, stock))
+    )
+    for got, wanted in zip(found, known, strict=True):
+        assert_near(got, wanted)
+    convops.revert(layer)
+    assert type(layer) is cls
+
+
+def losses(model, batches):
+    optimizer, curve = torch.optim.SGD(model.parameters(), 0.003, momentum=0.5), []
+    for images, labels in batches:
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(images), labels)
+        loss.backward()
+        optimizer.step()
+        curve.append(loss.detach())
+    return torch.stack(curve)
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize("name", MODELS)
+def test_training_follows_stocks_loss_curve(name, backend):
+    stock = MODELS[name]()
+    model = copy.deepcopy(stock)
+    assert not convops.convert(model).skipped
+    batches = [(torch.randn(8, 3, 40, 40), torch.arange(8) % 5)] * 5
+    with recorded_ops() as ran, torch.no_grad():
+        copy.deepcopy(model)(batches[0][0])
+    assert ran["conv_forward"] and not ran["convolution"]
+    expected = losses(stock, batches)
+    assert expected[-1] < 0.99 * expected[0]
+    runner = model if backend is None else torch.compile(model, fullgraph=True, backend=backend)
+    torch.testing.assert_close(losses(runner, batches), expected, rtol=1e-3, atol=0)
