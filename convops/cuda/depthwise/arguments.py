@@ -11,6 +11,10 @@ from convops.cuda.depthwise.tiling import Tiling, roles, spatial
 from convops.problem import Conv, Ints, Spec, WeightGrad
 
 
+# Given no limit, ptxas may aim at a lower one for the sake of occupancy, and spill to meet it.
+OPTIONS = {"num_stages": 1, "maxnreg": 255}
+
+
 def per_dimension(values: Ints, absent: int = 1) -> tuple[Scalar, ...]:
     """(depth, height, width). The arithmetic of a dimension that the problem lacks compiles to nothing."""
     return (fixed(absent),) * (3 - len(values)) + tuple(map(varying, values))

@@ -236,7 +236,7 @@ def plan(problem: Conv, tiling: Tiling) -> Launch:
         "INDEX": index,
     }
     grid = (triton.cdiv(lanes, form.lanes),)
-    convolve = KernelLaunch(depthwise_convolve, grid, scalars, num_warps=form.lanes // 32, num_stages=1)
+    convolve = KernelLaunch(depthwise_convolve, grid, scalars, num_warps=form.lanes // 32, **arguments.OPTIONS)
     if not repacks:
         return convolve
     repack = _plan_repack(problem.weight)

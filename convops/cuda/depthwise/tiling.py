@@ -201,7 +201,7 @@ def _estimate(style: Style, axes: tuple[Axis, ...], itemsize: int, gradient: boo
     if gradient:
         instructions = trips * (each_trip + each_tile)
     else:
-        instructions = trips * (each_trip + taps * 2 + waiting) + each_tile
+        instructions = trips * (each_trip + taps * 2 * style.channels + waiting) + each_tile
     if style.along_rows:
         # A warp's access spans 32 tiles. For each byte of a tile's width, the L1 cache takes about a
         # quarter of an issue slot to look up a load, and the L2 cache four slots to take a store.

@@ -254,7 +254,7 @@ def plan(problem: WeightGrad, tiling: Tiling) -> Launch:
         "INDEX": arguments.index_type(problem, tiling),
     }
     grid = (work.teams * work.parts,)
-    correlate = KernelLaunch(depthwise_weight_grad, grid, scalars, num_warps=_LANES // 32, num_stages=1)
+    correlate = KernelLaunch(depthwise_weight_grad, grid, scalars, num_warps=_LANES // 32, **arguments.OPTIONS)
     count = math.prod(taps)  # a dense depthwise weight has the same addresses in both layouts
     add_parts = plan_sum(work.parts, Spec((count, channels), (1, count), problem.grad_weight.dtype))
 
