@@ -71,7 +71,7 @@ class Stream(NamedTuple):
 class Tiles(NamedTuple):
     """The tiles of the tokens, of a state's columns, or of the weight's taps."""
 
-    count: int
+    total: int
     row: Digit
     channel: Digit
     along: Tiling
@@ -153,7 +153,7 @@ def _forward_kernel(p: Causal, grad_output: Spec | None = None) -> Kernel:
     arguments = ForwardArguments(_filter(p), _stream(p), tokens, columns, *views)
     tensors = tensors_of(p, _INDICES) | {"grad_output": grad_output or p.input.dtype}
     constants = {"TILE": _TILE, "CHANNELS": 1, "BACKWARD": int(grad_output is not None)}
-    threads = max(tokens.count, columns.count)
+    threads = max(tokens.total, columns.total)
     return Kernel("causal_forward", p.device, tensors, arguments, threads, _reach(p), **constants)
 
 
@@ -173,7 +173,7 @@ def _fused_backward(p: CausalBackward, channels_last: bool) -> tuple[Launch, Red
     channels, width = p.weight.shape
     # The reduction gives a thread its channel, so these are the tiles of one.
     tokens, columns = (_tiles(spec, 1, p.dilation, _TILE) for spec in (p.input, p.initial_state))
-    reduction = plan_reduction(channels, tokens.count + columns.count, channels if channels_last else 1)
+    reduction = plan_reduction(channels, tokens.total + columns.total, channels if channels_last else 1)
     arguments = _backward_arguments(p, reduction, tokens, columns)
     tensors, reach = tensors_of(p, _INDICES), max(_reach(p), reduction.reach)
     constants = {"TILE": _TILE, "TAPS": next(taps for taps in _FUSED_TAPS if taps >= width)}
@@ -193,12 +193,12 @@ def _wide_backward(p: CausalBackward, channels_last: bool) -> tuple[Launch, Redu
     )
     taps = _tiles(p.weight._replace(shape=(1, channels, width)), channels, 1, _TILE, channels_last)
     segments = _tiles(p.input, 1, p.dilation, _SEGMENT if channels_last else _TILE)
-    reduction = plan_reduction(taps.count, segments.count, channels if channels_last else 1)
+    reduction = plan_reduction(taps.total, segments.total, channels if channels_last else 1)
     backward = _backward_arguments(p, reduction, tokens, columns)
     segment_stride = backward.grad_output.step * min(p.dilation, p.input.shape[2] - 1)
     arguments = WideArguments(backward, taps, segments, segment_stride, reduction.threads)
     tensors = tensors_of(p, _INDICES)
-    reach = max(_reach(p), reduction.reach, max(tokens.count, columns.count) + reduction.threads)
+    reach = max(_reach(p), reduction.reach, max(tokens.total, columns.total) + reduction.threads)
     kernel = Kernel(
         "causal_backward_wide", p.device, tensors, arguments, reduction.threads, reach, TILE=_TILE, CHANNELS=1
     )

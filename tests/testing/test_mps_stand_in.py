@@ -198,7 +198,7 @@ def test_without_clang_shaders_still_run(monkeypatch):
     assert run(launcher(library.copy)).tolist() == list(range(8))
 
 
-def test_a_build_is_kept_and_a_failed_one_leaves_nothing(monkeypatch, tmp_path):
+def test_a_build_is_kept_unless_it_fails_or_gets_damaged(monkeypatch, tmp_path):
     monkeypatch.setattr(build, "_cache", lambda: tmp_path)
 
     def fails(target):
@@ -211,10 +211,12 @@ def test_a_build_is_kept_and_a_failed_one_leaves_nothing(monkeypatch, tmp_path):
     path = build._cached(".so", "key", lambda target: target.write_text("whole"))
     assert build._cached(".so", "key", fails).read_text() == "whole"
     assert os.listdir(tmp_path) == [path.name]
+    path.write_text("who")
+    assert build._cached(".so", "key", lambda target: target.write_text("whole")).read_text() == "whole"
 
 
 def test_the_cache_is_private(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CONVOPS_CACHE_DIR", str(tmp_path))
     folder = build._cache.__wrapped__()
     assert (folder.parent, stat.S_IMODE(folder.stat().st_mode)) == (tmp_path, 0o700)
     folder.chmod(0o777)

@@ -81,8 +81,8 @@ kernel void causal_backward(device const GradOutput* grad_output [[buffer(0)]],
   // The items are the channel's tiles of tokens, and after them those of its initial states' columns.
   Parameters totals = {};
   for (Index item = share.first_item; item < args.reduction.items; item += args.reduction.item_step) {
-    const bool of_state = item >= args.tokens.count;
-    const Index number = of_state ? item - args.tokens.count : item;
+    const bool of_state = item >= args.tokens.total;
+    const Index number = of_state ? item - args.tokens.total : item;
     const Tile tile = of_state ? tile_of(number, args.columns.along) : tile_of(number, args.tokens.along);
     const Index row = of_state ? digit(number, args.columns.row) : digit(number, args.tokens.row);
     const long grad_row = row_offset(args.grad_output, batch_row(stream, row), channel);

@@ -71,11 +71,11 @@ kernel void causal_backward_wide(device const float* grads [[buffer(0)]],
   const Index number = thread_number(place);
   const Operands operands = {input, initial_state, cu_seqlens, seq_idx};
 
-  for (Index tile = number; tile < args.tokens.count; tile += wide.threads) {
+  for (Index tile = number; tile < args.tokens.total; tile += wide.threads) {
     write_tile(grad_input, args.grad_input, args.tokens, false, tile, operands, weight, grads,
                grad_final_state, args);
   }
-  for (Index tile = number; tile < args.columns.count; tile += wide.threads) {
+  for (Index tile = number; tile < args.columns.total; tile += wide.threads) {
     write_tile(grad_initial_state, args.grad_initial_state, args.columns, true, tile, operands, weight, grads,
                grad_final_state, args);
   }

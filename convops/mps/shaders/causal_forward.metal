@@ -24,7 +24,7 @@ kernel void causal_forward(device const Input* input [[buffer(0)]],
   constant Stream& stream = args.stream;
   constant Filter& filter = args.filter;
 
-  if (number < args.columns.count) {
+  if (number < args.columns.total) {
     const Index channel = digit(number, args.columns.channel);
     const Index column = tile_of(number, args.columns.along).first;
     const Sequence sequence = numbered_sequence(operands, stream, digit(number, args.columns.row), channel);
@@ -32,7 +32,7 @@ kernel void causal_forward(device const Input* input [[buffer(0)]],
         FinalState(value_at(sequence, sequence.end - stream.span + column));
   }
 
-  if (number >= args.tokens.count) return;
+  if (number >= args.tokens.total) return;
   const Tile tile = tile_of(number, args.tokens.along);
   const Index row = digit(number, args.tokens.row);
   const Index channel = digit(number, args.tokens.channel);

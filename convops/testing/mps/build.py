@@ -63,26 +63,32 @@ def _compiler() -> str:
 def _cache() -> Path:
     """A folder that nobody else can write, since its files get loaded. Failing that, a temporary one."""
     with contextlib.suppress(OSError, RuntimeError):
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "convops-metal"
+        chosen = os.environ.get("CONVOPS_CACHE_DIR")
+        root = chosen or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "convops"
+        folder = Path(root).expanduser().absolute() / "metal"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = folder.stat()
-        if status.st_uid == os.getuid() and status.st_mode & 0o722 == 0o700:
+        if status.st_uid == os.geteuid() and status.st_mode & 0o722 == 0o700:
             return folder
     folder = Path(tempfile.mkdtemp(prefix="convops-metal-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
 
 
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]
+
+
 def _cached(suffix: str, key: str, make: Callable[[Path], None]) -> Path:
-    """The file that `make` writes for this key. It appears whole or not at all."""
+    """The file that `make` writes for this key. It appears whole or not at all, and is remade if damaged."""
     own = [path.read_bytes() for path in sorted(_HERE.glob("*.*"))]
-    digest = hashlib.sha256(repr((key, own, _compiler(), platform.machine())).encode()).hexdigest()
-    path = _cache() / f"{digest[:32]}{suffix}"
-    if not path.exists():
-        with tempfile.TemporaryDirectory(dir=_cache()) as workshop:
-            make(Path(workshop) / path.name)
-            os.replace(Path(workshop) / path.name, path)
-    return path
+    name = _digest(repr((key, own, _compiler(), platform.system(), platform.machine())).encode())
+    for path in _cache().glob(f"{name}-*"):
+        if path.stem.endswith(_digest(path.read_bytes())):
+            return path
+    with tempfile.TemporaryDirectory(dir=_cache()) as workshop:
+        make(made := Path(workshop) / f"made{suffix}")
+        return made.replace(_cache() / f"{name}-{_digest(made.read_bytes())}{suffix}")
 
 
 def _compile_runtime(target: Path) -> None:
