@@ -153,7 +153,7 @@ class _Call:
         if bias is None:
             return None
         awkward = bias.stride() != (1,) or (self.policy.needs_zero_offset and bias.storage_offset() != 0)
-        return bias.to(self.device, self.dtype, copy=awkward, memory_format=torch.contiguous_format)
+        return bias.to(self.device, self.dtype, copy=bool(awkward), memory_format=torch.contiguous_format)
 
     def _result(self, tensor: Tensor) -> Tensor:
         return (tensor.squeeze(2) if self.lifted else tensor).to(self.problem.device)

@@ -6,6 +6,7 @@ import argparse
 import copy
 import sys
 from collections import Counter
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -67,7 +68,7 @@ def _print_kernels(network: nn.Module, batch: tuple[Tensor, Tensor]) -> None:
 
 def _train(ours: nn.Module, stock: nn.Module, device: str, steps: int) -> float:
     """Returns the first step's difference; later ones include the twins' drifting apart."""
-    compiled = torch.compile(ours, fullgraph=True)
+    compiled: Any = torch.compile(ours, fullgraph=True)
     optimizers = [torch.optim.Adam(net.parameters(), 0.02) for net in (ours, stock)]
     print(f"\n{'step':>4} {'convops loss':>13} {'torch.nn loss':>14} {'gradients differ by':>20}")
     differences = []

@@ -111,7 +111,9 @@ class _Recorder(torch_private.TorchDispatchMode):
 
 def _trace(fn: Callable[..., Any], arguments: Any, backward: bool) -> list[Step]:
     recorder = _Recorder()
-    leaves = [p for p in fn.parameters() if p.requires_grad] if isinstance(fn, torch.nn.Module) else []
+    leaves: list[Tensor] = (
+        [p for p in fn.parameters() if p.requires_grad] if isinstance(fn, torch.nn.Module) else []
+    )
     marked = bool(leaves) or any(t.requires_grad for t in _tensors(arguments))
 
     def stand_in(tensor: Tensor) -> Tensor:

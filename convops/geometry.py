@@ -5,7 +5,7 @@ Each function handles one spatial dimension, on ints or SymInts, and adds no gua
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -22,6 +22,11 @@ class Geometry(NamedTuple):
     offset: Ints
     dilation: Ints
     groups: int
+
+
+def at_least(value: int, floor: int) -> int:
+    """max, without a guard on a symbolic value."""
+    return cast(int, torch.sym_max(value, floor))
 
 
 def span(taps: int, dilation: int) -> int:
@@ -53,7 +58,7 @@ def named_padding(name: str, dim: int, length: int, span: int, stride: int) -> t
     if name == "causal" and dim == 0:
         return span, 0
     # The last window starts (length − 1) mod stride elements before the last element.
-    return _split(name, torch.sym_max(span - (length - 1) % stride, 0))
+    return _split(name, at_least(span - (length - 1) % stride, 0))
 
 
 def named_cropping(name: str, dim: int, span: int, stride: int) -> tuple[int, int]:
@@ -61,5 +66,5 @@ def named_cropping(name: str, dim: int, span: int, stride: int) -> tuple[int, in
     if name == "valid":
         return 0, 0
     excess = span + 1 - stride
-    before = 0 if name == "causal" and dim == 0 else _split(name, torch.sym_max(excess, 0))[0]
+    before = 0 if name == "causal" and dim == 0 else _split(name, at_least(excess, 0))[0]
     return before, excess - before

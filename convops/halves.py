@@ -33,7 +33,7 @@ def _halved(problem: Conv | WeightGrad) -> tuple[int, ...]:
 
 
 def _halves(problem: Conv | WeightGrad) -> Iterator[tuple[Any, Any, tuple[Any, ...]]]:
-    """For each half, its index into the halved tensor, the part of the input that it reads, and its geometry."""
+    """For each half: its index, that of the part of the input which it reads, and its geometry."""
     sizes = _halved(problem)
     dim = sizes.index(max(sizes))
     stride, offset, length = problem.stride[dim], problem.offset[dim], problem.input.shape[2 + dim]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from convops.geometry import at_least
 from convops.problem import Ints, Spec
 
 
@@ -39,7 +40,7 @@ def dense(shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False)
     strides, step = [0] * len(shape), 1
     for dim in reversed(order):
         strides[dim] = step
-        step = step * (shape[dim] if certainly(shape[dim] >= 1) else torch.sym_max(shape[dim], 1))
+        step = step * (shape[dim] if certainly(shape[dim] >= 1) else at_least(shape[dim], 1))
     return Spec(tuple(shape), tuple(strides), dtype)
 
 

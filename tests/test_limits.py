@@ -106,7 +106,7 @@ def test_inference_mode(target, op):
 
 
 def results_and_gradients(op, args, kwargs):
-    outputs = [t for t in tensors_in(op(*args, **kwargs))]
+    outputs = tensors_in(op(*args, **kwargs))
     leaves = [t for t in tensors_in((args, kwargs)) if t.requires_grad]
     return [*outputs, *torch.autograd.grad(sum(t.square().sum() for t in outputs), leaves)]
 

@@ -104,7 +104,10 @@ def convolution(row: Workload, device: torch.device, dtype: torch.dtype, causal_
     op, args, kwargs = row.call(device, dtype)
     if causal_op:
         op, kwargs = functional.causal_conv1d, {"activation": row.activation}
-    contenders = {OURS: lambda *tensors: op(*tensors, **kwargs), STOCK: _stock_convolution(row)}
+    contenders: dict[str, Function] = {
+        OURS: lambda *tensors: op(*tensors, **kwargs),
+        STOCK: _stock_convolution(row),
+    }
     if _is_causal(row):
         contenders |= _causal_libraries(device, row.activation)
     kinked = row.activation in ("relu", "relu6", "leaky_relu", "hardswish")
@@ -182,7 +185,8 @@ def model(name: str, batch: int, device: torch.device, dtype: torch.dtype) -> Ca
     import convops
 
     torch.manual_seed(0)
-    stock = timm.create_model(name).eval().to(device, dtype, memory_format=torch.channels_last)
+    stock: Any = timm.create_model(name).eval()
+    stock.to(device, dtype, memory_format=torch.channels_last)
     networks: dict[str, Any] = {OURS: copy.deepcopy(stock), STOCK: stock}
     convops.convert(networks[OURS])
     (images,) = _random(device, dtype, (batch, 3, 224, 224))

@@ -73,7 +73,7 @@ def _families(device: torch.device) -> Suite:
         ]
         for layout in ("first", "last")
     ]
-    others = [
+    others: list[dict[str, Any]] = [
         {"name": "dense", "weight": [128, 128, 3, 3]},
         {"name": "grouped", "weight": [128, 32, 3, 3], "groups": 4},
         {"name": "transposed", "weight": [128, 64, 4, 4], "stride": [2, 2], "transposed": True},

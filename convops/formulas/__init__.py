@@ -23,17 +23,28 @@ FORMULAS: dict[str, Callable[..., tuple[Any, ...]]] = {
 }
 
 
-def _plan(p: Backward | Causal | CausalBackward | CausalUpdate) -> Launch:
+def _call(p: Backward | Causal | CausalBackward | CausalUpdate) -> tuple[str, tuple[Any, ...]]:
+    """The op that a problem came from, and its arguments after the tensors."""
     if isinstance(p, Backward):
         mask = [result is not None for result in p.results]
-        scalars = (p.stride, p.offset, p.dilation, p.groups, p.activation, p.negative_slope, mask)
-        return lambda *operands: conv.backward(*operands, *scalars)
-    if isinstance(p, Causal):
-        return lambda *operands: causal.forward(
-            *operands, p.dilation, p.activation, p.final_state is not None
+        return family.BACKWARD, (
+            p.stride,
+            p.offset,
+            p.dilation,
+            p.groups,
+            p.activation,
+            p.negative_slope,
+            mask,
         )
-    formula = causal.backward if isinstance(p, CausalBackward) else causal.update
-    return lambda *operands: formula(*operands, p.dilation, p.activation)
+    if isinstance(p, Causal):
+        return family.CAUSAL, (p.dilation, p.activation, p.final_state is not None)
+    op = family.CAUSAL_BACKWARD if isinstance(p, CausalBackward) else family.CAUSAL_UPDATE
+    return op, (p.dilation, p.activation)
+
+
+def _plan(problem: Any) -> Launch:
+    op, scalars = _call(problem)
+    return lambda *operands: FORMULAS[op](*operands, *scalars)
 
 
 FAMILY = Family("composed", tuple(FORMULAS), _plan, kind="composed")

@@ -31,7 +31,7 @@ class _Tape:
         self.sequences = input.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
         self.size = self.length + span
         if cu_seqlens is not None:
-            self.size += torch.sym_max(self.sequences - 1, 0) * span
+            self.size += geometry.at_least(self.sequences - 1, 0) * span
             bounds = cu_seqlens.long().clamp(0, self.length)
             tokens, sequences, columns = (
                 torch.arange(n, device=input.device) for n in (self.length, self.sequences, span)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from convops import activations, torch_private
+from convops import activations, geometry, torch_private
 from convops.problem import Spec
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -37,7 +37,7 @@ def check_limit(op: str, name: str, value: int, limit: int) -> None:
 def check_sizes(op: str, **specs: Spec | None) -> None:
     for name, spec in specs.items():
         if spec is not None:
-            elements = math.prod(torch.sym_max(n, 1) for n in spec.shape)
+            elements = math.prod(geometry.at_least(n, 1) for n in spec.shape)
             check_limit(op, f"the number of elements in {name}", elements, MAX_ELEMENTS)
 
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
-
 from convops import geometry, layout
 from convops.geometry import Geometry
 from convops.meta import checks, conv, signature
@@ -55,7 +53,7 @@ def negative_padding(padding: object) -> str:
 
 def _check_mode(op: str, mode: str, length: int, before: int, after: int) -> None:
     if mode == "circular":  # wraps round what cropping leaves
-        length = length + torch.sym_min(before, 0) + torch.sym_min(after, 0)
+        length = length - geometry.at_least(-before, 0) - geometry.at_least(-after, 0)
     for amount in (before, after):
         fits = {"reflect": amount < length, "circular": amount <= length, "replicate": length > 0}[mode]
         check(

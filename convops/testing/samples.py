@@ -57,7 +57,10 @@ def _convolutions(make: _Maker, rank: int, transposed: bool) -> Iterator[Sample]
     yield arranged(sample(4, 6, 2, stride=2, padding=1, dilation=2, **extra), channel_slice, channels_last)
     yield sample(3, 3, 3, padding=((2, 0), (-1, 1), (0, 1))[:rank], channels_last=True)
     yield sample(2, 4, 2, stride=2, padding="causal", activation=make.activation("relu"))
-    epilogue = {"residual": channels_last(make(2, 3, *size)), "activation": make.activation("gelu")}
+    epilogue: dict[str, Any] = {
+        "residual": channels_last(make(2, 3, *size)),
+        "activation": make.activation("gelu"),
+    }
     yield sample(2, 3, 1, padding="same_lower", **epilogue)
     yield arranged(sample(1, 1, 1, batch=1, padding=1), odd_unit_strides, odd_unit_strides)
     yield arranged(sample(2, 2, 1, padding=1), lambda x: channels_last(x)[0], torch.clone)

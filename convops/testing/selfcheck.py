@@ -1,4 +1,4 @@
-"""Test every device of this machine against the float64 reference, and print the versions for a bug report."""
+"""Test every device present against the float64 reference, and print the versions for a bug report."""
 
 from __future__ import annotations
 
@@ -61,8 +61,8 @@ def _failures(device: str, kernel: str | None) -> tuple[int, list[str], set[str]
                 assert_matches_reference(op, args, kwargs, floor=floor, scale=1.0)
         except Exception as error:
             options = {name: value for name, value in kwargs.items() if not isinstance(value, torch.Tensor)}
-            call = f"{op.__name__} of {args[0].dtype} {tuple(args[0].shape)} and {tuple(args[1].shape)}, {options}"
-            failures.append(f"{call}: {type(error).__name__}: {error}")
+            shapes = f"{tuple(args[0].shape)} and {tuple(args[1].shape)}"
+            failures.append(f"{op.__name__} of {args[0].dtype} {shapes}, {options}: {error!r}")
     return count, failures, families
 
 
@@ -85,9 +85,8 @@ def main(argv: list[str]) -> int:
         with emulate(stand_in) if stand_in else contextlib.nullcontext():
             count, failures, families = _failures(device, kernel)
         name = f"{f'emulated {stand_in}' if stand_in else device}, {kernel or 'default'} kernels"
-        print(
-            f"{name}: {count - len(failures)} of {count} calls right ({', '.join(sorted(families))}; {time.monotonic() - began:.0f} s)"
-        )
+        details = f"{', '.join(sorted(families))}; {time.monotonic() - began:.0f} s"
+        print(f"{name}: {count - len(failures)} of {count} calls right ({details})")
         for failure in failures:
             print(f"  FAILED {failure}")
         failed |= bool(failures)

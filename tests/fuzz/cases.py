@@ -15,7 +15,7 @@ FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 
 
 class Draw:
-    """Choices from `rng`. Values are multiples of 1/2, so that sums are exact and no kink is missed by rounding."""
+    """Choices from `rng`. Values are halves, so that sums are exact and rounding crosses no kink."""
 
     def __init__(self, rng, target):
         self.rng, self.device, self.small = rng, target.device, target.emulated
