@@ -54,8 +54,8 @@ def _load_band(taps, filter, window, column_shift, position, FORM: tl.constexpr,
     tap_column = vector * FORM.vector + lane + column_shift - patch_column
     is_tap = tiles.is_tap(tap_row, tap_column, window)
     if COPIES == 1:
-        taps += tap_row * filter.row_stride + (tap_column + patch_column) * READ[1]
-        offset, mask = patch_column * -READ[1], is_tap
+        taps += tap_row * filter.row_stride + (vector * FORM.vector + lane + column_shift) * READ[1]
+        offset, mask = patch_column.to(tl.int64) * -READ[1], is_tap
     else:
         vector += ((column_shift + COPIES - 1) >> READ[1]) - patch_column // COPIES
         offset = (patch_column % COPIES * filter.copy_stride + tap_row * filter.row_stride + vector) * COPIES
@@ -167,11 +167,11 @@ def banded_convolve(
         _finish(total, corner, (target, target_plane), added, slope, FORM, ACTIVATION)
     else:
         # An Inf or NaN times the band's zeros has spoilt its whole patch. Sum each again without them.
-        for patch in range(0, (end_stack - first_stack) * FORM.stack):
+        for patch in range((end_stack - first_stack) * FORM.stack):
             one = tiles.corner_of(first_stack + patch // FORM.stack, patch % FORM.stack, stacks, FORM)
-            terms = tl.zeros((AREA, tiles.CAREFUL), tl.float32)
-            for first in range(begin, end, tiles.CAREFUL // FORM.vector):
-                position = _window_positions(first, tiles.CAREFUL, window, FORM)
+            terms = tl.zeros((AREA, tiles.FEW), tl.float32)
+            for first in range(begin, end, tiles.FEW // FORM.vector):
+                position = _window_positions(first, tiles.FEW, window, FORM)
                 values = _load_window(source, source_plane, one, window, position, FORM).to(tl.float32)
                 band, is_tap = _load_band(taps, filter, window, column_shift, position, FORM, READ)
                 terms += tl.where(is_tap, values * band.to(tl.float32), 0.0)
@@ -240,7 +240,7 @@ def _weight_as_filter(problem: Conv) -> tuple[Filter, int]:
 
 
 def _table(geometry: Geometry, tiling: Tiling) -> Filter | None:
-    """Shifted copies of the filter, if there is a loop to speed up and they add under a tenth to the output."""
+    """Shifted copies of the filter, if they speed up a loop and add under a tenth to the output."""
     copies, window = geometry.vector, geometry.window
     width = triton.cdiv(window.tap_columns + -window.column_shift % copies + copies - 1, copies)
     vectors = copies * window.tap_rows * width

@@ -83,7 +83,7 @@ def _plan_copy(spec: Spec, geometry: Geometry, into_copy: bool) -> KernelLaunch:
 def around(
     launch: Launch, geometry: Geometry, operands: Sequence[Spec | None], result: Spec | None
 ) -> Launch:
-    """Hand `launch` copies of the tensors that the geometry stages. None marks one that is not made of planes."""
+    """Hand `launch` copies of the tensors that the geometry stages. None marks one that it never does."""
     if not geometry.staged:
         return launch
     copies = [

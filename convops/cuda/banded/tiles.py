@@ -7,8 +7,8 @@ Offsets are summed in vectors and scaled last, which is how Triton learns that t
 import triton
 import triton.language as tl
 
-# Positions to a step of summing again after an Inf or NaN: few, so that this does not set a kernel's registers.
-CAREFUL = tl.constexpr(16)
+# Positions to a step of summing again after an Inf or NaN, so that this does not set a kernel's registers.
+FEW = tl.constexpr(16)
 
 
 @triton.jit
@@ -26,14 +26,14 @@ def divide(n, divisor, magic, shift):
 
 @triton.jit
 def corner_of(stack, member, stacks, FORM: tl.constexpr):
-    """(image, row, vector) at which a patch starts. Stacks past the last lie below the target."""
+    """(image, row, vector) at which a stack starts, and the member. Stacks past the last lie below the target."""
     row, column = divide(stack, stacks.across, stacks.across_magic, stacks.across_shift)
     vector = column * (FORM.patch_columns // FORM.vector)
     if FORM.rank == 1:
-        return 0, row * FORM.stack + member, vector
+        return 0, row * FORM.stack, vector, member
     else:
         row, image = divide(row, stacks.images, stacks.images_magic, stacks.images_shift)
-        return image * FORM.stack + member, row * FORM.patch_rows, vector
+        return image * FORM.stack, row * FORM.patch_rows, vector, member
 
 
 @triton.jit
@@ -83,8 +83,13 @@ def locate(start, plane, corner, position, FORM: tl.constexpr):
     # Two sums, so that the one that a loop leaves alone is hoisted out of it.
     offset = corner[0] * plane.image_stride + corner[1] * plane.row_stride + corner[2]
     offset += position[0] * plane.row_stride + position[1]
+    pointers = base + (offset * FORM.vector + position[2])
+    if FORM.stack > 1:  # in 64 bits, so that a member's pointer is one addition from its stack's
+        pointers += tl.cast(corner[3], tl.int64) * (plane.image_stride if FORM.rank == 2 else plane.row_stride) * FORM.vector
+    if FORM.rank == 1:
+        row += corner[3]
     vectors = (phase + plane.width + FORM.vector - 1) // FORM.vector
-    return base + (offset * FORM.vector + position[2]), below(row, plane.height) & below(vector, vectors)
+    return pointers, below(row, plane.height) & below(vector, vectors)
 
 
 @triton.jit

@@ -1,8 +1,9 @@
 # mypy: ignore-errors
-"""The weight gradient: windowsᵀ @ patches is the gradient of the band, and a tap's is the sum of a diagonal."""
+"""The weight gradient: windowsᵀ @ patches is the band's gradient, and a tap's is the sum of a diagonal."""
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -27,48 +28,51 @@ class Shares(NamedTuple):
 
 
 @triton.jit
-def _diagonal_sums(products, shift, TAPS: tl.constexpr):
-    """sums[a, t] = Σ products[a, p, q] over q − p + shift = t.
+def _diagonal_sums(products, CAREFUL: tl.constexpr):
+    """sums[a, Q + d] = Σ products[a, p, q] over q − p = d, for P ≤ Q.
 
     Rotating each row by its p lines the diagonals up, two to a column: one has wrapped around the edge.
+    Multiplying tells them apart in half the instructions of selecting, but lets a NaN into both.
     """
-    A: tl.constexpr = products.shape[0]
-    P: tl.constexpr = products.shape[1]
     Q: tl.constexpr = products.shape[2]
-    KEPT: tl.constexpr = min(Q, TAPS)
-    # A gather's lanes take its own axis and then the first, so this keeps each sum inside one thread.
-    LANES: tl.constexpr = max(32 // Q, 1)
-    products = tl.reshape(products, (LANES, A // LANES, P, Q))
-    q = ((tl.arange(0, KEPT) - shift) & (Q - 1))[None, None, None, :] + tl.arange(0, P)[None, None, :, None]
-    rotated = tl.gather(products, tl.broadcast_to(q & (Q - 1), (LANES, A // LANES, P, KEPT)), 3)
-    straight = tl.reshape(tl.sum(tl.where(q < Q, rotated, 0.0), 2), (A, 1, KEPT))
-    wrapped = tl.reshape(tl.sum(tl.where(q < Q, 0.0, rotated), 2), (A, 1, KEPT))
-    diagonal = tl.reshape(tl.arange(0, TAPS), (1, TAPS // KEPT, KEPT)) - shift
-    sums = tl.where(diagonal < 0, wrapped, straight)
-    return tl.reshape(tl.where((diagonal >= -Q) & (diagonal < Q), sums, 0.0), (A, TAPS))
+    q = tl.arange(0, products.shape[1])[None, :, None] + tl.arange(0, Q)[None, None, :]
+    rotated = tl.gather(products, tl.broadcast_to(q % Q, products.shape), 2)
+    if CAREFUL:
+        wrapped, straight = tl.where(q >= Q, rotated, 0.0), tl.where(q < Q, rotated, 0.0)
+    else:
+        wrapped, straight = rotated * (q >= Q).to(tl.float32), rotated * (q < Q).to(tl.float32)
+    sums = tl.join(tl.sum(wrapped, 1), tl.sum(straight, 1))
+    return tl.reshape(tl.permute(sums, (0, 2, 1)), (products.shape[0], 2 * Q))
 
 
 @triton.jit
-def _fold(products, row_shift, column_shift, CHUNK: tl.constexpr, PATCH: tl.constexpr, TAPS: tl.constexpr):
-    """Sum the products of a chunk's positions with a patch's into the taps that join them."""
+def _fold(products, shift, CHUNK: tl.constexpr, PATCH: tl.constexpr, TAPS: tl.constexpr, CAREFUL: tl.constexpr):
+    """Sum the products of a chunk's positions with a patch's into the taps that join them.
+
+    Their first positions meet at the tap `shift`.
+    """
     by_column = tl.permute(tl.reshape(products, (CHUNK[0], CHUNK[1], PATCH[0], PATCH[1])), (2, 0, 3, 1))
-    by_column = tl.reshape(by_column, (PATCH[0] * CHUNK[0], PATCH[1], CHUNK[1]))
-    sums = _diagonal_sums(by_column, column_shift.to(tl.int32), TAPS[1])
-    if TAPS[0] > 1:
-        by_row = tl.permute(tl.reshape(sums, (PATCH[0], CHUNK[0], TAPS[1])), (2, 0, 1))
-        sums = tl.trans(_diagonal_sums(by_row, row_shift.to(tl.int32), TAPS[0]))
-    return sums
+    sums = _diagonal_sums(tl.reshape(by_column, (PATCH[0] * CHUNK[0], PATCH[1], CHUNK[1])), CAREFUL)
+
+    # What is left is small enough for each tap to fetch its term from each row of the patch.
+    patch_row = tl.arange(0, PATCH[0])[:, None, None]
+    chunk_row = patch_row + tl.arange(0, TAPS[0])[None, :, None] - shift[0].to(tl.int32)
+    diagonal = tl.arange(0, TAPS[1])[None, None, :] + CHUNK[1] - shift[1].to(tl.int32)
+    met = (chunk_row >= 0) & (chunk_row < CHUNK[0]) & (diagonal >= 0) & (diagonal < 2 * CHUNK[1])
+    index = ((patch_row * CHUNK[0] + chunk_row) * (2 * CHUNK[1]) + diagonal) & (sums.numel - 1)
+    terms = tl.gather(tl.reshape(sums, (sums.numel,)), tl.reshape(index, (index.numel,)), 0)
+    return tl.sum(tl.where(met, tl.reshape(terms, index.shape), 0.0), 0)
 
 
 @triton.jit
-def _careful_products(source, target, stacks, begin, end, in_chunk, in_patch, FORM: tl.constexpr):
-    """The products, a patch at a time and only with grad_output's own elements. A tensor is (start, plane)."""
-    products = tl.zeros((in_chunk[2].shape[1], in_patch[2].shape[1]), tl.float32)
-    for patch in range(0, (end - begin) * FORM.stack):
-        corner = tiles.corner_of(begin + patch // FORM.stack, patch % FORM.stack, stacks, FORM)
+def _careful_products(source, target, stacks, share, in_chunk, in_piece, FORM: tl.constexpr):
+    """Products with grad_output's own elements only, a patch at a time. A tensor is (start, plane)."""
+    products = tl.zeros((in_chunk[2].shape[1], in_piece[2].shape[1]), tl.float32)
+    for patch in range((share[1] - share[0]) * FORM.stack):
+        corner = tiles.corner_of(share[0] + patch // FORM.stack, patch % FORM.stack, stacks, FORM)
         inputs = tl.trans(tiles.load(*source, corner, in_chunk, FORM)).to(tl.float32)
-        pointers, inside = tiles.locate(*target, corner, in_patch, FORM)
-        inside &= tiles.in_row(*target, corner, in_patch, FORM)
+        pointers, inside = tiles.locate(*target, corner, in_piece, FORM)
+        inside &= tiles.in_row(*target, corner, in_piece, FORM)
         products += tl.where(inside, inputs * tl.load(pointers, inside, 0.0).to(tl.float32), 0.0)
     return products
 
@@ -109,6 +113,7 @@ def banded_weight_grad(
     tap_row, tap_column = block // blocks_across * TAPS[0], block % blocks_across * TAPS[1]
     source = tiles.channel_start(source, source_plane, channel, FORM)
     target = tiles.channel_start(target, target_plane, channel, FORM)
+    x, y = (source, source_plane), (target, target_plane)
 
     row_shift = window.row_shift - tap_row
     column_shift = window.column_shift + target[1] - source[1] - tap_column
@@ -140,37 +145,20 @@ def banded_weight_grad(
         products = tl.zeros((CHUNK[0] * CHUNK[1], ROWS * COLUMNS), tl.float32)
         for first in range(begin, end, STACKS):
             corner = tiles.corners(first, STACKS, stacks, FORM)
-            inputs = tiles.load(source, source_plane, corner, position, FORM)
-            products = tl.dot(
-                tl.trans(inputs), tiles.load(target, target_plane, corner, in_patch, FORM), products
-            )
+            inputs, grads = tiles.load(*x, corner, position, FORM), tiles.load(*y, corner, in_patch, FORM)
+            products = tl.dot(tl.trans(inputs), grads, products)
         shift = row_shift + row, column_shift + vector * FORM.vector
-        folded = _fold(products, *shift, CHUNK, (ROWS, COLUMNS), TAPS)
+        folded = _fold(products, shift, CHUNK, (ROWS, COLUMNS), TAPS, CAREFUL=False)
 
         if not tiles.is_finite(folded):
-            # An Inf or NaN may have met the zeros where a patch overhangs grad_output. Sum again without them.
+            # An Inf or NaN may have met the zeros where a patch overhangs y. Sum again without them.
             folded = tl.zeros_like(folded)
-            for n in range(0, ROWS * COLUMNS, tiles.CAREFUL):
-                _, piece, lane = tiles.rectangle(1, tiles.CAREFUL, FORM)
+            for n in range(0, ROWS * COLUMNS, tiles.FEW):
+                _, piece, lane = tiles.rectangle(1, tiles.FEW, FORM)
                 in_piece = n // COLUMNS, n % COLUMNS // FORM.vector + piece, lane
-                part_products = _careful_products(
-                    (source, source_plane),
-                    (target, target_plane),
-                    stacks,
-                    begin,
-                    end,
-                    position,
-                    in_piece,
-                    FORM,
-                )
-                folded += _fold(
-                    part_products,
-                    shift[0] - n // COLUMNS,
-                    shift[1] - n % COLUMNS,
-                    CHUNK,
-                    (1, tiles.CAREFUL),
-                    TAPS,
-                )
+                piece_products = _careful_products(x, y, stacks, (begin, end), position, in_piece, FORM)
+                piece_shift = shift[0] - n // COLUMNS, shift[1] - n % COLUMNS
+                folded += _fold(piece_products, piece_shift, CHUNK, (1, tiles.FEW), TAPS, CAREFUL=True)
         sums += folded
 
     tap_rows, tap_columns = (
@@ -195,6 +183,8 @@ class Tiling(NamedTuple):
 
 def tilings(problem: WeightGrad) -> tuple[Tiling, ...]:
     """The default, then the others worth timing."""
+    if problem.rank == 2 and math.prod(problem.grad_output.shape[2:]) <= 256:
+        return Tiling((8, 16), (8, 16), (32, 32), 64, 8, 1), Tiling((8, 16), (8, 16), (32, 32), 64, 8, 2)
     if problem.rank == 2:
         return Tiling((8, 16), (8, 16), (32, 32), 64, 8, 3), Tiling((4, 16), (8, 16), (32, 32), 32, 4, 4)
     if problem.grad_weight.shape[-1] <= 32:
