@@ -41,8 +41,10 @@ def _declines(problem: Conv | WeightGrad) -> str | None:
         return f"the tensor cores multiply fp16 and bf16 exactly, but not {problem.input.dtype}"
     if isinstance(problem, Conv) and weight.dtype != problem.input.dtype:
         return f"would have to round a {weight.dtype} weight to {problem.input.dtype}"
-    if _geometry(problem).stacks.total >= 2**30:
-        return "numbers the patches of a channel in 30 bits"
+    geometry = _geometry(problem)
+    coordinates = *geometry.source.shape, *geometry.target.shape, *map(abs, problem.offset)
+    if max(coordinates) >= 2**29 or geometry.tiles >= 2**23 or taps >= 2**22:
+        return "counts positions, patches and taps in 32 bits"
     return unsupported_dtype(problem)
 
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from convops.cuda.banded import staging, tiles
-from convops.cuda.banded.geometry import Geometry, Plane, Stacks, Window, packed
+from convops.cuda.banded.geometry import Geometry, Stacks, Window, packed
 from convops.cuda.epilogue import activate
 from convops.cuda.launch import KernelLaunch, scratch
 from convops.family import Launch
@@ -32,7 +32,7 @@ def _window_positions(first, COUNT: tl.constexpr, window, FORM: tl.constexpr):
     position = tl.arange(0, COUNT)[None, :]
     row, vector = 0, first + position // FORM.vector
     if FORM.rank == 2:
-        row = (vector.to(tl.uint32) // window.vectors.to(tl.uint32)).to(vector.dtype)
+        row = (vector.to(tl.uint32) // window.vectors.to(tl.uint32)).to(tl.int32)
         vector -= row * window.vectors
     return row, vector, position % FORM.vector
 
@@ -54,7 +54,9 @@ def _load_band(taps, filter, window, column_shift, position, FORM: tl.constexpr,
     tap_column = vector * FORM.vector + lane + column_shift - patch_column
     is_tap = tiles.is_tap(tap_row, tap_column, window)
     if COPIES == 1:
-        taps += tap_row * filter.row_stride + (vector * FORM.vector + lane + column_shift) * READ[1]
+        taps += (
+            tap_row * filter.row_stride + (vector * FORM.vector + lane + column_shift).to(tl.int64) * READ[1]
+        )
         offset, mask = patch_column.to(tl.int64) * -READ[1], is_tap
     else:
         vector += ((column_shift + COPIES - 1) >> READ[1]) - patch_column // COPIES
@@ -127,10 +129,10 @@ def banded_convolve(
     Its patches lie side by side in successive images, so they share the rows of the window that fall in
     the padding, and it skips those. A channel's programs are neighbours, which keeps its input in L2.
     """
-    source_plane = Plane(*tiles.unpacked(source_plane, INDEX))
-    target_plane = Plane(*tiles.unpacked(target_plane, INDEX))
-    stacks = Stacks(*tiles.unpacked(stacks, INDEX))
-    window = Window(*tiles.unpacked(window, INDEX))
+    source_plane = tiles.unpacked_plane(source_plane, INDEX)
+    target_plane = tiles.unpacked_plane(target_plane, INDEX)
+    stacks = Stacks(*tiles.unpacked(stacks))
+    window = Window(*tiles.unpacked(window))
     filter = Filter(*tiles.unpacked(filter, INDEX))
 
     programs = tl.cdiv(stacks.total, STACKS)
@@ -142,7 +144,7 @@ def banded_convolve(
     column_shift = window.column_shift + target[1] - source[1]
     added = ()
     if residual is not None:
-        residual_plane = Plane(*tiles.unpacked(residual_plane, INDEX))
+        residual_plane = tiles.unpacked_plane(residual_plane, INDEX)
         added = tiles.channel_start(residual, residual_plane, channel, FORM), residual_plane
     initial = 0.0 if bias is None else tl.load(bias + channel * bias_stride).to(tl.float32)
 
@@ -194,8 +196,8 @@ def shift_filter(weight, table, filter, shifted, window, STEP: tl.constexpr, COP
     read in aligned vectors for all of them. The lead aligns the copies with the window.
     """
     filter = Filter(*tiles.unpacked(filter, tl.int64))
-    shifted = Filter(*tiles.unpacked(shifted, tl.int32))
-    window = Window(*tiles.unpacked(window, tl.int32))
+    shifted = Filter(*tiles.unpacked(shifted))
+    window = Window(*tiles.unpacked(window))
     channel = tl.program_id(0).to(tl.int64)
     weight += filter.first + channel * filter.channel_stride
     table += channel * shifted.channel_stride * COPIES
@@ -205,7 +207,9 @@ def shift_filter(weight, table, filter, shifted, window, STEP: tl.constexpr, COP
         copy, row = vector // shifted.copy_stride, vector % shifted.copy_stride // shifted.width
         column = vector % shifted.width * COPIES + lane - copy - lead
         tap = tl.load(
-            weight + row * filter.row_stride + column * STEP, tiles.is_tap(row, column, window), 0.0
+            weight + row * filter.row_stride + column.to(tl.int64) * STEP,
+            tiles.is_tap(row, column, window),
+            0.0,
         )
         tl.store(table + vector * COPIES + lane, tap, vector < shifted.channel_stride)
 

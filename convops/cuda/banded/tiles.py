@@ -7,20 +7,29 @@ Offsets are summed in vectors and scaled last, which is how Triton learns that t
 import triton
 import triton.language as tl
 
+from convops.cuda.banded.geometry import Plane
+
 # Positions to a step of summing again after an Inf or NaN, so that this does not set a kernel's registers.
 FEW = tl.constexpr(16)
 
 
 @triton.jit
-def unpacked(sizes, INDEX: tl.constexpr):
+def unpacked(sizes, INDEX: tl.constexpr = tl.int32):
     """The inverse of `geometry.packed`."""
     return [(n >> 2).to(INDEX) for n in sizes]
 
 
 @triton.jit
+def unpacked_plane(plane, INDEX: tl.constexpr):
+    """Only strides are ever wide: 64-bit coordinates would not fit in registers beside the sums."""
+    wide, narrow = Plane(*unpacked(plane, INDEX)), Plane(*unpacked(plane))
+    return Plane(wide.channel_stride, wide.image_stride, wide.row_stride, narrow.height, narrow.width)
+
+
+@triton.jit
 def divide(n, divisor, magic, shift):
     """Quotient and remainder in four instructions; the hardware has no integer division."""
-    quotient = (tl.umulhi(n.to(tl.uint32) * 2, magic.to(tl.uint32)) >> shift.to(tl.uint32)).to(divisor.dtype)
+    quotient = (tl.umulhi(n.to(tl.uint32) * 2, magic.to(tl.uint32)) >> shift.to(tl.uint32)).to(tl.int32)
     return quotient, n - quotient * divisor
 
 
@@ -64,10 +73,7 @@ def channel_start(tensor, plane, channel, FORM: tl.constexpr):
 @triton.jit
 def below(n, limit):
     """0 ≤ n < limit, in one comparison."""
-    if limit.dtype == tl.int64:
-        return n.to(tl.uint64) < limit.to(tl.uint64)
-    else:
-        return n.to(tl.uint32) < limit.to(tl.uint32)
+    return n.to(tl.uint32) < limit.to(tl.uint32)
 
 
 @triton.jit
@@ -85,7 +91,11 @@ def locate(start, plane, corner, position, FORM: tl.constexpr):
     offset += position[0] * plane.row_stride + position[1]
     pointers = base + (offset * FORM.vector + position[2])
     if FORM.stack > 1:  # in 64 bits, so that a member's pointer is one addition from its stack's
-        pointers += tl.cast(corner[3], tl.int64) * (plane.image_stride if FORM.rank == 2 else plane.row_stride) * FORM.vector
+        pointers += (
+            tl.cast(corner[3], tl.int64)
+            * (plane.image_stride if FORM.rank == 2 else plane.row_stride)
+            * FORM.vector
+        )
     if FORM.rank == 1:
         row += corner[3]
     vectors = (phase + plane.width + FORM.vector - 1) // FORM.vector

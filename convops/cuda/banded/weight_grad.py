@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from convops.cuda.banded import staging, tiles
-from convops.cuda.banded.geometry import Geometry, Plane, Stacks, Window, packed
+from convops.cuda.banded.geometry import Geometry, Stacks, Window, packed
 from convops.cuda.launch import KernelLaunch, scratch
 from convops.cuda.limits import MULTIPROCESSORS
 from convops.cuda.reduction import plan_sum
@@ -20,11 +20,10 @@ from convops.problem import WeightGrad
 
 
 class Shares(NamedTuple):
-    """How many programs share a block of taps, and where they write it."""
+    """How many programs share a block of taps."""
 
     by_chunk: int
     by_patch: int
-    part_stride: int
 
 
 @triton.jit
@@ -46,7 +45,9 @@ def _diagonal_sums(products, CAREFUL: tl.constexpr):
 
 
 @triton.jit
-def _fold(products, shift, CHUNK: tl.constexpr, PATCH: tl.constexpr, TAPS: tl.constexpr, CAREFUL: tl.constexpr):
+def _fold(
+    products, shift, CHUNK: tl.constexpr, PATCH: tl.constexpr, TAPS: tl.constexpr, CAREFUL: tl.constexpr
+):
     """Sum the products of a chunk's positions with a patch's into the taps that join them.
 
     Their first positions meet at the tap `shift`.
@@ -54,14 +55,19 @@ def _fold(products, shift, CHUNK: tl.constexpr, PATCH: tl.constexpr, TAPS: tl.co
     by_column = tl.permute(tl.reshape(products, (CHUNK[0], CHUNK[1], PATCH[0], PATCH[1])), (2, 0, 3, 1))
     sums = _diagonal_sums(tl.reshape(by_column, (PATCH[0] * CHUNK[0], PATCH[1], CHUNK[1])), CAREFUL)
 
-    # What is left is small enough for each tap to fetch its term from each row of the patch.
-    patch_row = tl.arange(0, PATCH[0])[:, None, None]
-    chunk_row = patch_row + tl.arange(0, TAPS[0])[None, :, None] - shift[0].to(tl.int32)
-    diagonal = tl.arange(0, TAPS[1])[None, None, :] + CHUNK[1] - shift[1].to(tl.int32)
-    met = (chunk_row >= 0) & (chunk_row < CHUNK[0]) & (diagonal >= 0) & (diagonal < 2 * CHUNK[1])
-    index = ((patch_row * CHUNK[0] + chunk_row) * (2 * CHUNK[1]) + diagonal) & (sums.numel - 1)
+    # Rows likewise. What is left is small enough for one gather to rotate them and to place the columns.
+    patch_row, row = tl.arange(0, PATCH[0])[:, None, None], tl.arange(0, CHUNK[0])[None, :, None]
+    row -= shift[0]
+    chunk_row = (row & (CHUNK[0] - 1)) + patch_row
+    diagonal = tl.arange(0, TAPS[1])[None, None, :] + CHUNK[1] - shift[1]
+    index = (patch_row * CHUNK[0] + chunk_row % CHUNK[0]) * (2 * CHUNK[1]) + (diagonal & (2 * CHUNK[1] - 1))
     terms = tl.gather(tl.reshape(sums, (sums.numel,)), tl.reshape(index, (index.numel,)), 0)
-    return tl.sum(tl.where(met, tl.reshape(terms, index.shape), 0.0), 0)
+    terms = tl.reshape(terms, index.shape)
+    wrapped = tl.sum(tl.where(chunk_row >= CHUNK[0], terms, 0.0), 0, keep_dims=True)
+    straight = tl.sum(tl.where(chunk_row < CHUNK[0], terms, 0.0), 0, keep_dims=True)
+    row += tl.arange(0, TAPS[0] // CHUNK[0])[:, None, None] * CHUNK[0]
+    met = (row >= -CHUNK[0]) & (row < CHUNK[0]) & (diagonal >= 0) & (diagonal < 2 * CHUNK[1])
+    return tl.reshape(tl.where(met, tl.where(row < 0, wrapped, straight), 0.0), TAPS)
 
 
 @triton.jit
@@ -98,11 +104,11 @@ def banded_weight_grad(
     For each CHUNK of the window that those taps meet, it multiplies STACKS stacks at a time, then folds
     the diagonals. Programs that share by chunk read the same data at the same time, so L2 serves them.
     """
-    source_plane = Plane(*tiles.unpacked(source_plane, INDEX))
-    target_plane = Plane(*tiles.unpacked(target_plane, INDEX))
-    stacks = Stacks(*tiles.unpacked(stacks, INDEX))
-    window = Window(*tiles.unpacked(window, INDEX))
-    shares = Shares(*tiles.unpacked(shares, INDEX))
+    source_plane = tiles.unpacked_plane(source_plane, INDEX)
+    target_plane = tiles.unpacked_plane(target_plane, INDEX)
+    stacks = Stacks(*tiles.unpacked(stacks))
+    window = Window(*tiles.unpacked(window))
+    shares = Shares(*tiles.unpacked(shares))
     ROWS: tl.constexpr = FORM.patch_rows
     COLUMNS: tl.constexpr = FORM.patch_columns
 
@@ -126,7 +132,10 @@ def banded_weight_grad(
 
     in_chunk, in_patch = tiles.rectangle(CHUNK[0], CHUNK[1], FORM), tiles.rectangle(ROWS, COLUMNS, FORM)
     sums = tl.zeros(TAPS, tl.float32)
-    for chunk in range(part % shares.by_chunk, chunks_down * chunks_across, shares.by_chunk):
+    # Hoisted out of this loop, the fold's masks would take as many registers as the products.
+    for chunk in tl.range(
+        part % shares.by_chunk, chunks_down * chunks_across, shares.by_chunk, disable_licm=True
+    ):
         row = first_row + chunk // chunks_across * CHUNK[0]
         vector = first_vector + chunk % chunks_across * (CHUNK[1] // FORM.vector)
         position = in_chunk[0] + (window.top + row), in_chunk[1] + (window.left + vector), in_chunk[2]
@@ -166,9 +175,10 @@ def banded_weight_grad(
         tap_column + tl.arange(0, TAPS[1])[None, :],
     )
     # With one input channel to a filter, the weight is contiguous in either layout.
+    channels = tl.num_programs(0) // (parts * blocks)
     result += (
-        part * shares.part_stride + (channel * window.tap_rows + tap_rows) * window.tap_columns + tap_columns
-    )
+        (part * channels + channel).to(tl.int64) * window.tap_rows + tap_rows
+    ) * window.tap_columns + tap_columns
     tl.store(result, sums.to(result.dtype.element_ty), tiles.is_tap(tap_rows, tap_columns, window))
 
 
@@ -183,13 +193,13 @@ class Tiling(NamedTuple):
 
 def tilings(problem: WeightGrad) -> tuple[Tiling, ...]:
     """The default, then the others worth timing."""
-    if problem.rank == 2 and math.prod(problem.grad_output.shape[2:]) <= 256:
-        return Tiling((8, 16), (8, 16), (32, 32), 64, 8, 1), Tiling((8, 16), (8, 16), (32, 32), 64, 8, 2)
     if problem.rank == 2:
-        return Tiling((8, 16), (8, 16), (32, 32), 64, 8, 3), Tiling((4, 16), (8, 16), (32, 32), 32, 4, 4)
+        # A small plane gives a chunk too few steps to fill a pipeline.
+        stages = 1 if math.prod(problem.grad_output.shape[2:]) <= 256 else 3
+        return Tiling((8, 16), (8, 16), (32, 32), 64, 8, stages), Tiling((4, 16), (4, 16), (32, 32), 64, 4, 3)
     if problem.grad_weight.shape[-1] <= 32:
-        return Tiling((1, 32), (1, 64), (1, 32), 128, 4, 2), Tiling((1, 32), (1, 64), (1, 32), 64, 4, 3)
-    return Tiling((1, 64), (1, 128), (1, 128), 64, 4, 3), Tiling((1, 64), (1, 64), (1, 64), 64, 4, 3)
+        return Tiling((1, 32), (1, 64), (1, 32), 64, 4, 3), Tiling((1, 32), (1, 64), (1, 32), 64, 4, 1)
+    return Tiling((1, 64), (1, 64), (1, 128), 64, 4, 3), Tiling((1, 64), (1, 64), (1, 64), 64, 4, 3)
 
 
 def _shares(geometry: Geometry, tiling: Tiling, owners: int) -> tuple[int, int]:
@@ -214,7 +224,7 @@ def plan(problem: WeightGrad, tiling: Tiling) -> Launch:
     parts = by_chunk * by_patch
     arguments = {
         **geometry.arguments(),
-        "shares": packed(Shares(by_chunk, by_patch, weight.numel)),
+        "shares": packed(Shares(by_chunk, by_patch)),
         "TAPS": tiling.taps,
         "CHUNK": tiling.chunk,
         "STACKS": tiling.patches // geometry.stack,
