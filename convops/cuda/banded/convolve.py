@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from convops.cuda.banded import staging, tiles
-from convops.cuda.banded.geometry import Geometry, Stacks, Window, packed
+from convops.cuda.banded.geometry import WIDEST, Geometry, Stacks, Window, packed
 from convops.cuda.epilogue import activate
 from convops.cuda.launch import KernelLaunch, scratch
 from convops.family import Launch
@@ -17,13 +17,13 @@ from convops.problem import Conv
 
 
 class Filter(NamedTuple):
-    """Where the band is read from: the weight itself, or a table of shifted copies of it."""
+    """Where the band is read from: the weight, in elements, or a table of shifted copies, in vectors."""
 
     first: int  # the offset of tap (0, 0)
     channel_stride: int
     copy_stride: int
     row_stride: int
-    width: int  # all five are in units of as many elements as there are copies
+    width: int
 
 
 @triton.jit
@@ -44,26 +44,26 @@ def _load_window(start, plane, corner, window, position, FORM: tl.constexpr):
 
 
 @triton.jit
-def _load_band(taps, filter, window, column_shift, position, FORM: tl.constexpr, READ: tl.constexpr):
+def _load_band(taps, filter, window, column_shift, position, FORM: tl.constexpr, STEP: tl.constexpr):
     """The band for some positions of the window, with a row for each of the patch; and where it has taps."""
-    COPIES: tl.constexpr = READ[0]
     in_patch = tl.arange(0, FORM.patch_rows * FORM.patch_columns)[:, None]
-    patch_row, patch_column = in_patch // FORM.patch_columns, in_patch % FORM.patch_columns
+    # With %, Triton would see a reversed filter as contiguous along the patch and lay its lanes that way,
+    # which leaves each thread many positions of the window to take apart instead of one.
+    patch_row, patch_column = in_patch // FORM.patch_columns, in_patch & (FORM.patch_columns - 1)
     row, vector, lane = position
     tap_row = row + window.row_shift - patch_row
-    tap_column = vector * FORM.vector + lane + column_shift - patch_column
-    is_tap = tiles.is_tap(tap_row, tap_column, window)
-    if COPIES == 1:
-        taps += (
-            tap_row * filter.row_stride + (vector * FORM.vector + lane + column_shift).to(tl.int64) * READ[1]
-        )
-        offset, mask = patch_column.to(tl.int64) * -READ[1], is_tap
+    tap_column = vector * FORM.vector + lane + column_shift
+    is_tap = tiles.is_tap(tap_row, tap_column - patch_column, window)
+    if STEP is not None:
+        taps += tap_row * filter.row_stride + tap_column.to(tl.int64) * STEP
+        band = tl.load(taps + patch_column.to(tl.int64) * -STEP, is_tap, 0.0)
     else:
-        vector += ((column_shift + COPIES - 1) >> READ[1]) - patch_column // COPIES
-        offset = (patch_column % COPIES * filter.copy_stride + tap_row * filter.row_stride + vector) * COPIES
-        offset += lane
-        mask = tiles.below(tap_row, window.tap_rows) & tiles.below(vector, filter.width)
-    return tl.load(taps + offset, mask, 0.0), is_tap
+        lead = -column_shift & (FORM.vector - 1)
+        vector += (column_shift + lead) // FORM.vector - patch_column // FORM.vector
+        offset = patch_column % FORM.vector * filter.copy_stride + tap_row * filter.row_stride + vector
+        in_table = tiles.below(tap_row, window.tap_rows) & tiles.below(vector, filter.width)
+        band = tl.load(taps + (offset * FORM.vector + lane), in_table, 0.0)
+    return band, is_tap
 
 
 @triton.jit
@@ -80,7 +80,7 @@ def _store_row_ends(start, plane, corner, values, FORM: tl.constexpr):
     pointers, touches = tiles.locate(start, plane, corner, (0, vector, 0), FORM)
     shared = ~_is_whole(start, plane, corner, vector, FORM)
     by_last_bit = tl.split(tl.reshape(values, (values.shape[0], VECTORS, 2, 2, 2)))
-    for lane in tl.static_range(FORM.vector):
+    for lane in tl.static_range(8):
         value = tl.split(tl.split(by_last_bit[lane % 2])[lane // 2 % 2])[lane // 4]
         ours = shared & tiles.in_row(start, plane, corner, (0, vector, lane), FORM)
         tl.store(pointers + lane, value, touches & ours)
@@ -118,7 +118,7 @@ def banded_convolve(
     bias_stride,
     slope,
     FORM: tl.constexpr,
-    READ: tl.constexpr,
+    STEP: tl.constexpr,
     STACKS: tl.constexpr,
     DEPTH: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -128,6 +128,7 @@ def banded_convolve(
 
     Its patches lie side by side in successive images, so they share the rows of the window that fall in
     the padding, and it skips those. A channel's programs are neighbours, which keeps its input in L2.
+    `taps` is the weight, whose columns lie STEP apart, or without a STEP the table of `shift_filter`.
     """
     source_plane = tiles.unpacked_plane(source_plane, INDEX)
     target_plane = tiles.unpacked_plane(target_plane, INDEX)
@@ -140,7 +141,7 @@ def banded_convolve(
     end_stack = tl.minimum(first_stack + STACKS, stacks.total)
     source = tiles.channel_start(source, source_plane, channel, FORM)
     target = tiles.channel_start(target, target_plane, channel, FORM)
-    taps += (filter.first + channel * filter.channel_stride) * READ[0]
+    taps += (filter.first + channel * filter.channel_stride) * (FORM.vector if STEP is None else 1)
     column_shift = window.column_shift + target[1] - source[1]
     added = ()
     if residual is not None:
@@ -161,9 +162,8 @@ def banded_convolve(
     for first in range(begin, end, DEPTH // FORM.vector):
         position = _window_positions(first, DEPTH, window, FORM)
         inputs = _load_window(source, source_plane, corner, window, position, FORM)
-        total = tl.dot(
-            inputs, tl.trans(_load_band(taps, filter, window, column_shift, position, FORM, READ)[0]), total
-        )
+        band, _ = _load_band(taps, filter, window, column_shift, position, FORM, STEP)
+        total = tl.dot(inputs, tl.trans(band), total)
 
     if tiles.is_finite(total):
         _finish(total, corner, (target, target_plane), added, slope, FORM, ACTIVATION)
@@ -175,17 +175,10 @@ def banded_convolve(
             for first in range(begin, end, tiles.FEW // FORM.vector):
                 position = _window_positions(first, tiles.FEW, window, FORM)
                 values = _load_window(source, source_plane, one, window, position, FORM).to(tl.float32)
-                band, is_tap = _load_band(taps, filter, window, column_shift, position, FORM, READ)
-                terms += tl.where(is_tap, values * band.to(tl.float32), 0.0)
-            _finish(
-                initial + tl.sum(terms, 1)[None, :],
-                one,
-                (target, target_plane),
-                added,
-                slope,
-                FORM,
-                ACTIVATION,
-            )
+                factors, is_tap = _load_band(taps, filter, window, column_shift, position, FORM, STEP)
+                terms += tl.where(is_tap, values * factors.to(tl.float32), 0.0)
+            sums = initial + tl.sum(terms, 1)[None, :]
+            _finish(sums, one, (target, target_plane), added, slope, FORM, ACTIVATION)
 
 
 @triton.jit
@@ -206,11 +199,8 @@ def shift_filter(weight, table, filter, shifted, window, STEP: tl.constexpr, COP
         vector, lane = first + tl.arange(0, 128)[:, None], tl.arange(0, COPIES)[None, :]
         copy, row = vector // shifted.copy_stride, vector % shifted.copy_stride // shifted.width
         column = vector % shifted.width * COPIES + lane - copy - lead
-        tap = tl.load(
-            weight + row * filter.row_stride + column.to(tl.int64) * STEP,
-            tiles.is_tap(row, column, window),
-            0.0,
-        )
+        pointers = weight + row * filter.row_stride + column.to(tl.int64) * STEP
+        tap = tl.load(pointers, tiles.is_tap(row, column, window), 0.0)
         tl.store(table + vector * COPIES + lane, tap, vector < shifted.channel_stride)
 
 
@@ -227,8 +217,14 @@ def tilings(problem: Conv) -> tuple[Tiling, ...]:
     if problem.rank == 2:
         # The squarer a patch, the smaller its window, and so the fewer of the band's zeros are multiplied.
         return Tiling((8, 16), 128, 64, 8, 3), Tiling((8, 16), 64, 64, 4, 3), Tiling((4, 16), 128, 32, 4, 4)
-    if problem.weight.shape[-1] <= 33:  # the window of 32 outputs fits one step, with nothing to pipeline
+    taps, offset = problem.weight.shape[-1], problem.offset[0]
+    lead = (offset - taps + 1 if problem.transposed else -offset) % WIDEST
+    in_phase = (problem.input.shape[-1] - problem.output.shape[-1]) % WIDEST == 0
+    # One or two steps cover these windows, which leaves nothing to pipeline.
+    if in_phase and lead + taps <= 33:
         return Tiling((1, 32), 128, 64, 4, 1), Tiling((1, 32), 64, 64, 4, 1), Tiling((1, 64), 64, 32, 4, 3)
+    if taps <= 48:
+        return Tiling((1, 64), 128, 64, 4, 1), Tiling((1, 32), 128, 32, 4, 3), Tiling((1, 64), 64, 32, 4, 3)
     return Tiling((1, 64), 128, 64, 4, 3), Tiling((1, 128), 128, 64, 8, 3), Tiling((1, 64), 64, 64, 4, 3)
 
 
@@ -249,11 +245,8 @@ def _table(geometry: Geometry, tiling: Tiling) -> Filter | None:
     width = triton.cdiv(window.tap_columns + -window.column_shift % copies + copies - 1, copies)
     vectors = copies * window.tap_rows * width
     loops = window.rows * window.vectors * copies > tiling.depth and tiling.stages > 1
-    if (
-        geometry.ragged
-        or not loops
-        or 10 * vectors * copies * geometry.problem.groups > geometry.target.numel
-    ):
+    small = 10 * vectors * copies * geometry.problem.groups <= geometry.target.numel
+    if geometry.ragged or not loops or not small:  # a ragged row's shift differs from channel to channel
         return None
     return Filter(0, vectors, window.tap_rows * width, width, width)
 
@@ -269,7 +262,7 @@ def plan(problem: Conv, tiling: Tiling) -> Launch:
         "filter": packed(shifted or filter),
         "bias_stride": problem.bias.strides[0] if problem.bias else 0,
         "slope": float(problem.negative_slope),
-        "READ": (copies, copies.bit_length() - 1) if shifted else (1, step),
+        "STEP": None if shifted else step,
         "STACKS": tiling.patches // geometry.stack,
         "DEPTH": tiling.depth,
         "ACTIVATION": problem.activation,
@@ -278,9 +271,7 @@ def plan(problem: Conv, tiling: Tiling) -> Launch:
     launch = convolve = KernelLaunch(banded_convolve, grid, arguments, tiling.warps, tiling.stages)
     if shifted:
         sizes = {"filter": packed(filter), "shifted": packed(shifted), "window": arguments["window"]}
-        shift = KernelLaunch(
-            shift_filter, (channels,), {**sizes, "STEP": step, "COPIES": copies}, num_stages=1
-        )
+        shift = KernelLaunch(shift_filter, (channels,), {**sizes, "STEP": step, "COPIES": copies})
 
         def launch(input, weight, *others):
             table = scratch((channels, shifted.channel_stride * copies), weight.dtype, weight.device)

@@ -35,7 +35,7 @@ def divide(n, divisor, magic, shift):
 
 @triton.jit
 def corner_of(stack, member, stacks, FORM: tl.constexpr):
-    """(image, row, vector) at which a stack starts, and the member. Stacks past the last lie below the target."""
+    """A patch as (image, row, vector) of its stack, and member. Stacks past the end lie below the target."""
     row, column = divide(stack, stacks.across, stacks.across_magic, stacks.across_shift)
     vector = column * (FORM.patch_columns // FORM.vector)
     if FORM.rank == 1:

@@ -198,7 +198,7 @@ def tilings(problem: WeightGrad) -> tuple[Tiling, ...]:
         stages = 1 if math.prod(problem.grad_output.shape[2:]) <= 256 else 3
         return Tiling((8, 16), (8, 16), (32, 32), 64, 8, stages), Tiling((4, 16), (4, 16), (32, 32), 64, 4, 3)
     if problem.grad_weight.shape[-1] <= 32:
-        return Tiling((1, 32), (1, 64), (1, 32), 64, 4, 3), Tiling((1, 32), (1, 64), (1, 32), 64, 4, 1)
+        return Tiling((1, 32), (1, 64), (1, 32), 128, 4, 2), Tiling((1, 32), (1, 64), (1, 32), 64, 4, 3)
     return Tiling((1, 64), (1, 64), (1, 128), 64, 4, 3), Tiling((1, 64), (1, 64), (1, 64), 64, 4, 3)
 
 
