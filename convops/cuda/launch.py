@@ -18,6 +18,10 @@ Tensors = Sequence[Tensor | None]
 _first_launch = threading.Lock()
 
 
+class DoesNotFit(RuntimeError):
+    """A kernel needs more shared memory than the device has."""
+
+
 class Interceptor(settings.Emulator):
     """Receives the launches and the workspace of tensors that are not on a GPU."""
 
@@ -109,7 +113,7 @@ class KernelLaunch:
             compiled = build(options)
             if compiled.metadata.shared <= shared_limit:
                 return compiled, options
-        raise RuntimeError(
+        raise DoesNotFit(
             f"{self.name} needs {compiled.metadata.shared} bytes of shared memory even without pipelining, "
             f"but the device has {shared_limit}"
         )

@@ -150,12 +150,15 @@ class Variant:
         return flatten(tuple(kind for kind, _ in self._specialization), values)
 
     def _source(self, options: Mapping[str, Any]) -> tuple[Any, Any]:
-        from triton.compiler import ASTSource
+        if self.kernel.is_gluon():
+            from triton.experimental.gluon._runtime import GluonASTSource as Source
+        else:
+            from triton.compiler import ASTSource as Source
 
         parsed, *source = self.kernel._pack_args(
             _backend(self.arch), dict(options), self._bound, self._specialization, options
         )
-        return ASTSource(self.kernel, *source), parsed
+        return Source(self.kernel, *source), parsed
 
     @_explains_unknown_versions
     def compile(self, options: Mapping[str, Any]) -> Any:

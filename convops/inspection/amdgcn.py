@@ -100,7 +100,7 @@ class Code:
         return math.prod(int(size or 1) for size in found.groups()) if found else 0
 
     def resident(self, threads: int, shared: int) -> int:
-        """How many programs a compute unit holds. The compiler gives the waves that fit on one of its 4 SIMDs."""
+        """How many programs a compute unit holds. The compiler notes the waves for each of its 4 SIMDs."""
         return min(4 * self.setting("; Occupancy:") // self.warps, _LOCAL_MEMORY // max(1, self.shared))
 
     def start(self, arguments: Sequence[Any], grid: Sequence[int], programs: Value, traffic: Traffic) -> Walk:
@@ -121,7 +121,7 @@ class Code:
 
 
 class AmdWalk(Walk):
-    """A wave branches as one, and switches lanes off through its exec mask. The arguments lie at address 0."""
+    """A wave branches as one, and switches lanes off by its exec mask. The arguments lie at address 0."""
 
     lanes = 64
     VCC, EXEC = _operand("vcc"), _operand("exec")

@@ -213,7 +213,11 @@ def _real(w: AmdWalk, operand: Operand) -> Value:
 _REAL: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(("fma", "fmac", "fmamk", "fmaak"), lambda a, b, c: a.astype(np.float64) * b + c),
     **dict.fromkeys(("rcp", "rcp_iflag"), np.reciprocal),
-    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "trunc": np.trunc, "floor": np.floor},
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "trunc": np.trunc,
+    "floor": np.floor,
 }
 
 

@@ -37,6 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--dtype", choices=_DTYPES, default="bf16")
     add("--kernel", metavar="FAMILY", help="force a family; 'native' shows our kernels for dense rows too")
     add("--op", action="append", choices=PRIMITIVES, metavar="OP", help="only this primitive; repeatable")
+    add("--peers", action="store_true", help="add Inductor's templates and, if installed, fla-core's kernels")
     add("--details", action="store_true", help="add instructions by opcode, and bytes by tensor and width")
     add("--json", metavar="FILE", type=Path, help="also write every figure to this file")
     return parser
@@ -68,11 +69,13 @@ def _write(path: Path, document: Any) -> None:
 
 
 def _records(row: Workload, target: str, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    from convops.inspection import reports, table
+    from convops.inspection import peers, reports, table
 
     for report in reports.inspect_workload(row, target, _DTYPES[options.dtype], options.kernel):
         if options.op is None or report.op in options.op:
             yield table.record(report)
+            if options.peers:
+                yield from map(table.record, peers.peers_of(report))
 
 
 def main(argv: list[str]) -> int:
