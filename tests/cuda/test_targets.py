@@ -1,0 +1,181 @@
+"""Every kernel family compiles for every target, and its machine code keeps to its static budgets."""
+
+import collections
+import dataclasses
+import functools
+import math
+import random
+
+import pytest
+import torch
+
+import convops
+from convops import settings
+from convops.bench import workloads
+from convops.cuda.families import FAMILIES
+from convops.family import ADJOINT, BACKWARD, CAUSAL, CAUSAL_BACKWARD, FORWARD, WEIGHT_GRAD
+from convops.inspection.reports import causal_call, inspect_call, inspect_workload
+from convops.testing.cuda import Compiler
+
+ROWS = {row.name: row for row in workloads.load()}
+SLACK = 1.1  # another release of Triton or ptxas moves a count by a few percent
+ACTIVATIONS = ("input", "output", "grad_output", "grad_input")
+
+
+def changed(name, **fields):
+    return dataclasses.replace(ROWS[name], name=f"{name}:{','.join(fields)}", **fields)
+
+
+def meta(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+
+@functools.cache
+def reports(row, target="sm_90"):
+    return inspect_workload(row, target, kernel="native")
+
+
+def report_of(row, op):
+    return next(report for report in reports(row) if report.op == op)
+
+
+def is_depthwise(row):
+    return row.weight[:2] == (row.groups, 1)
+
+
+def by_name(value):
+    return getattr(value, "name", None)
+
+
+def reaching(family, op, target):
+    """The first workload that takes this family's kernel for the op, or else a decoding step."""
+    for row in ROWS.values():
+        yield from (r for r in reports(row) if (r.family, r.op) == (family, op) and r.minimum_bytes > 2**24)
+    step = (meta(64, 4096), meta(64, 3, 4096).mT, meta(4096, 4), meta(4096))
+    found = inspect_call(convops.causal_conv1d_update, step, {"activation": "silu"}, target)
+    yield from (r for r in found if (r.family, r.op) == (family, op))
+
+
+@pytest.mark.parametrize("gpu", ["sm_80", "sm_90", "sm_100", "sm_120", "gfx942"])
+@pytest.mark.parametrize(
+    ("family", "op"), [(f.name, op) for f in FAMILIES if f.kind == "native" for op in f.ops]
+)
+def test_every_family_compiles_within_each_targets_limits(family, op, gpu):
+    report = next(reaching(family, op, gpu), None)
+    assert report, "no workload reaches this family: add one"
+    # Compiling raises for too much shared memory, or too large a grid.
+    launches = dataclasses.replace(report, target=gpu).launches
+    assert launches
+    assert all(launch.resident >= 1 for launch in launches)
+
+
+@pytest.mark.parametrize("row", ROWS.values(), ids=by_name)
+def test_no_workload_spills_and_dense_ones_use_warpgroup_products(row):
+    for report in reports(row):
+        assert report.launches, report.op
+        assert not {launch.name: launch.code.spilled for launch in report.launches if launch.code.spilled}
+        if not is_depthwise(row):
+            names = {name for launch in report.launches for name in launch.code.names}
+            assert any(name.startswith("HGMMA") for name in names), report.op
+            if row.weight[1] % 8 == 0:
+                assert any(name.startswith("LDGSTS") and name.endswith(".128") for name in names), report.op
+
+
+SHORT_1D = [row for row in ROWS.values() if is_depthwise(row) and row.rank == 1 and row.weight[2] <= 5]
+
+
+@pytest.mark.parametrize("row", SHORT_1D, ids=by_name)
+def test_short_depthwise_1d_moves_whole_vectors_and_reads_once_for_all_gradients(row):
+    for report in reports(row):
+        assert report.share_at(128, *ACTIVATIONS) > 0.9, report.op
+    assert report_of(row, BACKWARD).distinct(*ACTIVATIONS) < 1.1
+
+
+SILU = 7
+BUDGETS = [
+    (ROWS["mamba_2.8b"], 14, SILU),
+    (ROWS["hyena_dw_k3_full_pad"], 18, 0),
+    (ROWS["lfm2"], 11, 0),
+    (ROWS["mamba_130m"], 11, SILU),
+    (ROWS["mobilenetv3_dw3"], 22, 0),
+    (changed("mobilenetv3_dw3", layout="channels_first"), 30, 0),
+    (ROWS["convnext_t_dw7_56"], 110, 0),
+    (ROWS["conformer_dw_k31"], 31, 0),
+    (ROWS["largek_dw31_56"], 31 * 31, 0),
+]
+
+
+@pytest.mark.parametrize(("row", "budget", "epilogue"), BUDGETS, ids=by_name)
+def test_depthwise_rows_keep_to_their_budgets(row, budget, epilogue):
+    forward, adjoint, weight_grad = (report_of(row, op) for op in (FORWARD, ADJOINT, WEIGHT_GRAD))
+    assert forward.instructions_per_output <= SLACK * (budget + epilogue)
+    assert adjoint.instructions_per_output <= SLACK * budget
+    assert weight_grad.instructions_per_output <= SLACK * 1.5 * forward.instructions_per_output
+    assert weight_grad.distinct("scratch") <= SLACK * 0.05
+    for report in (forward, adjoint, weight_grad):
+        assert report.main.programs_per_multiprocessor >= 2, report.op
+        assert report.extra_memory <= 0.1, report.op
+        if report.instructions_per_output < report.budget:
+            assert report.main.bytes_in_flight >= 16 * 1024 / SLACK, report.op
+        if math.prod(row.weight[2:]) in (31, 31 * 31):
+            assert report.main.counts.multiply_adds, report.op
+
+
+def test_a_slice_of_a_wider_tensor_keeps_its_budget_in_the_causal_op():
+    x = meta(8, 2048, 3072)[..., :1536].mT
+    forward, backward = inspect_call(
+        convops.causal_conv1d, (x, meta(1536, 4), meta(1536)), {"activation": "silu"}
+    )
+    assert (forward.op, backward.op) == (CAUSAL, CAUSAL_BACKWARD)
+    assert forward.instructions_per_output <= SLACK * (11 + SILU)
+    assert forward.share_at(128, *ACTIVATIONS) > 0.9
+
+
+@pytest.mark.parametrize("name", ["resnet50_3x3", "resnet50_stem", "resnext50_g32", "regnety032_gw24"])
+def test_dense_rows_fill_the_card_and_half_of_each_tile(name):
+    forward = report_of(ROWS[name], FORWARD)
+    assert forward.main.programs_per_multiprocessor >= 2
+    assert forward.tile_use >= 0.5 / SLACK
+
+
+class VariantCounter(Compiler):
+    def __init__(self):
+        super().__init__("sm_90")
+        self.variants = collections.defaultdict(set)
+
+    def run(self, launch, problem, tensors):
+        self.primitive = type(problem).__name__, getattr(problem, "transposed", False)
+        super().run(launch, problem, tensors)
+
+    def launch(self, launch, tensors):
+        self.variants[(launch.name, *self.primitive)].add(
+            (self.variant(launch, tensors), *launch.options.items())
+        )
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "mamba_130m",
+        "mamba_2.8b",
+        "conformer_dw_k31",
+        "hifigan_res_k11_d5",
+        "mobilenetv3_dw3",
+        "mobilenetv3_dw5",
+        "resnet50_3x3",
+    ],
+)
+def test_a_hundred_lengths_and_batch_sizes_need_at_most_four_variants(name):
+    row, counter, rng = ROWS[name], VariantCounter(), random.Random(0)
+    for _ in range(100):
+        sizes = [rng.randint(*((64, 8192) if row.rank == 1 else (14, 224))) for _ in range(row.rank)]
+        sized = dataclasses.replace(row, x=(rng.randint(1, 64), row.x[1], *sizes))
+        for op, args, kwargs in filter(
+            None, [sized.call("meta", torch.bfloat16), causal_call(sized, torch.bfloat16)]
+        ):
+            with settings.changed(emulator=counter, kernel="native"):
+                output = op(*[None if t is None else t.requires_grad_() for t in args], **kwargs)
+                output.backward(torch.empty_like(output))
+    counts = {kernel: len(variants) for kernel, variants in counter.variants.items()}
+    assert counts
+    assert not {kernel: count for kernel, count in counts.items() if count > 4}
