@@ -73,7 +73,7 @@ def _adjoint(y: Tensor, w: Tensor, bias: Tensor | None, size: Ints, g: Geometry)
     ):
         after = length + offset - geometry.covered(n, span, stride)
         margins.append((-offset, after))
-        if isinstance(offset, int) and offset >= 0:
+        if isinstance(offset, int) and offset >= 0 and not statically_known_true(length == 0):
             extras += [extra for extra in range(stride) if statically_known_true(after + offset == extra)]
     if len(extras) == len(size):  # ATen's own padding and output_padding say it all
         return convolve(y, w, bias, g.stride, g.offset, extras)
