@@ -34,8 +34,6 @@ def _declines(problem: Conv | WeightGrad) -> str | None:
         return "a tensor would have 2³¹ elements or more, where cuDNN and ATen are unreliable"
     if sample * torch.promote_types(x.dtype, w.dtype).itemsize >= _INT32_LIMIT:
         return "a sample would take 2 GiB or more, where cuDNN has returned wrong values"
-    if max(problem.stride + problem.dilation) >= _INT32_LIMIT:
-        return "cuDNN takes strides and dilations as 32-bit integers"
     return None
 
 

@@ -129,6 +129,10 @@ def choose_tile(problem: Conv, gemm: Gemm) -> Tile:
     tile = _tile(problem, gemm, width, width)
     if tile.phases * tile.channels <= 32:  # more rows spread a step's fixed work over as many sums
         tile = _tile(problem, gemm, 2 * width, width)
+    # A residual takes registers beside the sums, and twice as many where it has no runs of channels.
+    if problem.residual is not None:
+        in_runs = tiling.access(tiling.squeezed(problem.residual), (gemm.channels.output,)).run > 1
+        return _tile(problem, gemm, width // 2, 128 if in_runs else 64)
     if math.prod(gemm.programs(tile)) >= tiling.ENOUGH_PROGRAMS:
         return tile
     return _tile(problem, gemm, width // 2, 128)

@@ -120,16 +120,14 @@ def correlate(
             in_input = in_input & within(in_box[:, None] + from_corner[None, :], input_sizes[dim])
         in_input &= position_exists[:, None]
         in_grad = position_exists[:, None] & row_is_readable[None, :]
-        inputs = load(
-            input, input_lanes, input_columns + locate(corner, window_strides), in_input, ACCESS.input
-        )
-        grads = load(
-            grad_output, grad_lanes, grad_columns + locate(corner, grad_strides), in_grad, ACCESS.grad_output
-        )
+        input_starts = input_columns + locate(corner, window_strides)
+        grad_starts = grad_columns + locate(corner, grad_strides)
+        inputs = load(input, input_lanes, input_starts, in_input, ACCESS.input, TILE.transposed)
+        grads = load(grad_output, grad_lanes, grad_starts, in_grad, ACCESS.grad_output, not TILE.transposed)
         if TILE.transposed:
-            total = multiply_add(tl.trans(inputs), grads, total, TILE.precision)
+            total = multiply_add(inputs, grads, total, TILE.precision)
         else:
-            total = multiply_add(tl.trans(grads), inputs, total, TILE.precision)
+            total = multiply_add(grads, inputs, total, TILE.precision)
         corner = advance(corner, box, positions)
     if TILE.transposed:
         total = tl.trans(total)

@@ -111,37 +111,41 @@ def whole_runs(channels, ACCESS: tl.constexpr):
 
 
 @triton.jit
-def _oriented(tile, ACCESS: tl.constexpr):
-    if ACCESS.run == 1 and ACCESS.along_rows != _THREADS_FOLLOW_ROWS:
+def _oriented(tile, ALONG_ROWS: tl.constexpr, RUN: tl.constexpr):
+    if RUN == 1 and ALONG_ROWS != _THREADS_FOLLOW_ROWS:
         tile = tl.trans(tile)
     return tile
 
 
 @triton.jit
-def _addresses(pointer, rows, columns, mask, ACCESS: tl.constexpr):
+def _addresses(pointer, rows, columns, mask, ALONG_ROWS: tl.constexpr, RUN: tl.constexpr):
     offsets = rows[:, None] + columns[None, :]
     # Triton cannot see runs through `unravel`, and infers no multiples but those of 16.
-    if ACCESS.run > 1:
-        DOWN: tl.constexpr = ACCESS.run if ACCESS.along_rows else 1
-        ACROSS: tl.constexpr = ACCESS.run // DOWN
+    if RUN > 1:
+        DOWN: tl.constexpr = RUN if ALONG_ROWS else 1
+        ACROSS: tl.constexpr = RUN // DOWN
         offsets = tl.max_contiguous(tl.multiple_of(offsets, [DOWN, ACROSS]), [DOWN, ACROSS])
         # A hint stays on the operation that made a value, and Triton moves plain logic above broadcasts,
         # where this one would crash it. So the mask is made anew from a full tile; LLVM folds that away.
         mask = tl.max_constancy(tl.where(mask, offsets | 1, 0) != 0, [DOWN, ACROSS])
-    return pointer + _oriented(offsets, ACCESS), _oriented(mask, ACCESS)
+    return pointer + _oriented(offsets, ALONG_ROWS, RUN), _oriented(mask, ALONG_ROWS, RUN)
 
 
 @triton.jit
-def load(pointer, rows, columns, mask, ACCESS: tl.constexpr):
+def load(pointer, rows, columns, mask, ACCESS: tl.constexpr, TRANSPOSED: tl.constexpr = False):
     """The tile at the sums of the offsets of its rows and its columns, with zeros where it is masked."""
-    addresses, mask = _addresses(pointer, rows, columns, mask, ACCESS)
-    return _oriented(tl.load(addresses, mask, 0.0), ACCESS)
+    # Transposing the values instead would keep the copy from being asynchronous before Hopper.
+    if TRANSPOSED:
+        rows, columns, mask = columns, rows, tl.trans(mask)
+    ALONG_ROWS: tl.constexpr = ACCESS.along_rows != TRANSPOSED
+    addresses, mask = _addresses(pointer, rows, columns, mask, ALONG_ROWS, ACCESS.run)
+    return _oriented(tl.load(addresses, mask, 0.0), ALONG_ROWS, ACCESS.run)
 
 
 @triton.jit
 def store(pointer, rows, columns, tile, mask, ACCESS: tl.constexpr):
-    addresses, mask = _addresses(pointer, rows, columns, mask, ACCESS)
-    tl.store(addresses, _oriented(tile.to(pointer.dtype.element_ty), ACCESS), mask)
+    addresses, mask = _addresses(pointer, rows, columns, mask, ACCESS.along_rows, ACCESS.run)
+    tl.store(addresses, _oriented(tile.to(pointer.dtype.element_ty), ACCESS.along_rows, ACCESS.run), mask)
 
 
 @triton.jit

@@ -95,8 +95,8 @@ def steps(sizes: Ints, box: Ints) -> int:
 
 
 def warps(results: int) -> int:
-    """One warpgroup holds 128 × 128 sums. A second would repeat the index arithmetic of every step."""
-    return max(4, results // (32 * 128))
+    """At most 64 sums a thread. Twice as many spill before Hopper, where operands take registers too."""
+    return max(4, results // (32 * 64))
 
 
 def squeezed(spec: Spec) -> Spec:

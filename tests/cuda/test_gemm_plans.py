@@ -1,0 +1,99 @@
+"""What the GEMM decides before it launches: its tiles, copies and parts, and whether to run at all."""
+
+import math
+
+import pytest
+import torch
+
+import convops
+from convops.bench import workloads
+from convops.testing import emulate
+
+pytest.importorskip("triton")
+
+from convops.cuda.gemm import convolve_plan, correlate_plan, tiling
+from convops.cuda.gemm.repack import unchanged
+
+ROWS = {row.name: row for row in workloads.load()}
+
+
+def steps(name, dtype=torch.bfloat16, **changes):
+    """The first step of each primitive, in the forward and backward of a row."""
+    op, args, kwargs = ROWS[name].call("meta", dtype)
+    with emulate("cuda"):
+        return {step.op: step for step in reversed(convops.explain(op, *args, **{**kwargs, **changes}).steps)}
+
+
+def planned(name, op="conv_forward"):
+    problem = steps(name)[op].problem
+    gemm = convolve_plan.describe(problem)
+    return problem, gemm, convolve_plan.choose_tile(problem, gemm)
+
+
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [
+        ("resnet50_3x3", "aten"),  # plain and dense
+        ("video_vae_causal3d", "aten"),  # so much arithmetic that a padded copy hardly shows
+        ("ldm_vae_down_asym", "gemm"),  # the padded copy costs most of what the product does
+        ("resnext50_g32", "gemm"),
+        ("regnety032_gw24", "gemm"),
+    ],
+)
+def test_default_route(name, family):
+    assert {step.family for step in steps(name).values()} == {family}
+
+
+def test_an_epilogue_wins_a_memory_bound_forward_but_not_its_gradients():
+    routes = {op: step.family for op, step in steps("resnet50_1x1", activation="relu").items()}
+    assert routes == {"conv_forward": "gemm", "conv_adjoint": "aten", "conv_weight_grad": "aten"}
+
+
+def test_a_small_dense_problem_stays_with_cudnn():
+    x, w = torch.empty(1, 16, 8, 8).half(), torch.empty(16, 16, 1, 1).half()
+    with emulate("cuda"):
+        step = convops.explain(convops.conv2d, x, w, activation="relu").steps[0]
+    assert step.family == "aten"
+    assert "too small" in dict(step.passed_over)["gemm"]
+
+
+@pytest.mark.parametrize("op", ["conv_forward", "conv_adjoint"])
+@pytest.mark.parametrize("name", ["resnet50_stem", "wav2vec2_conv0", "regnety032_gw24", "encodec_up_k10_s5"])
+def test_thin_problems_fill_half_of_their_tiles(name, op):
+    problem, gemm, tile = planned(name, op)
+    products = math.prod(gemm.programs(tile)) * tiling.steps(gemm.extents, tile.box)
+    done = products * tile.rows * tile.phases * tile.channels * tile.depth
+    y = problem.input if problem.transposed else problem.output
+    assert y.numel * math.prod(problem.weight.shape[1:]) >= done / 2
+
+
+def test_a_strided_adjoint_gives_each_phase_its_own_programs():
+    _, gemm, _ = planned("ldm_vae_down_asym", "conv_adjoint")
+    assert (gemm.phases, gemm.extents, gemm.pads_weight) == ((2, 2), (2, 2, 256), False)
+
+
+@pytest.mark.parametrize(
+    ("name", "copied"),
+    [("resnet50_3x3", False), ("wav2vec2_conv0", False), ("r3d18_3x3x3", True), ("resnet50_stem", True)],
+)
+def test_the_input_is_copied_only_to_widen_its_accesses(name, copied):
+    _, gemm, _ = planned(name)
+    assert (gemm.prepare_input is not unchanged) == copied
+
+
+@pytest.mark.parametrize("name", ["resnet50_3x3", "hifigan_res_k11_d5", "resnext50_g32"])
+def test_large_rows_get_enough_programs(name):
+    _, gemm, tile = planned(name)
+    assert math.prod(gemm.programs(tile)) >= tiling.ENOUGH_PROGRAMS
+
+
+@pytest.mark.parametrize("tiles", [1, 9, 36, 200, 1000])
+@pytest.mark.parametrize("count", [1, 7, 400, 100_000])
+def test_a_long_sum_is_split_into_enough_parts_and_none_is_empty(tiles, count):
+    tile = correlate_plan.choose_tile(steps("resnet50_3x3")["conv_weight_grad"].problem)
+    parts = correlate_plan.choose_parts(tiles, count, tile)
+    assert (parts - 1) * math.ceil(count / parts) < count
+    if count < 8 or tiles >= tiling.ENOUGH_PROGRAMS:
+        assert parts == 1
+    elif count == 100_000:
+        assert tiling.ENOUGH_PROGRAMS <= tiles * parts < 3 * tiling.ENOUGH_PROGRAMS
