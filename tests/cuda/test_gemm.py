@@ -149,20 +149,20 @@ def test_a_non_finite_value_reaches_only_the_windows_that_hold_it(name, op, valu
     assert_near(actual[finite], expected[finite])
 
 
-@pytest.mark.parametrize("op", OPS)
-@pytest.mark.parametrize("step", [2**27, 2**31 - 1])
-def test_huge_steps_act_like_any_that_leave_the_input(op, step):
-    """With 2²⁷, the address of a window's corner wraps in 32 bits, and those of its taps wrap back."""
-    huge, modest = (Case((2, 8, 5, 6), (2, 8, 4, 3), (3, 2), (1, n), n, (n, 1)) for n in (step, 11))
-    tensors = modest.tensors()
-    (function, args), (_, modest_args) = huge.call(op, *tensors), modest.call(op, *tensors)
-    assert_near(function(*args), reference(function, *modest_args))
-
-
-def spread(tensor):
-    """The same values, with the samples 2³¹ elements apart in memory that is otherwise never touched."""
-    strides = (2**31, *tensor.stride()[1:])
+def spread(tensor, dim=0, stride=2**31):
+    """The same values, far apart in memory that is otherwise never touched."""
+    strides = (*tensor.stride()[:dim], stride, *tensor.stride()[dim + 1 :])
     return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_long_steps_act_like_any_that_leave_the_input(op):
+    """The offset of a window's corner wraps around in 32 bits, and those of its taps wrap back."""
+    long, short = (Case((2, 8, 5, 6), (2, 8, 4, 3), (3, 2), (1, n), n, (n, 1)) for n in (2**13, 11))
+    x, w, y = short.tensors()
+    function, args = long.call(op, spread(x, 2, 2**20), w, spread(y, 2, 2**20))
+    assert convops.explain(function, *args).steps[0].family == "gemm"
+    assert_near(function(*args), reference(function, *short.call(op, x, w, y)[1]))
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -21,7 +21,12 @@ def explain(x, w, dtype=torch.bfloat16, **kwargs):
     [
         ((1, 16, 124, 1282, 722), (16, 16, 1, 3, 3), {}, "2 GiB"),
         ((50000, 8, 1, 3840), (16, 8, 1, 1), {}, "elements"),
-        ((1, 8, 16), (8, 8, 1), {"stride": 2**27, "padding": [(2**30, 0)]}, "elements"),  # the padded copy
+        (
+            (2**16, 8, 16),
+            (8, 8, 1),
+            {"stride": 2**10, "padding": [(2**13, 0)]},
+            "elements",
+        ),  # the padded copy
     ],
 )
 def test_the_gemm_takes_over_past_32_bit_indexing(x, w, kwargs, reason):
