@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from convops import aten
-from convops.cpu import launch, lines, tiles, update
+from convops import aten, halves
+from convops.cpu import causal, launch, lines, tiles, update
 from convops.family import (
     ADJOINT,
     BACKWARD,
@@ -40,7 +40,8 @@ def _declines_causal(problem: Causal | CausalBackward) -> str | None:
 
 FAMILIES = (
     Family(NAME, (FORWARD, ADJOINT, WEIGHT_GRAD, BACKWARD), _plan_convolution, _declines_convolution),
-    Family(NAME, (CAUSAL, CAUSAL_BACKWARD), lines.plan_causal, _declines_causal),
+    Family(NAME, (CAUSAL, CAUSAL_BACKWARD), causal.plan, _declines_causal),
     Family(NAME, (CAUSAL_UPDATE,), update.plan, launch.unsupported),
+    halves.FAMILY,
     aten.family(aten.Policy()),
 )

@@ -16,9 +16,14 @@ from convops.family import KernelUnavailable, Launch
 from convops.problem import Ints, Problem, Spec
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+ELEMENTS = dict(zip(FLOATS, ("float", "BFloat16", "Float16"), strict=True))
 _TYPES = (*FLOATS, torch.int32, torch.int64)  # Layout::Type in tensor.h
 _ACTIVATIONS = (None, *activations.ACTIVATIONS)  # Activation::Kind in activations.h
 
+# Below this many multiply-adds a call is mostly Python, and takes a variant that serves every problem.
+SPECIALISED_WORK = 1 << 17
+# Prefetching costs instructions, which only pays for tensors that the last-level cache does not keep.
+CACHED_BYTES = 1 << 23
 # Waking a thread takes some microseconds, about as long as this many multiply-adds.
 WORK_PER_THREAD = 1 << 17
 # A backward pass has about this many items, enough for the threads of a large machine.
@@ -46,6 +51,10 @@ def _instructions() -> compiler.InstructionSet:
 def lanes() -> int:
     """The channels in a block."""
     return _instructions().lanes
+
+
+def outgrows_cache(images: Sequence[Spec]) -> bool:
+    return sum(spec.numel * spec.dtype.itemsize for spec in images) > CACHED_BYTES
 
 
 def parts(pieces: int, groups: int, work: int) -> int:

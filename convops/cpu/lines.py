@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
+
 from convops import geometry
 from convops.activations import DEFAULT_SLOPE
 from convops.cpu import launch
@@ -15,10 +17,14 @@ from convops.problem import Backward, Causal, CausalBackward, Conv, Spec
 # A tape holds the span, however short the sequence.
 MOST_SPAN = 1 << 16
 # Tokens in a piece: two or three tapes of them stay in the first-level cache.
-PIECE_ALONG_TIME, PIECE_ACROSS_CHANNELS = 1024, 32
+PIECE_ALONG_TIME, PIECE_ACROSS_CHANNELS = 1024, 16
 # Shorter lines would leave most of a run along time empty.
 SHORTEST_ALONG_TIME = 48
+GROUP_CH = 1024
+AHEADP = 1
+SHORTEST_IN_PLACE = 512
 _PIECES_IN_A_STRETCH = 16
+_MOST_STRETCHES_IN_A_PART = 256
 
 
 def runs_along_time(images: Sequence[Spec | None]) -> bool:
@@ -38,22 +44,35 @@ def _kernel(
     cu_seqlens, seq_idx = tensors[4:6]
     backward, along_time = isinstance(problem, (Backward, CausalBackward)), runs_along_time(images)
     span, length = geometry.span(axis.taps, axis.dilation), max(axis.x_size, axis.y_size)
+    per_vector = lanes if along_time else 1
     piece = min(max(PIECE_ALONG_TIME if along_time else PIECE_ACROSS_CHANNELS, 4 * span), length)
-    stretch = piece * (_PIECES_IN_A_STRETCH if along_time else 1)
+    piece = ceil_div(piece, per_vector) * per_vector
+    stretch = piece * _PIECES_IN_A_STRETCH
     blocks = ceil_div(channels, lanes)
-    group = 1 if along_time else min(blocks, 1024 // lanes)
+    group = 1 if along_time else min(blocks, GROUP_CH // lanes)
     groups, stretches = ceil_div(blocks, group), batch * ceil_div(length, stretch)
     work = batch * channels * length * axis.taps
-    parts = launch.parts(stretches, groups, work) if backward else stretches
+    parts = stretches
+    if backward:  # a longer sum would lose digits
+        parts = max(launch.parts(stretches, groups, work), stretches // _MOST_STRETCHES_IN_A_PART)
+    present, dtype = [spec for spec in images if spec is not None], problem.input.dtype
+    in_place = (
+        all(spec.dtype == dtype and spec.strides[2 if along_time else 1] == 1 for spec in present)
+        and not (isinstance(problem, Conv) and problem.residual)
+        and not (along_time and length < SHORTEST_IN_PLACE)
+        # In place, each tap converts a 16-bit value anew.
+        and (dtype == torch.float32 or (axis.taps <= 8 and work >= launch.SPECIALISED_WORK))
+    )
+    ahead = piece * AHEADP if launch.outgrows_cache(present) else 0
     sequences = batch if cu_seqlens is None else cu_seqlens.shape[2] - 1
-    relation = (axis.x_size, axis.y_size, axis.taps, axis.dilation, axis.offset)
+    extents, taps = (batch, axis.x_size, axis.y_size, sequences), (axis.taps, axis.dilation, axis.offset)
     return launch.kernel(
         "lines.cpp",
-        {"BACKWARD": int(backward), "ALONG_TIME": int(along_time), "MASKED": int(seq_idx is not None)},
+        {"BACKWARD": int(backward), "ALONG_TIME": int(along_time), "ELEMENT": launch.ELEMENTS[dtype if in_place else torch.float32], "MASKED": int(seq_idx is not None)},
         work_per_item=work // (parts * groups),
         activation=problem.activation,
         slope=problem.negative_slope if isinstance(problem, (Conv, Backward)) else DEFAULT_SLOPE,
-        plan=(batch, channels, *relation, sequences, piece, stretch, group, parts),
+        plan=(*extents, *taps, channels, in_place, ahead, piece, stretch, group, parts),
         tensors=tensors,
     )
 
@@ -68,7 +87,7 @@ def plan_causal(problem: Causal | CausalBackward) -> Launch:
         return lambda *given: run(*given[:6], None, *given[6:])
     tensors += [p.grad_output, p.grad_final_state]
     tensors += [p.grad_input, as_sample(p.grad_weight), as_sample(p.grad_bias), p.grad_initial_state]
-    run = _kernel(p, axis, (p.input, p.grad_output), tensors)
+    run = _kernel(p, axis, (p.input, p.grad_output, p.grad_input), tensors)
     return lambda *given: run(*given[2:8], *given[:2], *given[8:])
 
 

@@ -16,13 +16,11 @@ from convops.problem import Backward, Conv, Spec, WeightGrad
 
 Depthwise = Conv | WeightGrad | Backward
 
-_ELEMENTS = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
-
-# Below this many multiply-adds a call is mostly Python, and takes the variant that serves every problem.
-SPECIALISED_WORK = 1 << 17
 # A run's window must fit a 64-bit mask.
 _MOST_TAPS, _MOST_STRIDE = 32, 4
-_RUN = 8  # RUN in runs.h
+AHEAD = 1
+STAGED_GROUP = 1
+_RUN = 16  # RUN in runs.h
 # The floats of x in a tile. With its y it stays in the second-level cache.
 TILE_FLOATS = 1 << 15
 # The floats of a group's filters. They stay in the first-level cache.
@@ -87,13 +85,13 @@ def _kernel(
     work = batch * channels * math.prod(axis.y_size for axis in axes) * taps
     present = [spec for spec in images if spec is not None]
     side_by_side = [channels >= lanes and spec.strides[1] == 1 for spec in present]
-    specialised = work >= SPECIALISED_WORK
+    specialised = work >= launch.SPECIALISED_WORK
     in_place = all(side_by_side) and len({spec.dtype for spec in present}) == 1
     element = problem.input.dtype if specialised and in_place else torch.float32
     in_place &= element == problem.input.dtype
 
     blocks = ceil_div(channels, lanes)
-    group = max(FILTER_FLOATS // (taps * lanes), 1) if any(side_by_side) else 1
+    group = max(FILTER_FLOATS // (taps * lanes), 1) if any(side_by_side) else STAGED_GROUP
     if not in_place:
         group = min(group, 128 // lanes)
     groups = ceil_div(blocks, group)
@@ -102,14 +100,18 @@ def _kernel(
     tiles = batch * math.prod(ceil_div(axis.y_size, n) for axis, n in zip(axes, extents, strict=True))
     parts = tiles if isinstance(problem, Conv) else launch.parts(tiles, groups, work)
 
+    # Vectors that are a multiple of 1 KB apart fall in a few sets of the cache, which a long run overfills.
+    aliased = in_place and all(spec.strides[-1] * spec.dtype.itemsize % 1024 == 0 for spec in present)
+    longest_run = _RUN if specialised and not aliased else _RUN // 2
+    ahead = AHEAD if launch.outgrows_cache(present) else 0
     run_taps, run_stride = _run_shape(axes[2]) if specialised else (1, 1)
     return launch.kernel(
         "tiles.cpp",
-        {"PASS": name, "ELEMENT": _ELEMENTS[element], "TAPS": run_taps, "STRIDE": run_stride},
+        {"PASS": name, "ELEMENT": launch.ELEMENTS[element], "TAPS": run_taps, "STRIDE": run_stride, "LONGEST_RUN": longest_run, "SPLIT": int(run_taps == 1 or run_taps != axes[2].taps)},
         work_per_item=work // (parts * groups),
         activation=None if isinstance(problem, WeightGrad) else problem.activation,
         slope=0 if isinstance(problem, WeightGrad) else problem.negative_slope,
-        plan=(batch, channels, *(field for axis in axes for field in axis), *extents, group, parts),
+        plan=(batch, channels, *(field for axis in axes for field in axis), *extents, ahead, group, parts),
         tensors=tensors,
     )
 

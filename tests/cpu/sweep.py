@@ -23,11 +23,9 @@ SMOOTH = [name for name in ACTIVATIONS if "relu" not in name and name != "hardsw
 def planned_as_large(specialised=False):
     """Small problems get what large ones do: many tiles, pieces and parts, and perhaps their own variant."""
     with (
-        mock.patch.multiple(
-            tiles, TILE_FLOATS=1024, FILTER_FLOATS=256, SPECIALISED_WORK=0 if specialised else 2**62
-        ),
-        mock.patch.multiple(lines, PIECE_ALONG_TIME=20, PIECE_ACROSS_CHANNELS=9, SHORTEST_ALONG_TIME=8),
-        mock.patch.object(launch, "WORK_PER_THREAD", 64),
+        mock.patch.multiple(tiles, TILE_FLOATS=1024, FILTER_FLOATS=256),
+        mock.patch.multiple(lines, PIECE_ALONG_TIME=20, PIECE_ACROSS_CHANNELS=9, SHORTEST_ALONG_TIME=8, SHORTEST_IN_PLACE=0),
+        mock.patch.multiple(launch, WORK_PER_THREAD=64, CACHED_BYTES=0, SPECIALISED_WORK=0 if specialised else 2**62),
         convops.use_kernel("native"),
     ):
         dispatch.forget_plans()

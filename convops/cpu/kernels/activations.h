@@ -12,39 +12,43 @@ struct Activation {
 INLINE Floats at_least(float low, Floats x) { return splat(low) > x ? splat(low) : x; }
 INLINE Floats at_most(float high, Floats x) { return splat(high) < x ? splat(high) : x; }
 
-constexpr unsigned SIGN_BIT = 0x80000000;
-INLINE Floats magnitude(Floats x) { return (Floats)((Bits)x & ~SIGN_BIT); }
+INLINE Floats magnitude(Floats x) { return (Floats)((Bits)x & 0x7fffffff); }
 
-// eˣ as scale × (1 + fraction), where scale is a power of two: exactly 0 or infinite beyond the range.
-struct Exponential {
-  Floats scale, fraction;
+// 2ᵗ = 2ⁿ × 2ᶠ, with n the nearest integer. Beyond the range it is exactly 0 or infinite.
+INLINE Floats exp2(Floats t) {
+  auto of_fraction = [](Floats f) {  // a fit with a relative error of 1e-7
+    return 1 + f * (0.693146856f + f * (0.240222379f + f * (0.0555089306f + f * (0.00967170723f + f * 0.00132186773f))));
+  };
+#if defined(__AVX512DQ__)
+  Floats fraction, power;
+  asm("vreduceps $8, %1, %0" : "=v"(fraction) : "v"(t));
+  asm("vscalefps %2, %1, %0" : "=v"(power) : "v"(of_fraction(fraction)), "v"(t - fraction));
+  return power;
+#else
+  // Adding 1.5 × 2²³ rounds to an integer, and leaves that, with the exponent's bias, in the low bits.
+  constexpr float ROUNDER = 12582912 + 127;
+  t = at_most(128, at_least(-127, t));
+  Floats shifted = t + ROUNDER;
+  return of_fraction(t - (shifted - ROUNDER)) * (Floats)((Bits)shifted << 23);
+#endif
+}
 
-  INLINE explicit Exponential(Floats x) {
-    x = at_most(89, at_least(-88, x));
-    // Adding 1.5 × 2²³ rounds to an integer, and leaves that, with the exponent's bias, in the low bits.
-    constexpr float ROUNDER = 12582912 + 127;
-    Floats shifted = x * 1.44269504f + ROUNDER;
-    Floats r = x - (shifted - ROUNDER) * 0.693147181f;
-    scale = (Floats)((Bits)shifted << 23);
-    // A fit of eʳ − 1 on |r| ≤ ln 2 / 2, with a relative error of 5e-7.
-    fraction = r * (1 + r * (0.499993715f + r * (0.16666541f + r * (0.0418757406f + r * 0.00836677165f))));
-  }
+// exp(−rate × x)
+INLINE Floats decay(float rate, Floats x) { return exp2(-rate * 1.44269504f * x); }
 
-  INLINE Floats value() const { return scale * (1 + fraction); }
-  INLINE Floats minus_one() const { return scale * fraction + (scale - 1); }
-};
-
-INLINE Floats sigmoid(Floats z) { return 1 / (1 + Exponential(-z).value()); }
+INLINE Floats sigmoid(Floats z) { return 1 / (1 + decay(1, z)); }
 
 // σ(z) σ(−z), in a form that does not cancel where σ saturates.
 INLINE Floats sigmoid_slope(Floats z) {
-  Floats e = Exponential(-magnitude(z)).value();
+  Floats e = decay(1, magnitude(z));
   return e / ((1 + e) * (1 + e));
 }
 
+// Near 0 the quotient cancels, and the series takes over.
 INLINE Floats hyperbolic_tangent(Floats z) {
-  Floats m = Exponential(-2 * magnitude(z)).minus_one();
-  return (Floats)((Bits)magnitude(m / (2 + m)) | ((Bits)z & SIGN_BIT));
+  Floats e = decay(2, magnitude(z)), quotient = (1 - e) / (1 + e), square = z * z;
+  Floats series = z * (1 + square * (-1.f / 3 + square * (2.f / 15 + square * (-17.f / 315))));
+  return square < 0.0625f ? series : z < 0 ? -quotient : quotient;
 }
 
 // The standard normal distribution function and its density.
@@ -55,7 +59,7 @@ struct Normal {
     // A fit of Φ(−|z|) / exp(−z² / 2) as t × P(t), with a relative error of 1.4e-7.
     constexpr float P[] = {0.0366490845f, -0.161172766f, 0.213037151f, -0.0596920735f,
                            0.131666491f,  0.0989938481f, 0.120898204f, 0.119620067f};
-    Floats bell = Exponential(-0.5f * z * z).value(), t = 1 / (1 + 0.3f * magnitude(z)), sum = splat(P[0]);
+    Floats bell = decay(0.5f, z * z), t = 1 / (1 + 0.3f * magnitude(z)), sum = splat(P[0]);
     UNROLL for (int i = 1; i < 8; i++) sum = sum * t + P[i];
     Floats tail = sum * t * bell;
     cdf = z < 0 ? tail : 1 - tail;
@@ -65,6 +69,13 @@ struct Normal {
 
 // gelu_tanh(z) = z σ(z (A + B z²))
 constexpr float GELU_A = 1.59576912f, GELU_B = GELU_A * 0.044715f;
+
+INLINE Floats silu(Floats z) { return z / (1 + decay(1, z)); }
+
+INLINE Floats silu_backward(Floats z, Floats grad) {
+  Floats s = sigmoid(z);
+  return grad * s * (1 + z * (1 - s));
+}
 
 // z = activation(z)
 OUT_OF_LINE inline void activate(const Activation& activation, Floats* values, Int count) {
@@ -77,7 +88,7 @@ OUT_OF_LINE inline void activate(const Activation& activation, Floats* values, I
     case Activation::RELU: return each([](Floats z) { return at_least(0, z); });
     case Activation::RELU6: return each([](Floats z) { return at_most(6, at_least(0, z)); });
     case Activation::LEAKY_RELU: return each([=](Floats z) { return z > 0 ? z : z * slope; });
-    case Activation::SILU: return each([](Floats z) { return z / (1 + Exponential(-z).value()); });
+    case Activation::SILU: return each([](Floats z) { return silu(z); });
     case Activation::GELU: return each([](Floats z) { return z * Normal(z).cdf; });
     case Activation::GELU_TANH:
       return each([](Floats z) { return z * sigmoid(z * (GELU_A + GELU_B * z * z)); });
@@ -90,9 +101,9 @@ OUT_OF_LINE inline void activate(const Activation& activation, Floats* values, I
 
 // grad = grad × activation′(z)
 OUT_OF_LINE inline void activate_backward(const Activation& activation, const Floats* pre_activations,
-                                          float* grads, Int count) {
+                                          Floats* grads, Int count) {
   auto each = [&](auto function) INLINE_LAMBDA {
-    for (Int i = 0; i < count; i++, grads += LANES) store(grads, function(pre_activations[i], load(grads)));
+    for (Int i = 0; i < count; i++) grads[i] = function(pre_activations[i], grads[i]);
   };
   float slope = activation.slope;
   switch (activation.kind) {
@@ -102,11 +113,7 @@ OUT_OF_LINE inline void activate_backward(const Activation& activation, const Fl
       return each([](Floats z, Floats grad) { return z > 0 && z < 6 ? grad : Floats{}; });
     case Activation::LEAKY_RELU:
       return each([=](Floats z, Floats grad) { return z > 0 ? grad : grad * slope; });
-    case Activation::SILU:
-      return each([](Floats z, Floats grad) {
-        Floats s = sigmoid(z);
-        return grad * s * (1 + z * (1 - s));
-      });
+    case Activation::SILU: return each([](Floats z, Floats grad) { return silu_backward(z, grad); });
     case Activation::GELU:
       return each([](Floats z, Floats grad) {
         Normal normal(z);
@@ -123,5 +130,31 @@ OUT_OF_LINE inline void activate_backward(const Activation& activation, const Fl
       return each([](Floats z, Floats grad) {
         return z <= -3 ? Floats{} : z >= 3 ? grad : grad * (z * (1.f / 3) + 0.5f);
       });
+  }
+}
+
+// The same on registers. SiLU, which follows the cheapest filters, stays in them. The others are called
+// on a copy, since passing the array itself would keep it in memory all along.
+template <int COUNT>
+INLINE void activate(const Activation& activation, Floats (&z)[COUNT]) {
+  if (activation.kind == Activation::SILU) {
+    UNROLL for (int i = 0; i < COUNT; i++) z[i] = silu(z[i]);
+  } else if (activation.kind != Activation::NONE) {
+    Floats copy[COUNT];
+    UNROLL for (int i = 0; i < COUNT; i++) copy[i] = z[i];
+    activate(activation, copy, COUNT);
+    UNROLL for (int i = 0; i < COUNT; i++) z[i] = copy[i];
+  }
+}
+
+template <int COUNT>
+INLINE void activate_backward(const Activation& activation, const Floats (&z)[COUNT], Floats (&grads)[COUNT]) {
+  if (activation.kind == Activation::SILU) {
+    UNROLL for (int i = 0; i < COUNT; i++) grads[i] = silu_backward(z[i], grads[i]);
+  } else {
+    Floats z_copy[COUNT], copy[COUNT];
+    UNROLL for (int i = 0; i < COUNT; i++) z_copy[i] = z[i], copy[i] = grads[i];
+    activate_backward(activation, z_copy, copy, COUNT);
+    UNROLL for (int i = 0; i < COUNT; i++) grads[i] = copy[i];
   }
 }

@@ -1,18 +1,49 @@
 // A line is what lines.cpp filters: the tokens of one channel, with tokens across the lanes of a vector
 // (ALONG_TIME), or those of a block of channels, with a vector for each token. Either way a piece of it
-// is an array of floats, a tape, on which a tap is a shift, so the arithmetic is written once.
+// is a tape on which a tap is a shift, so the arithmetic is written once.
 #pragma once
 #include "filters.h"
 
-constexpr int FLOATS_PER_TOKEN = ALONG_TIME ? 1 : LANES, TOKENS_PER_VECTOR = LANES / FLOATS_PER_TOKEN;
+using Element = ELEMENT;
+constexpr int TOKENS_PER_VECTOR = ALONG_TIME ? LANES : 1;
 
-// `count` neighbouring elements to or from a tape, which has a vector to spare at its end.
+// Some tokens as floats in scratch. Writing a part may spoil up to a vector after it, so fill it in order.
+struct Tape {
+  float* data;
+  Int first;
+
+  INLINE Tape(Floats* memory, Int first) : data((float*)memory), first(first) {}
+  INLINE float* at(Int token) const { return data + (token - first) * (LANES / TOKENS_PER_VECTOR); }
+  INLINE void prefetch(Int, int) const {}
+  INLINE void clear(Range tokens) const {
+    for (Int t = tokens.begin; t < tokens.end; t += TOKENS_PER_VECTOR) store(at(t), Floats{});
+  }
+};
+
+// The same, where they lie in the caller's tensor.
+struct TapeInPlace {
+  Element* data;
+  Int step, ahead;
+
+  INLINE Element* at(Int token) const { return data + token * (ALONG_TIME ? 1 : step); }
+
+  // Asks for the same vectors of the next piece, which then arrive while this one is computed.
+  INLINE void prefetch(Int token, int vectors) const {
+    constexpr int APART = ALONG_TIME ? CACHE_LINE / (LANES * sizeof(Element)) : 1;
+    UNROLL for (int r = 0; r < vectors; r += APART) {
+      if (ahead) __builtin_prefetch(at(token + ahead + r * TOKENS_PER_VECTOR), 0, 2);
+    }
+  }
+};
+
+// `count` neighbouring elements to or from a tape.
 template <Direction DIRECTION>
 INLINE void move_along_time(const Tensor& tensor, Int offset, Int count, float* tape) {
   Int step = tensor.stride[WIDTH];
   tensor.at(offset, [&](auto* elements) INLINE_LAMBDA {
     if (step == 1 && count >= LANES) {  // the last vector overlaps the one before
       auto one = [&](Int i) INLINE_LAMBDA {
+        __builtin_prefetch(elements + count + i, 0, 2);
         if constexpr (DIRECTION == READ) store(tape + i, load(elements + i));
         else store(elements + i, load(tape + i));
       };
@@ -28,40 +59,42 @@ INLINE void move_along_time(const Tensor& tensor, Int offset, Int count, float* 
   });
 }
 
-// The values of some tokens. Writing one part may spoil up to a vector after it, so fill it in order.
-struct Tape {
-  float* data;
-  Int first;
-
-  INLINE float* at(Int token) const { return data + (token - first) * FLOATS_PER_TOKEN; }
-
-  INLINE void clear(Range tokens) const {
-    for (Int t = tokens.begin; t < tokens.end; t += TOKENS_PER_VECTOR) store(at(t), Floats{});
-  }
-};
-
 struct Line {
-  Blocks block;
-  Int lane;  // of the block, along time
+  Int block, lane;  // along time, the channel is a lane of its block
+  Int channels;
+
+  INLINE Int channel() const { return block * LANES + lane; }
+  INLINE bool fills_vectors() const { return ALONG_TIME || channel() + LANES <= channels; }
+
+  INLINE Int offset(const Tensor& tensor, Int row, Int token) const {
+    return row * tensor.batch_stride + token * tensor.stride[WIDTH];
+  }
 
   // Moves some tokens between a tape and a row of a tensor, in which token 0 is at `origin`.
   template <Direction DIRECTION>
   OUT_OF_LINE void move(const Tensor& tensor, Int row, Int origin, Range tokens, const Tape& tape) const {
-    Int step = tensor.stride[WIDTH], offset = row * tensor.batch_stride + (origin + tokens.begin) * step;
+    Int first = offset(tensor, row, origin + tokens.begin);
     if constexpr (ALONG_TIME) {
-      offset += (block.first(block.begin) + lane) * tensor.channel_stride;
-      move_along_time<DIRECTION>(tensor, offset, tokens.size(), tape.at(tokens.begin));
+      move_along_time<DIRECTION>(tensor, first + channel() * tensor.channel_stride, tokens.size(), tape.at(tokens.begin));
     } else {
-      ::move<DIRECTION>(tensor, block, offset, step, tokens.size(), (Floats*)tape.at(tokens.begin), 0);
+      ::move<DIRECTION>(tensor, Blocks(channels, false).group(block, 1), first, tensor.stride[WIDTH], tokens.size(),
+                        (Floats*)tape.at(tokens.begin), 0);
     }
   }
 
-  // The line's factor for every lane, from a vector of `Filters`, and the reverse for a gradient.
-  INLINE Floats spread(const Floats& factors) const { return ALONG_TIME ? splat(((const float*)&factors)[lane]) : factors; }
+  INLINE TapeInPlace in_place(const Tensor& tensor, Int row, Int origin, Int ahead) const {
+    Element* data = (Element*)tensor.data + offset(tensor, row, origin) + channel() * tensor.channel_stride;
+    return {data, tensor.stride[WIDTH], ahead};
+  }
+
+  // The line's factor in every lane, from a vector of `Filters`, and the reverse for a gradient.
+  INLINE Floats spread(const Floats& factors) const {
+    return ALONG_TIME ? splat(((const float*)&factors)[lane]) : factors;
+  }
 
   INLINE void collect(Floats terms, Floats& sums) const {
-    if constexpr (ALONG_TIME) ((float*)&sums)[lane] += sum_of_lanes(terms);
-    else sums += terms;
+    if constexpr (ALONG_TIME) ((float*)&sums)[lane] = sum_of_lanes(terms);
+    else sums = terms;
   }
 };
 

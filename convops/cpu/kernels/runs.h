@@ -2,27 +2,64 @@
 //
 // Tap k links y[r] with x[r × STRIDE + k], and each primitive sums over one of the three. A loaded
 // vector serves every tap that it meets, so a run takes about one load for each TAPS multiply-adds.
-// Bit j of `present` says whether vector j of the window exists; the others are padding and are skipped.
 #pragma once
 #include "tensor.h"
 
-using Mask = unsigned long long;
+// Which vectors of a window or a run exist. The others are padding, and cost a predictable branch.
+class Mask {
+ public:
+  Mask() = default;  // all
 
-// Bit j says whether first + j × spacing lies in the range.
-template <int COUNT>
-INLINE Mask mask_of(Int first, Int spacing, Range range) {
-  static_assert(COUNT < 64);
-  Range inside = range - first;
-  if (spacing != 1) {
-    if (inside.begin <= 0 && (COUNT - 1) * spacing < inside.end) return (Mask(1) << COUNT) - 1;
-    inside = {ceil_div(inside.begin, spacing), ceil_div(inside.end, spacing)};
+  // Of `count` positions from `first` on, those in the range.
+  INLINE Mask(Int first, Int spacing, int count, Range range) {
+    Range inside = range - first;
+    if (spacing != 1) {
+      bool all = inside.begin <= 0 && (count - 1) * spacing < inside.end;  // spares two slow divisions
+      inside = all ? Range{0, count} : Range{ceil_div(inside.begin, spacing), ceil_div(inside.end, spacing)};
+    }
+    inside = inside.within({0, count});
+    missing_ = ~(inside.size() ? (1ull << inside.end) - (1ull << inside.begin) : 0);
   }
-  inside = inside.within({0, COUNT});
-  return inside.size() ? (Mask(1) << inside.end) - (Mask(1) << inside.begin) : 0;
+
+  // Whether vector j exists, and the `count` − 1 after it.
+  INLINE bool has(int j, int count = 1) {
+    // Hidden from the compiler, which would hoist every test out of its loop and onto the stack.
+    if (!__builtin_constant_p(missing_)) asm volatile("" : "+r"(missing_));
+    return __builtin_expect(!(missing_ & ((1ull << count) - 1) << j), 1);
+  }
+  INLINE bool ends_before(int j) const { return !(~missing_ >> j); }
+
+ private:
+  unsigned long long missing_ = 0;
+};
+
+// Calls `function(j, element)` for those of COUNT vectors, `step` apart, that exist. It goes in fours,
+// which share one test and one addition, since a short filter is bound by the number of instructions.
+// `prepare(j)` is called in any case.
+template <int COUNT, class Element, class Prepare, class Function>
+INLINE void walk(Element* element, Int step, Mask present, Prepare prepare, Function function) {
+  constexpr int SHARED = TAPS > 7 ? 1 : 4;
+  UNROLL for (int first = 0; first < COUNT; first += SHARED, element += SHARED * step) {
+    asm("" : "+r"(element));  // or the compiler keeps a multiple of the step for each vector, on the stack
+    auto each = [&](auto visit) INLINE_LAMBDA {
+      UNROLL for (int i = 0; i < SHARED; i++) {
+        if (first + i < COUNT) visit(first + i, element + i * step);
+      }
+    };
+    each([&](int j, Element*) INLINE_LAMBDA { prepare(j); });
+    if (present.has(first, min(SHARED, COUNT - first))) {
+      each(function);
+    } else if (present.ends_before(first)) {
+      return;
+    } else if (SHARED > 1) {
+      each([&](int j, Element* at) INLINE_LAMBDA { if (present.has(j)) function(j, at); });
+    }
+  }
 }
 
-// Eight sums keep two multiply-add units with a latency of four cycles busy.
-constexpr int RUN = 8;
+// As many sums as fit the registers beside the weights that are in use and a few temporaries, and no
+// more than keep the window within a mask.
+constexpr int RUN = min(min(LONGEST_RUN, max(REGISTERS - 3 - TAPS, REGISTERS / 2 - 1)), (63 - TAPS) / STRIDE + 1);
 
 // y from x.
 struct Forward {
@@ -39,39 +76,57 @@ struct Adjoint {
   static constexpr int tap(int j, int r) { return r - (j - BEFORE) * STRIDE; }
 };
 
+template <class Element>
+INLINE void advance(Element*& pointer, Int step) {
+  pointer += step;
+  asm("" : "+r"(pointer));
+}
+
 template <class Pass, class Element>
 INLINE void convolve_run(const Element* window, Int step, Mask present, const Floats* weights,
                          Floats (&sums)[Pass::LENGTH]) {
-  UNROLL for (int j = 0; j < Pass::WINDOW; j++, window += step) {
-    Floats met[Pass::LENGTH];  // loaded outside the branch, so that they stay in registers for the next j
+  auto each_tap = [](int j, auto function) INLINE_LAMBDA {
     UNROLL for (int r = 0; r < Pass::LENGTH; r++) {
-      if (Range{0, TAPS}.holds(Pass::tap(j, r))) met[r] = weights[Pass::tap(j, r)];
+      if (Range{0, TAPS}.holds(Pass::tap(j, r))) function(r, Pass::tap(j, r));
     }
-    if (__builtin_expect(present >> j & 1, 1)) {
-      Floats value = load(window);
-      UNROLL for (int r = 0; r < Pass::LENGTH; r++) {
-        if (Range{0, TAPS}.holds(Pass::tap(j, r))) sums[r] += met[r] * value;
-      }
-    }
-  }
+  };
+  Floats held[TAPS];  // loaded outside the branches, as they are first met, so that they stay in registers
+  walk<Pass::WINDOW>(
+      window, step, present,
+      [&](int j) INLINE_LAMBDA {
+        each_tap(j, [&](int r, int k) INLINE_LAMBDA { if (r < (Pass::TRANSPOSED ? STRIDE : 1)) held[k] = weights[k]; });
+      },
+      [&](int j, const Element* at) INLINE_LAMBDA {
+        Floats value = load(at);
+        each_tap(j, [&](int r, int k) INLINE_LAMBDA { sums[r] += held[k] * value; });
+      });
 }
 
-// w from x and the first `count` vectors of y, for as many taps at a time as fit the registers.
+// w from x and y. The registers hold a run of y and, for a few taps at a time, a sum and a vector of x.
+struct Correlation {
+  static constexpr int LENGTH = min(RUN, REGISTERS / 2 - 2), WINDOW = (LENGTH - 1) * STRIDE + TAPS;
+  static constexpr int MOST_TAPS = (REGISTERS - LENGTH - 2) / 2;
+};
+
 template <int FIRST = 0, class Element>
-INLINE void correlate_run(const Element* window, Int step, Mask present, const Floats (&y)[RUN], Int count,
-                          Floats* totals) {
-  constexpr int COUNT = ceil_div(TAPS - FIRST, ceil_div(TAPS - FIRST, REGISTERS / 3));
-  Floats sums[COUNT] = {}, x[(RUN - 1) * STRIDE + COUNT];
-  UNROLL for (int r = 0; r < RUN; r++) {
-    if (r > 0 && r == count) break;
+INLINE void correlate_run(const Element* row, Int step, Mask present, const Floats (&y)[Correlation::LENGTH],
+                          Mask in_y, Floats* totals) {
+  constexpr int COUNT = ceil_div(TAPS - FIRST, ceil_div(TAPS - FIRST, Correlation::MOST_TAPS));
+  constexpr int CHAINS = COUNT < Correlation::MOST_TAPS * 2 / 3 ? 2 : 1;  // to hide the latency of few sums
+  Floats sums[CHAINS][COUNT] = {}, x[Correlation::WINDOW];
+  const Element* window = row + FIRST * step;
+  int loaded = 0;
+  UNROLL for (int r = 0; r < Correlation::LENGTH; r++) {
+    if (r > 0 && !in_y.has(r)) break;
     UNROLL for (int k = 0; k < COUNT; k++) {
       int j = r * STRIDE + k;
       if (r == 0 || k + STRIDE >= COUNT) {
-        x[j] = __builtin_expect(present >> (FIRST + j) & 1, 1) ? load(window + (FIRST + j) * step) : Floats{};
+        advance(window, (j - loaded) * step), loaded = j;
+        x[j] = present.has(FIRST + j) ? load(window) : Floats{};
       }
-      sums[k] += y[r] * x[j];
+      sums[r % CHAINS][k] += y[r] * x[j];
     }
   }
-  UNROLL for (int k = 0; k < COUNT; k++) totals[FIRST + k] += sums[k];
-  if constexpr (FIRST + COUNT < TAPS) correlate_run<FIRST + COUNT>(window, step, present, y, count, totals);
+  UNROLL for (int k = 0; k < COUNT; k++) totals[FIRST + k] += CHAINS == 1 ? sums[0][k] : sums[0][k] + sums[CHAINS - 1][k];
+  if constexpr (FIRST + COUNT < TAPS) correlate_run<FIRST + COUNT>(row, step, present, y, in_y, totals);
 }

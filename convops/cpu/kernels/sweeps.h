@@ -28,15 +28,52 @@ struct Axis {
   }
 };
 
+// Where a run lies in the box that a sweep goes over.
+struct Run {
+  Int d, h, w, spacing;
+  Mask present;
+};
+
+// The vectors of a run or of a window, in any block.
+template <class Element>
+struct Strip {
+  Element* data;
+  Int step, block_stride, last_block;
+  Int ahead;  // the distance at which to prefetch, or 0
+
+  INLINE Element* of(Int block) const { return data + min(block * block_stride, last_block); }
+
+  template <int LENGTH, class Function>
+  INLINE void each(Int block, Mask present, Function function) const {
+    walk<LENGTH>(of(block), step, present, [](int) {}, function);
+  }
+
+  // The processor's own prefetcher loses track of this many streams.
+  template <int LENGTH>
+  INLINE void prefetch(Int block, Int row = 0) const {
+    if (!ahead || block % ceil_div(CACHE_LINE, LANES * sizeof(Element))) return;
+    walk<LENGTH>(of(block) + row + ahead, step, Mask(), [](int) {}, [](int, Element* at) INLINE_LAMBDA { __builtin_prefetch(at, 0, 2); });
+  }
+};
+
 // A box of one sample with its channels side by side: in the caller's tensor, or a copy in scratch.
 template <class Element>
 struct View {
   Element* data;
   Box box;
   Int origin, stride[3], block_stride, last_block;
+  Int ahead;  // runs by which to prefetch
 
-  INLINE Int row(Int d, Int h) const { return origin + d * stride[DEPTH] + h * stride[HEIGHT]; }
-  INLINE Element* of(Int block) const { return data + min(block * block_stride, last_block); }
+  INLINE Int row(Int d, Int h) const { return d * stride[DEPTH] + h * stride[HEIGHT]; }
+
+  // `length` is how far the next run is from this one, in vectors.
+  INLINE Strip<Element> strip(Int row, Int w, Int spacing, Int length) const {
+    Int step = spacing * stride[WIDTH];
+    return {data + (origin + row + w * stride[WIDTH]), step, block_stride, last_block, ahead * length * step};
+  }
+
+  template <int LENGTH>
+  INLINE Strip<Element> strip(const Run& run) const { return strip(row(run.d, run.h), run.w, run.spacing, LENGTH); }
 };
 
 // One row of the filter, and the row of the source that it reads.
@@ -44,30 +81,15 @@ struct FilterRow {
   Int source, first_tap;
 };
 
-// Where a run lies in the box that a sweep writes.
-struct Run {
-  Int block, d, h, w, spacing;
-  Mask present;
-
-  template <int LENGTH, class Element, class Function>
-  INLINE void each(const View<Element>& view, Function function) const {
-    Element* element = view.of(block) + (view.row(d, h) + w * view.stride[WIDTH]);
-    Int step = spacing * view.stride[WIDTH];
-    UNROLL for (int r = 0; r < LENGTH; r++, element += step) {
-      if (__builtin_expect(present >> r & 1, 1)) function(r, element);
-    }
-  }
-};
-
 struct Sweep {
   const Axis* axes;
-  Blocks blocks;
+  Range blocks;
   FilterRow* rows;  // room for all of a filter's
 
   // Lists the rows that fall inside the source, and returns their end.
   template <class Pass, class Element>
   INLINE const FilterRow* list_rows(const View<Element>& source, Int d, Int h) const {
-    FilterRow* row = rows;
+    FilterRow* __restrict row = rows;
     for (Int kd = 0; kd < axes[DEPTH].taps; kd++) {
       Int depth = axes[DEPTH].linked<Pass>(d, kd);
       if (!source.box.along[DEPTH].holds(depth)) continue;
@@ -80,38 +102,51 @@ struct Sweep {
     return row;
   }
 
-  // The part of the stride that runs.h is not compiled for is taken by spacing out the vectors of x.
-  INLINE Int x_spacing() const { return TAPS > 1 ? 1 : axes[WIDTH].stride / STRIDE; }
+  // A filter row is one call of runs.h, or is SPLIT into several.
+  INLINE Int row_taps() const { return SPLIT ? axes[WIDTH].taps : TAPS; }
+  // The stride that runs.h is not compiled for is taken by spacing out the vectors of x.
+  INLINE Int x_spacing() const { return TAPS > 1 ? 1 : axes[WIDTH].stride; }
 
-  // Calls `finish(run, sums)` for each run of the box. The sums start from the bias if `biased`.
-  template <class Pass, class Element, class Finish>
-  OUT_OF_LINE void convolve(const View<Element> source, const Filters& filters, bool biased, const Box& box,
-                            Finish finish) const {
+  // For each run of the box, `finisher(run)` gives a function that takes a block and its sums.
+  template <class Pass, bool BIASED, class Element, class Finisher>
+  OUT_OF_LINE void convolve(const View<Element> source, const Filters& filters, const Box box, Finisher finisher) const {
+    constexpr bool TRANSPOSED = Pass::TRANSPOSED;
+    constexpr int ADVANCE = TRANSPOSED ? Pass::LENGTH / STRIDE : Pass::LENGTH * STRIDE;
     const Axis axis = axes[WIDTH];
-    const Int spacing = Pass::TRANSPOSED ? x_spacing() : 1, source_spacing = Pass::TRANSPOSED ? 1 : x_spacing();
-    const Int step = source_spacing * source.stride[WIDTH];
-    const Range columns = box.along[WIDTH];
-    const Int start = Pass::TRANSPOSED ? floor_div(columns.begin + axis.offset, STRIDE) * STRIDE - axis.offset
-                                    : columns.begin;
+    const Int spacing = TRANSPOSED ? x_spacing() : 1, source_spacing = TRANSPOSED ? 1 : x_spacing();
+    const Int taps = row_taps(), pitch = filters.pitch;
+    const Range columns = box.along[WIDTH], inside = source.box.along[WIDTH], blocks = this->blocks;
+    const Int start = TRANSPOSED ? floor_div(columns.begin + axis.offset, STRIDE) * STRIDE - axis.offset : columns.begin;
+    const Floats* const first_filter = filters.of(blocks.begin);
 
-    auto one_run = [&](Run run, const FilterRow* end) INLINE_LAMBDA {
-      const Floats* filter = filters.of(run.block);
-      Floats sums[Pass::LENGTH], bias = biased ? filter[filters.pitch - 1] : Floats{};
-      UNROLL for (Floats& sum : sums) sum = bias;
-      for (Int k = 0; k < axis.taps; k += TAPS) {
-        Int first = axis.linked<Forward>(run.w, k);
-        if constexpr (Pass::TRANSPOSED) {
-          first = (run.w + axis.offset - k * axis.dilation) / STRIDE - Pass::BEFORE;
-          if (spacing > 1 && first % spacing) continue;
-          if (spacing > 1) first /= spacing;
-        }
-        Mask present = mask_of<Pass::WINDOW>(first, source_spacing, source.box.along[WIDTH]);
-        const Element* window = source.of(run.block) + first * source.stride[WIDTH];
-        for (const FilterRow* row = rows; row < end; row++) {
-          convolve_run<Pass>(window + row->source, step, present, filter + row->first_tap + k, sums);
+    auto one_run = [&](const Run run, const FilterRow* begin, const FilterRow* end) INLINE_LAMBDA {
+      // The first tap that reaches this run, the distance to the next that does, and the same in the source.
+      Int first_tap = 0, tap_step = TAPS, first = axis.linked<Forward>(run.w, 0), shift = TAPS * axis.dilation;
+      if constexpr (TRANSPOSED) {
+        first = (run.w + axis.offset) / STRIDE - Pass::BEFORE, shift = -shift;
+        if (spacing > 1) {
+          while (first_tap < taps && first % spacing) first_tap++, first -= axis.dilation;
+          while (shift % spacing && tap_step < taps) tap_step++, shift -= axis.dilation;
+          first /= spacing, shift /= spacing;
         }
       }
-      finish(run, sums);
+      const Mask whole_row(first, source_spacing, Pass::WINDOW, inside);
+      const Strip<Element> windows = source.strip(0, first, source_spacing, ADVANCE);
+      const auto finish = finisher(run);
+      const Floats* filter = first_filter;
+      for (Int block = blocks.begin; block < blocks.end; block++, filter += pitch) {
+        if (begin < end) windows.template prefetch<ADVANCE>(block, (TRANSPOSED ? begin : end - 1)->source);
+        Floats sums[Pass::LENGTH];
+        UNROLL for (Floats& sum : sums) sum = BIASED ? filter[pitch - 1] : Floats{};
+        for (Int k = first_tap, moved = 0; k < taps; k += tap_step, moved += shift) {
+          Mask present = SPLIT ? Mask(first + moved, source_spacing, Pass::WINDOW, inside) : whole_row;
+          const Element* window = windows.of(block) + moved * source.stride[WIDTH];
+          for (const FilterRow* row = begin; row < end; row++) {
+            convolve_run<Pass>(window + row->source, windows.step, present, filter + row->first_tap + k, sums);
+          }
+        }
+        finish(block, sums);
+      }
     };
 
     for (Int d = box.along[DEPTH].begin; d < box.along[DEPTH].end; d++) {
@@ -119,10 +154,7 @@ struct Sweep {
         const FilterRow* end = list_rows<Pass>(source, d, h);
         for (Int phase = start; phase < min(start + spacing, columns.end); phase++) {
           for (Int w = phase; w < columns.end; w += Pass::LENGTH * spacing) {
-            Mask present = mask_of<Pass::LENGTH>(w, spacing, columns);
-            for (Int block = blocks.begin; block < blocks.end; block++) {
-              one_run({block, d, h, w, spacing, present}, end);
-            }
+            one_run({d, h, w, spacing, Mask(w, spacing, Pass::LENGTH, columns)}, rows, end);
           }
         }
       }
@@ -131,31 +163,40 @@ struct Sweep {
 
   // Adds the box's share of the gradients of weight and bias to `totals`, which is laid out as `Filters`.
   template <class Element, class Gradient>
-  OUT_OF_LINE void correlate(const View<Element> x, const View<Gradient> y, const Box& box, Floats* totals,
-                             Int pitch) const {
+  OUT_OF_LINE void correlate(const View<Element> x, const View<Gradient> y, const Box box, Floats* totals, Int pitch) const {
+    constexpr int LENGTH = Correlation::LENGTH;
     const Axis axis = axes[WIDTH];
-    const Int step = x_spacing() * x.stride[WIDTH];
-    const Range columns = box.along[WIDTH];
+    const Int spacing = x_spacing(), taps = row_taps();
+    const Range columns = box.along[WIDTH], inside = x.box.along[WIDTH], blocks = this->blocks;
+
+    auto one_run = [&](const Run run, const FilterRow* begin, const FilterRow* end) INLINE_LAMBDA {
+      const Int first = axis.linked<Forward>(run.w, 0);
+      const Mask whole_row(first, spacing, Correlation::WINDOW, inside);
+      const Strip<Element> windows = x.strip(0, first, spacing, LENGTH * STRIDE);
+      const Strip<Gradient> grads = y.template strip<LENGTH>(run);
+      Floats* total = totals;
+      for (Int block = blocks.begin; block < blocks.end; block++, total += pitch) {
+        if (begin < end) windows.template prefetch<LENGTH * STRIDE>(block, end[-1].source);
+        Floats held[LENGTH] = {}, sums[2] = {};
+        grads.template each<LENGTH>(block, run.present, [&](int r, const Gradient* at) INLINE_LAMBDA {
+          sums[r % 2] += held[r] = load(at);
+        });
+        total[pitch - 1] += sums[0] + sums[1];
+        for (Int k = 0; k < taps; k += TAPS) {
+          Int moved = k * axis.dilation;
+          Mask present = SPLIT ? Mask(first + moved, spacing, Correlation::WINDOW, inside) : whole_row;
+          const Element* window = windows.of(block) + moved * x.stride[WIDTH];
+          for (const FilterRow* row = begin; row < end; row++) {
+            correlate_run(window + row->source, windows.step, present, held, run.present, total + row->first_tap + k);
+          }
+        }
+      }
+    };
+
     for (Int d = box.along[DEPTH].begin; d < box.along[DEPTH].end; d++) {
       for (Int h = box.along[HEIGHT].begin; h < box.along[HEIGHT].end; h++) {
         const FilterRow* end = list_rows<Forward>(x, d, h);
-        for (Int w = columns.begin; w < columns.end; w += RUN) {
-          Int count = min(columns.end - w, RUN);
-          for (Int block = blocks.begin; block < blocks.end; block++) {
-            Floats grads[RUN] = {}, sum = {}, *total = totals + (block - blocks.begin) * pitch;
-            Run run{block, d, h, w, 1, (Mask(1) << count) - 1};
-            run.each<RUN>(y, [&](int r, const Gradient* at) INLINE_LAMBDA { sum += grads[r] = load(at); });
-            total[pitch - 1] += sum;
-            for (Int k = 0; k < axis.taps; k += TAPS) {
-              Int first = axis.linked<Forward>(w, k);
-              Mask present = mask_of<Forward::WINDOW>(first, x_spacing(), x.box.along[WIDTH]);
-              const Element* window = x.of(block) + first * x.stride[WIDTH];
-              for (const FilterRow* row = rows; row < end; row++) {
-                correlate_run(window + row->source, step, present, grads, count, total + row->first_tap + k);
-              }
-            }
-          }
-        }
+        for (Int w = columns.begin; w < columns.end; w += LENGTH) one_run({d, h, w, 1, Mask(w, 1, LENGTH, columns)}, rows, end);
       }
     }
   }

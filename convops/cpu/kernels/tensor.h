@@ -75,30 +75,32 @@ enum Direction { READ, WRITE };
 template <Direction DIRECTION>
 INLINE void move_vectors(const Tensor& tensor, Int offset, Int step, Int count, Floats* vectors) {
   tensor.at(offset, [&](auto* elements) INLINE_LAMBDA {
-    _Pragma("GCC unroll 1") for (Int i = 0; i < count; i++, elements += step) {
+    ROLLED for (Int i = 0; i < count; i++, elements += step) {
       if constexpr (DIRECTION == READ) vectors[i] = load(elements);
       else store(elements, vectors[i]);
     }
   });
 }
 
-// LANES positions of each of the first `lanes` channels, transposed on the way.
+// LANES or more neighbouring positions of each of `lanes` channels, transposed square by square.
 template <Direction DIRECTION>
-INLINE void move_square(const Tensor& tensor, Int offset, Int lanes, Floats* vectors) {
-  Floats square[LANES];
-  Int stride = tensor.channel_stride;
-  if constexpr (DIRECTION == READ) {
-    tensor.at(offset, [&](auto* row) INLINE_LAMBDA {
-      UNROLL for (int i = 0; i < LANES; i++) square[i] = load(row), row += i + 1 < lanes ? stride : 0;
+OUT_OF_LINE void move_squares(const Tensor tensor, Int offset, Int lanes, Int count, Floats* vectors) {
+  Int rows[LANES];  // a lane without a channel repeats the last, and is overwritten by it
+  for (int i = 0; i < LANES; i++) rows[i] = min(i, lanes - 1) * tensor.channel_stride;
+  for (Int position = 0; position < count; position += LANES) {
+    Int first = min(position, count - LANES);  // the last square overlaps the one before
+    Floats square[LANES];
+    tensor.at(offset + first, [&](auto* corner) INLINE_LAMBDA {
+#ifdef SQ
+      UNROLL for (int i = 0; i < LANES; i++) __builtin_prefetch(corner + rows[i] + SQ, 0, 2);
+#endif
+      UNROLL for (int i = 0; i < LANES; i++) square[i] = DIRECTION == READ ? load(corner + rows[i]) : vectors[first + i];
     });
     transpose(square);
-    UNROLL for (int i = 0; i < LANES; i++) vectors[i] = square[i];
-  } else {
-    UNROLL for (int i = 0; i < LANES; i++) square[i] = vectors[i];
-    transpose(square);
-    tensor.at(offset, [&](auto* row) INLINE_LAMBDA {
-      UNROLL for (int i = 0; i < LANES; i++, row += stride) {
-        if (i < lanes) store(row, square[i]);
+    tensor.at(offset + first, [&](auto* corner) INLINE_LAMBDA {
+      UNROLL for (int i = LANES - 1; i >= 0; i--) {
+        if constexpr (DIRECTION == READ) vectors[first + i] = square[i];
+        else store(corner + rows[i], square[i]);
       }
     });
   }
@@ -114,11 +116,8 @@ OUT_OF_LINE void move(const Tensor tensor, const Blocks& blocks, Int offset, Int
     Int start = offset + blocks.first(block) * tensor.channel_stride, lanes = blocks.lanes(block);
     if (tensor.channel_stride == 1 && lanes == LANES) {
       move_vectors<DIRECTION>(tensor, start, step, count, vectors);
-    } else if (step == 1 && count >= LANES) {  // the last square overlaps the one before
-      for (Int i = 0; i < count; i += LANES) {
-        Int first = min(i, count - LANES);
-        move_square<DIRECTION>(tensor, start + first, lanes, vectors + first);
-      }
+    } else if (step == 1 && count >= LANES) {
+      move_squares<DIRECTION>(tensor, start, lanes, count, vectors);
     } else if (step == 1 && count == tensor.channel_stride && count <= MOST_COLUMNS && lanes == LANES) {
       Floats rows[MOST_COLUMNS];
       if constexpr (DIRECTION == WRITE) transpose_columns<true>(count, vectors, rows);

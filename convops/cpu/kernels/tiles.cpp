@@ -9,6 +9,8 @@
 //   PASS          FORWARD, ADJOINT, BACKWARD or ACTIVATED_BACKWARD
 //   ELEMENT       the type of the tensors if all are used in place, and otherwise float
 //   TAPS, STRIDE  along the width; 1 and 1 serve every problem, with more loads
+//   SPLIT         1 if a filter row may have a multiple of TAPS
+//   LONGEST_RUN   in vectors
 #include "activations.h"
 #include "sweeps.h"
 
@@ -28,6 +30,7 @@ struct Plan {
   Int batch, channels;
   Axis axes[3];
   Int extent[3];  // of a tile, in positions of y
+  Int ahead;      // runs by which to prefetch, or 0
   Int group;      // blocks in a tile
   Int parts;      // into which the backward cuts the sums of a group
 
@@ -89,7 +92,7 @@ class Tile {
   View<Type> blank(const Box& box) {
     Int row = box.along[WIDTH].size() * LANES, plane = box.along[HEIGHT].size() * row;
     Int block = box.volume() * LANES;
-    View<Type> view{(Type*)take(room(box)), box, 0, {plane, row, LANES}, block, blocks_.end * block};
+    View<Type> view{(Type*)take(room(box)), box, 0, {plane, row, LANES}, block, blocks_.end * block, 0};
     view.origin = -blocks_.begin * block;
     for (int dim = DEPTH; dim <= WIDTH; dim++) view.origin -= box.along[dim].begin * view.stride[dim];
     return view;
@@ -100,7 +103,7 @@ class Tile {
     if (tensor && !in_place(tensor)) return blank<Element>(box);
     const Int* stride = tensor.stride;
     return {(Element*)tensor.data, box, sample_ * tensor.batch_stride, {stride[0], stride[1], stride[2]}, LANES,
-            plan_.channels - LANES};
+            plan_.channels - LANES, plan_.ahead};
   }
 
   void close(const Tensor& tensor, const View<Element>& view) const { copy<WRITE>(tensor, view); }
@@ -132,14 +135,9 @@ class Tile {
 };
 
 template <int LENGTH, class Type>
-INLINE void store_run(const Run& run, const Floats (&values)[LENGTH], const View<Type>& view) {
-  run.each<LENGTH>(view, [&](int r, Type* at) INLINE_LAMBDA { store(at, values[r]); });
-}
-
-// Handing a function the sums themselves would keep them in memory all along.
-template <int LENGTH>
-INLINE void copy_run(const Floats (&from)[LENGTH], Floats (&to)[LENGTH]) {
-  UNROLL for (int r = 0; r < LENGTH; r++) to[r] = from[r];
+INLINE void store_run(const Strip<Type>& target, Int block, Mask present, const Floats (&values)[LENGTH]) {
+  target.template prefetch<LENGTH>(block);
+  target.template each<LENGTH>(block, present, [&](int r, Type* at) INLINE_LAMBDA { store(at, values[r]); });
 }
 
 #if PASS == FORWARD || PASS == ADJOINT
@@ -162,19 +160,19 @@ static Status convolve(const Plan& plan, Tensor input, Tensor weight, Tensor bia
       return false;
     }
     View<Element> source = tile.read(input, from), addend = tile.read(residual, to), target = tile.open(output, to);
-    auto finish = [=, activation = plan.activation](const Run& run, Floats(&sums)[Pass::LENGTH]) INLINE_LAMBDA {
-      if (addend.data) {
-        run.each<Pass::LENGTH>(addend, [&](int r, const Element* at) INLINE_LAMBDA { sums[r] += load(at); });
-      }
-      if (activation.kind != Activation::NONE) {
-        Floats values[Pass::LENGTH];
-        copy_run(sums, values);
-        activate(activation, values, Pass::LENGTH);
-        copy_run(values, sums);
-      }
-      store_run(run, sums, target);
-    };
-    tile.sweep().convolve<Pass>(source, filters, true, to, finish);
+    const bool adds = bool(residual);
+    tile.sweep().convolve<Pass, true>(source, filters, to, [=, &plan](const Run& run) INLINE_LAMBDA {
+      constexpr int LENGTH = Pass::LENGTH;
+      Strip<Element> terms = adds ? addend.strip<LENGTH>(run) : Strip<Element>{}, results = target.strip<LENGTH>(run);
+      return [=, &plan](Int block, Floats(&sums)[LENGTH]) INLINE_LAMBDA {
+        if (adds) {
+          terms.prefetch<LENGTH>(block);
+          terms.each<LENGTH>(block, run.present, [&](int r, const Element* at) INLINE_LAMBDA { sums[r] += load(at); });
+        }
+        activate(plan.activation, sums);
+        store_run(results, block, run.present, sums);
+      };
+    });
     tile.close(output, target);
     return true;
   });
@@ -204,14 +202,17 @@ static auto before_activation(const Plan& plan, Tile& tile, const View<Element>&
                               const View<Element>& input, const Filters& filters) {
   if constexpr (ACTIVATED) {
     View<float> result = tile.blank(grad_output.box);
-    auto finish = [=, activation = plan.activation](const Run& run, Floats(&sums)[RUN]) INLINE_LAMBDA {
-      Floats values[RUN];
-      copy_run(sums, values);
-      float* grads = result.of(run.block) + (result.row(run.d, run.h) + run.w * LANES);
-      run.each<RUN>(grad_output, [&](int r, const Element* at) INLINE_LAMBDA { store(grads + r * LANES, load(at)); });
-      activate_backward(activation, values, grads, __builtin_popcountll(run.present));
-    };
-    tile.sweep().convolve<Forward>(input, filters, true, result.box, finish);
+    tile.sweep().convolve<Forward, true>(input, filters, result.box, [=, &plan](const Run& run) INLINE_LAMBDA {
+      Strip<Element> given = grad_output.strip<RUN>(run);
+      Strip<float> results = result.strip<RUN>(run);
+      return [=, &plan](Int block, Floats(&sums)[RUN]) INLINE_LAMBDA {
+        Floats grads[RUN] = {};
+        given.prefetch<RUN>(block);
+        given.each<RUN>(block, run.present, [&](int r, const Element* at) INLINE_LAMBDA { grads[r] = load(at); });
+        activate_backward(plan.activation, sums, grads);
+        store_run(results, block, run.present, grads);
+      };
+    });
     return result;
   } else {
     return grad_output;
@@ -239,8 +240,11 @@ static Status backward(const Plan& plan, Tensor grad_output, Tensor input, Tenso
       auto grads = before_activation(plan, tile, tile.read(grad_output, y), source, filters);
       if (grad_input) {
         View<Element> target = tile.open(grad_input, tile.x);
-        auto finish = [=](const Run& run, Floats(&sums)[Adjoint::LENGTH]) INLINE_LAMBDA { store_run(run, sums, target); };
-        tile.sweep().convolve<Adjoint>(grads, filters, false, tile.x, finish);
+        tile.sweep().convolve<Adjoint, false>(grads, filters, tile.x, [=](const Run& run) INLINE_LAMBDA {
+          return [=, results = target.strip<Adjoint::LENGTH>(run)](Int block, auto& sums) INLINE_LAMBDA {
+            store_run(results, block, run.present, sums);
+          };
+        });
         tile.close(grad_input, target);
       }
       if (grad_weight || grad_bias) {

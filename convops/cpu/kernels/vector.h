@@ -7,6 +7,7 @@
 #define INLINE_LAMBDA __attribute__((always_inline))
 #define OUT_OF_LINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 64")
+#define ROLLED _Pragma("GCC unroll 1")
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 #if defined(__AVX512F__)
@@ -20,6 +21,8 @@ constexpr int LANES = 8, REGISTERS = 16;
 constexpr int LANES = 4, REGISTERS = 32;
 #define EACH_LANE(f) f(0), f(1), f(2), f(3)
 #endif
+
+constexpr int CACHE_LINE = 64;  // bytes
 
 using Int = long long;
 typedef float Floats __attribute__((vector_size(4 * LANES)));
@@ -53,6 +56,12 @@ INLINE void store(float* to, Floats values) { *(UnalignedFloats*)to = values; }
 
 // On x86 the conversions are spelled as instructions, since GCC splits the generic forms in halves.
 INLINE Floats load(const BFloat16* from) {
+#if defined(__AVX512BF16__)
+  // One permutation in place of a widening and a shift; it is fast on all processors that have BF16.
+  Floats values;
+  asm("vpermw %g1, %2, %0%{%3%}%{z%}" : "=v"(values) : "v"(*(const Shorts*)from), "v"(lane_numbers() << 16), "Yk"(0xaaaaaaaa));
+  return values;
+#else
 #if defined(__AVX2__) && !defined(__clang__)
   Bits wide;
   asm("vpmovzxwd %1, %0" : "=v"(wide) : "m"(*(const Shorts*)from));
@@ -60,6 +69,7 @@ INLINE Floats load(const BFloat16* from) {
   Bits wide = __builtin_convertvector(*(const Shorts*)from, Bits);
 #endif
   return (Floats)(wide << 16);
+#endif
 }
 
 INLINE void store(BFloat16* to, Floats values) {
@@ -96,7 +106,7 @@ INLINE void store(Float16* to, Floats values) { *(Halves*)to = __builtin_convert
 template <class Element>
 INLINE Floats load_strided(const Element* from, Int stride, Int count) {
   Element lanes[LANES] = {};
-  for (Int i = 0; i < count; i++) lanes[i] = from[i * stride];
+  ROLLED for (Int i = 0; i < count; i++) lanes[i] = from[i * stride];
   return load(lanes);
 }
 
@@ -104,7 +114,7 @@ template <class Element>
 INLINE void store_strided(Element* to, Int stride, Int count, Floats values) {
   Element lanes[LANES];
   store(lanes, values);
-  for (Int i = 0; i < count; i++) to[i * stride] = lanes[i];
+  ROLLED for (Int i = 0; i < count; i++) to[i * stride] = lanes[i];
 }
 
 INLINE float sum_of_lanes(Floats values) {

@@ -1,0 +1,49 @@
+"""Which kernel runs a causal convolution.
+
+Over channels-last rows with no seams, it is a plain depthwise convolution, and tiles.cpp runs that with
+fewer loads. lines.cpp takes the rest.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from convops import layout
+from convops.activations import DEFAULT_SLOPE
+from convops.cpu import lines, tiles
+from convops.family import Launch
+from convops.problem import Backward, Causal, CausalBackward, Conv, Spec
+
+
+def _is_plain(p: Causal | CausalBackward) -> bool:
+    seams = [p.initial_state, p.cu_seqlens, p.seq_idx, None if isinstance(p, Causal) else p.grad_final_state]
+    return not any(seams) and layout.is_channels_last(p.input) and p.dilation == 1 and p.span <= p.input.shape[2]
+
+
+def _as_filters(weight: Spec) -> Spec:
+    """(C, K) as (C, 1, K)."""
+    return Spec((weight.shape[0], 1, weight.shape[1]), (weight.strides[0], 0, weight.strides[1]), weight.dtype)
+
+
+def plan(problem: Causal | CausalBackward) -> Launch:
+    p = problem
+    if not _is_plain(p):
+        return lines.plan_causal(p)
+    relation = {"stride": (1,), "offset": (p.span,), "dilation": (1,), "groups": p.input.shape[1]}
+    operands = {"input": p.input, "weight": _as_filters(p.weight), "bias": p.bias}
+    shared: dict[str, Any] = {"device": p.device, "activation": p.activation, "negative_slope": DEFAULT_SLOPE, **relation, **operands}
+    if isinstance(p, CausalBackward):
+        results = {"grad_input": p.grad_input, "grad_weight": _as_filters(p.grad_weight), "grad_bias": p.grad_bias}
+        backward = tiles.plan(Backward(grad_output=p.grad_output, **results, **shared))
+        return lambda grad_output, _, *tensors: backward(grad_output, *tensors[:3], *tensors[6:9])
+    forward = tiles.plan(Conv(residual=None, output=p.output, transposed=False, **shared))
+
+    def launch(input: Tensor, weight: Tensor, bias: Tensor | None, *others: Tensor | None) -> None:
+        output, final_state = others[-2:]
+        forward(input, weight, bias, None, output)
+        if final_state is not None:
+            final_state.copy_(input[..., -p.span :])
+
+    return launch
