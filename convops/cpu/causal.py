@@ -19,12 +19,16 @@ from convops.problem import Backward, Causal, CausalBackward, Conv, Spec
 
 def _is_plain(p: Causal | CausalBackward) -> bool:
     seams = [p.initial_state, p.cu_seqlens, p.seq_idx, None if isinstance(p, Causal) else p.grad_final_state]
-    return not any(seams) and layout.is_channels_last(p.input) and p.dilation == 1 and p.span <= p.input.shape[2]
+    return (
+        not any(seams) and layout.is_channels_last(p.input) and p.dilation == 1 and p.span <= p.input.shape[2]
+    )
 
 
 def _as_filters(weight: Spec) -> Spec:
     """(C, K) as (C, 1, K)."""
-    return Spec((weight.shape[0], 1, weight.shape[1]), (weight.strides[0], 0, weight.strides[1]), weight.dtype)
+    return Spec(
+        (weight.shape[0], 1, weight.shape[1]), (weight.strides[0], 0, weight.strides[1]), weight.dtype
+    )
 
 
 def plan(problem: Causal | CausalBackward) -> Launch:
@@ -33,9 +37,19 @@ def plan(problem: Causal | CausalBackward) -> Launch:
         return lines.plan_causal(p)
     relation = {"stride": (1,), "offset": (p.span,), "dilation": (1,), "groups": p.input.shape[1]}
     operands = {"input": p.input, "weight": _as_filters(p.weight), "bias": p.bias}
-    shared: dict[str, Any] = {"device": p.device, "activation": p.activation, "negative_slope": DEFAULT_SLOPE, **relation, **operands}
+    shared: dict[str, Any] = {
+        "device": p.device,
+        "activation": p.activation,
+        "negative_slope": DEFAULT_SLOPE,
+        **relation,
+        **operands,
+    }
     if isinstance(p, CausalBackward):
-        results = {"grad_input": p.grad_input, "grad_weight": _as_filters(p.grad_weight), "grad_bias": p.grad_bias}
+        results = {
+            "grad_input": p.grad_input,
+            "grad_weight": _as_filters(p.grad_weight),
+            "grad_bias": p.grad_bias,
+        }
         backward = tiles.plan(Backward(grad_output=p.grad_output, **results, **shared))
         return lambda grad_output, _, *tensors: backward(grad_output, *tensors[:3], *tensors[6:9])
     forward = tiles.plan(Conv(residual=None, output=p.output, transposed=False, **shared))

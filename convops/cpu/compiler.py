@@ -137,9 +137,17 @@ def _build(source: str, flags: list[str], name: str, folder: Path | None) -> cty
     with tempfile.TemporaryDirectory(prefix="convops-", dir=folder) as workshop:
         path = Path(workshop, f"{name}.so")
         _compile(source, flags, path)
-        if folder is not None:
-            path = path.replace(folder / f"{name}-{_digest(path.read_bytes())}.so")
-        return ctypes.CDLL(str(path))
+        try:
+            if folder is not None:
+                path = path.replace(folder / f"{name}-{_digest(path.read_bytes())}.so")
+            return ctypes.CDLL(str(path))
+        except OSError:
+            if folder is not None:  # it may be full, or mounted noexec
+                raise
+            raise KernelUnavailable(
+                f"the C++ compiler {_compiler()[0]} made no library that loads; if the temporary folder "
+                "forbids running code, set CONVOPS_CACHE_DIR to one that allows it"
+            ) from None
 
 
 def _load(source: str, flags: list[str]) -> ctypes.CDLL:
@@ -157,7 +165,7 @@ def _load(source: str, flags: list[str]) -> ctypes.CDLL:
 
 
 @functools.cache
-def _outcome(source: str, defines: Defines, instructions: InstructionSet) -> ctypes.CDLL | str:
+def library_or_reason(source: str, defines: Defines, instructions: InstructionSet) -> ctypes.CDLL | str:
     """A failure is kept too, or each new shape would wait for the compiler to fail again."""
     try:
         return _load(source, arguments(defines, instructions))
@@ -167,7 +175,7 @@ def _outcome(source: str, defines: Defines, instructions: InstructionSet) -> cty
 
 def library(source: str, defines: Defines, instructions: InstructionSet) -> ctypes.CDLL:
     """A file of kernels/, compiled with these macros. Raises `KernelUnavailable` with the reason."""
-    outcome = _outcome(source, defines, instructions)
+    outcome = library_or_reason(source, defines, instructions)
     if isinstance(outcome, str):
         raise KernelUnavailable(outcome)
     return outcome

@@ -68,7 +68,12 @@ def _kernel(
     extents, taps = (batch, axis.x_size, axis.y_size, sequences), (axis.taps, axis.dilation, axis.offset)
     return launch.kernel(
         "lines.cpp",
-        {"BACKWARD": int(backward), "ALONG_TIME": int(along_time), "ELEMENT": launch.ELEMENTS[dtype if in_place else torch.float32], "MASKED": int(seq_idx is not None)},
+        {
+            "BACKWARD": int(backward),
+            "ALONG_TIME": int(along_time),
+            "ELEMENT": launch.ELEMENTS[dtype if in_place else torch.float32],
+            "MASKED": int(seq_idx is not None),
+        },
         work_per_item=work // (parts * groups),
         activation=problem.activation,
         slope=problem.negative_slope if isinstance(problem, (Conv, Backward)) else DEFAULT_SLOPE,

@@ -107,7 +107,14 @@ def _kernel(
     run_taps, run_stride = _run_shape(axes[2]) if specialised else (1, 1)
     return launch.kernel(
         "tiles.cpp",
-        {"PASS": name, "ELEMENT": launch.ELEMENTS[element], "TAPS": run_taps, "STRIDE": run_stride, "LONGEST_RUN": longest_run, "SPLIT": int(run_taps == 1 or run_taps != axes[2].taps)},
+        {
+            "PASS": name,
+            "ELEMENT": launch.ELEMENTS[element],
+            "TAPS": run_taps,
+            "STRIDE": run_stride,
+            "LONGEST_RUN": longest_run,
+            "SPLIT": int(run_taps == 1 or run_taps != axes[2].taps),
+        },
         work_per_item=work // (parts * groups),
         activation=None if isinstance(problem, WeightGrad) else problem.activation,
         slope=0 if isinstance(problem, WeightGrad) else problem.negative_slope,

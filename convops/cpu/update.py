@@ -19,7 +19,8 @@ def _variant(p: CausalUpdate) -> dict[str, int | str]:
     (_, channels, tokens), columns = p.input.shape, p.state.shape[2]
     interleaved = p.state.strides[1:] == (columns, 1)
     in_registers = (
-        (tokens, p.dilation, p.cache_seqlens, p.input.strides[1], channels % launch.lanes()) == (1, 1, None, 1, 0)
+        (tokens, p.dilation, p.cache_seqlens, p.input.strides[1], channels % launch.lanes())
+        == (1, 1, None, 1, 0)
         and (interleaved or p.state.strides[1] == 1)
         and columns <= _MOST_COLUMNS
         and channels >= SPECIALISED_CHANNELS

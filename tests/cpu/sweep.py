@@ -1,4 +1,4 @@
-"""Seeded random calls of the CPU kernels against the reference. As a script, it runs a few of each kind."""
+"""Seeded random calls of the CPU kernels against the reference."""
 
 import contextlib
 import random
@@ -24,8 +24,12 @@ def planned_as_large(specialised=False):
     """Small problems get what large ones do: many tiles, pieces and parts, and perhaps their own variant."""
     with (
         mock.patch.multiple(tiles, TILE_FLOATS=1024, FILTER_FLOATS=256),
-        mock.patch.multiple(lines, PIECE_ALONG_TIME=20, PIECE_ACROSS_CHANNELS=9, SHORTEST_ALONG_TIME=8, SHORTEST_IN_PLACE=0),
-        mock.patch.multiple(launch, WORK_PER_THREAD=64, CACHED_BYTES=0, SPECIALISED_WORK=0 if specialised else 2**62),
+        mock.patch.multiple(
+            lines, PIECE_ALONG_TIME=20, PIECE_ACROSS_CHANNELS=9, SHORTEST_ALONG_TIME=8, SHORTEST_IN_PLACE=0
+        ),
+        mock.patch.multiple(
+            launch, WORK_PER_THREAD=64, CACHED_BYTES=0, SPECIALISED_WORK=0 if specialised else 2**62
+        ),
         convops.use_kernel("native"),
     ):
         dispatch.forget_plans()
@@ -72,9 +76,9 @@ class Draw(random.Random):
             raise AssertionError(f"{error}: {op.__name__} of {shapes} with {options}") from None
 
 
-def convolution(draw, width=None, channels=CHANNELS):
+def convolution(draw, width=None, channels=CHANNELS, ranks=(1, 1, 2, 2, 3)):
     """`width` fixes the taps and the stride of the last dimension."""
-    rank, transposed, c = draw.choice([1, 1, 2, 2, 3]), draw.random() < 0.3, draw.choice(channels)
+    rank, transposed, c = draw.choice(ranks), draw.random() < 0.3, draw.choice(channels)
     taps, stride, dilation = (
         [draw.choice(values) for _ in range(rank)]
         for values in ((1, 2, 3, 4, 5), (1, 1, 1, 2, 3), (1, 1, 2, 3))
@@ -163,10 +167,21 @@ def sweep(kind, count):
 def sweep_variant(width, dtype, layout, count):
     with planned_as_large(specialised=True):
         for seed in range(count):
-            convolution(Draw(seed, dtype, layout), width, channels=(16, 19, 40))
+            convolution(Draw(seed, dtype, layout), width, channels=(16, 19, 40), ranks=(2, 3))
 
 
-if __name__ == "__main__":
+def decode(columns, taps, layout, dtypes):
+    """Steps that stay in registers."""
+    draw = Draw(0, dtypes[0], "contiguous")
+    state = LAYOUTS[layout](torch.randn(5, 272, columns).to(dtypes[1]))
+    for rows in (None, draw.indices([3, -1, 0, 1, 4])):
+        args = (draw.input(5, 272), state, draw.operand(272, taps), draw.operand(272))
+        with convops.use_kernel("native"):
+            draw.check(convops.causal_conv1d_update, *args, activation="silu", state_indices=rows)
+
+
+def sweep_each_source():
     for kind in (convolution, causal, update):
-        sweep(kind, 60)
-    sweep_variant((5, 2), torch.bfloat16, "channels_last", 12)
+        sweep(kind, 50)
+    sweep_variant((5, 2), torch.bfloat16, "channels_last", 10)
+    decode(3, 4, "contiguous", (torch.float16, torch.float32))

@@ -1,0 +1,23 @@
+import pytest
+
+from convops import dispatch
+from convops.cpu import compiler
+
+
+@pytest.fixture(autouse=True)
+def _needs_vectors():
+    if compiler.instruction_set() is None:
+        pytest.skip("this processor has neither AVX2 nor NEON")
+
+
+@pytest.fixture
+def restart():
+    """Forgets the kernels that this process has loaded: now, when called, and after the test."""
+
+    def forget():
+        compiler.library_or_reason.cache_clear()
+        dispatch.forget_plans()
+
+    forget()
+    yield forget
+    forget()

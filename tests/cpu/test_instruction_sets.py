@@ -1,0 +1,84 @@
+"""The one source on each instruction set and compiler, whichever this machine would choose."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from convops.cpu import compiler
+from tests.cpu import sweep
+
+CLANG = shutil.which("clang++-19") or shutil.which("clang++") or "clang++"
+on_linux_x86 = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs an x86-64 processor"
+)
+
+
+@on_linux_x86
+def test_avx2_under_address_sanitizer():
+    asked = subprocess.run(["g++", "-print-file-name=libasan.so"], capture_output=True, text=True, check=True)
+    environment = {
+        "ATEN_CPU_CAPABILITY": "avx2",
+        "CXX": "g++ -fsanitize=address",
+        "LD_PRELOAD": f"{asked.stdout.strip()} libstdc++.so.6",
+        "ASAN_OPTIONS": "detect_leaks=0",
+    }
+    script = (
+        "from convops.cpu import compiler; from tests.cpu import sweep;"
+        "assert compiler.instruction_set() == compiler.AVX2;"
+        "compiler.FLAGS += ('-O1',); sweep.sweep_each_source()"
+    )
+    root, environment = Path(__file__).parents[2], os.environ | environment
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=root, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+
+
+def test_clang_with_the_four_lanes_and_portable_code_of_neon(monkeypatch, restart):
+    monkeypatch.setenv("CXX", f"{CLANG} -Wall -Werror")
+    monkeypatch.setattr(compiler, "instruction_set", lambda: compiler.NEON)
+    sweep.sweep_each_source()
+
+
+def test_clang_on_this_processor(monkeypatch, restart):
+    monkeypatch.setenv("CXX", f"{CLANG} -Wall -Werror")
+    sweep.sweep(sweep.update, 30)
+    sweep.decode(4, 4, "contiguous", (torch.bfloat16, torch.float16))
+
+
+@pytest.mark.parametrize(
+    ("target", "source", "defines"),
+    [
+        (
+            "arm64-apple-macos12",
+            "tiles.cpp",
+            "PASS=ACTIVATED_BACKWARD ELEMENT=Float16 TAPS=3 STRIDE=1 SPLIT=0 LONGEST_RUN=16",
+        ),
+        ("aarch64-linux-gnu", "lines.cpp", "BACKWARD=0 ALONG_TIME=1 ELEMENT=BFloat16 MASKED=1"),
+        (
+            "aarch64-linux-gnu",
+            "update.cpp",
+            "STATE_COLUMNS=3 TAPS=4 INTERLEAVED=1 ELEMENT=Float16 STATE=float",
+        ),
+    ],
+)
+def test_arm64_compiles_to_vector_instructions(target, source, defines):
+    flags = compiler.arguments(tuple(pair.split("=") for pair in defines.split()), compiler.NEON)
+    command = [
+        CLANG,
+        f"--target={target}",
+        *flags,
+        "-Wall",
+        "-Werror",
+        "-S",
+        "-o-",
+        compiler.SOURCES / source,
+    ]
+    assembly = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert "fmla" in assembly and "fcvtl" in assembly

@@ -1,0 +1,183 @@
+import contextlib
+import math
+
+import pytest
+import torch
+
+import convops
+from convops import dispatch
+from convops.activations import ACTIVATIONS
+from convops.cpu import compiler
+from convops.testing import reference
+from convops.testing.compare import assert_matches_reference, assert_near
+from convops.testing.layouts import LAYOUTS
+from tests.cpu import sweep
+
+both_layouts = pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+
+
+@pytest.fixture(autouse=True)
+def _native():
+    with convops.use_kernel("native"):
+        yield
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def with_gradients(op, *tensors, **kwargs):
+    leaves = [t.detach().requires_grad_() for t in tensors]
+    output = op(*leaves, **kwargs)
+    return output, *torch.autograd.grad(output, leaves, output.detach().cos())
+
+
+@pytest.mark.parametrize("kind", [sweep.convolution, sweep.causal, sweep.update], ids=lambda f: f.__name__)
+def test_random_calls_match_the_reference(kind):
+    sweep.sweep(kind, 120)
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype", "layout"),
+    [((3, 1), torch.float32, None), ((2, 3), torch.float16, "channels_last"), ((34, 1), torch.float32, None)],
+    ids=["three taps", "taps fewer than the stride", "a split row"],
+)
+def test_variants_for_one_filter_width_match_the_reference(width, dtype, layout):
+    sweep.sweep_variant(width, dtype, layout, 16)
+
+
+@both_layouts
+def test_lines_of_16_bits_are_filtered_in_place(layout):
+    draw = sweep.Draw(0, torch.bfloat16, layout)
+    args = (draw.input(1, 19, 400), draw.operand(19, 4), draw.operand(19))
+    kwargs = {"cu_seqlens": draw.indices([0, 150, 400]), "initial_state": draw.operand(2, 19, 3)}
+    with sweep.planned_as_large(specialised=True):
+        draw.check(convops.causal_conv1d, *args, **kwargs, activation="silu", return_final_state=True)
+
+
+@pytest.mark.parametrize(
+    ("columns", "taps", "layout", "dtypes"),
+    [
+        (4, 4, "contiguous", (torch.bfloat16, torch.bfloat16)),
+        (7, 2, "contiguous", (torch.float32, torch.float32)),
+        (3, 4, "channels_last", (torch.bfloat16, torch.float32)),
+    ],
+)
+def test_decoding_in_registers(columns, taps, layout, dtypes):
+    sweep.decode(columns, taps, layout, dtypes)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_are_accurate_at_every_magnitude(activation):
+    magnitudes = torch.cat([torch.logspace(-12, 12, 400), torch.linspace(0.01, 20, 400)])
+    z = torch.cat([magnitudes, -magnitudes, torch.tensor([math.nan])])[None, None].requires_grad_()
+    output = convops.conv1d(z, torch.ones(1, 1, 1), activation=activation)
+    wide = z.detach().double().requires_grad_()
+    expected = ACTIVATIONS[activation].apply(wide, 0.01)
+    # The second bound is for the tails, where the float64 formulas cancel.
+    torch.testing.assert_close(output.double(), expected, rtol=1e-5, atol=1e-13, equal_nan=True)
+    grad, expected_grad = (
+        torch.autograd.grad(y.sum(), x)[0][..., :-1] for y, x in ((output, z), (expected, wide))
+    )
+    torch.testing.assert_close(grad.double(), expected_grad, rtol=1e-5, atol=2e-6)
+
+
+@both_layouts
+@pytest.mark.parametrize("size", [(70,), (9, 21)], ids=["1d", "2d"])
+def test_an_infinity_reaches_only_what_its_windows_hold(layout, size):
+    op = getattr(convops, f"conv{len(size)}d")
+    x, w = LAYOUTS[layout](torch.rand(2, 19, *size)), torch.rand(19, 1, *[3] * len(size))
+    x[1, 5][(-1,) * len(size)] = x[0, 18][(0,) * len(size)] = math.inf
+
+    def finite(op):
+        leaves = [t.detach().requires_grad_() for t in (x, w)]
+        output = op(*leaves, groups=19)
+        return [t.isfinite() for t in (output, *torch.autograd.grad(output.sum(), leaves))]
+
+    expected = finite(lambda *args, **kwargs: reference(op, *args, **kwargs))
+    for specialised in (False, True):
+        with sweep.planned_as_large(specialised):
+            assert all(map(torch.equal, finite(op), expected))
+
+
+@both_layouts
+@pytest.mark.parametrize(
+    ("op", "size", "taps", "kwargs"),
+    [
+        (convops.conv2d, (30, 37), (1, 3, 3), {"groups": 40, "padding": 1}),
+        (convops.causal_conv1d, (900,), (4,), {"dilation": 2}),
+    ],
+    ids=["tiles", "lines"],
+)
+def test_every_thread_count_gives_the_same_bits(layout, op, size, taps, kwargs):
+    tensors = (LAYOUTS[layout](torch.randn(3, 40, *size)), torch.randn(40, *taps), torch.randn(40))
+    results = []
+    with sweep.planned_as_large():
+        for count in (1, 2, 5):
+            with threads(count):
+                results.append(with_gradients(op, *tensors, **kwargs, activation="silu"))
+    assert all(torch.equal(a, b) for other in results[1:] for a, b in zip(results[0], other, strict=True))
+
+
+@both_layouts
+@pytest.mark.parametrize("op", ["tiles", "lines"])
+def test_a_sum_of_a_million_positive_terms_keeps_its_digits(layout, op):
+    x, w = LAYOUTS[layout](torch.rand(1, 2, 2**20)), torch.ones(2, 1, 3, requires_grad=True)
+    output = (
+        convops.conv1d(x, w, groups=2, stride=2) if op == "tiles" else convops.causal_conv1d(x, w, dilation=2)
+    )
+    (grad,) = torch.autograd.grad(output, w, torch.full_like(output, 0.3))
+    last_taps = x[0, :, 2::2] if op == "tiles" else x[0]
+    assert_near(grad[:, 0, -1], last_taps.double().sum(1) * 0.3)
+
+
+@pytest.mark.parametrize("strides", [(2**31 + 5, 64, 1), (2**31 + 5, 1, 16), (64, 2**27 + 2**24, 1)], ids=str)
+def test_offsets_pass_2_to_the_31(strides):
+    x = torch.empty_strided((2, 16, 64), strides, dtype=torch.bfloat16)  # few of its pages are ever touched
+    x.copy_(torch.randn(x.shape))
+    w = torch.randn(16, 1, 3).bfloat16()
+    assert_matches_reference(convops.conv1d, (x, w), {"groups": 16, "stride": 2})
+    assert_matches_reference(convops.causal_conv1d, (x, w), {"dilation": 2})
+
+
+def test_a_dilation_far_beyond_the_input_needs_no_memory():
+    x, w, far = torch.randn(2, 5, 60), torch.randn(5, 1, 3), 2**29
+    output = convops.conv1d(x, w, groups=5, dilation=far, padding=far)
+    torch.testing.assert_close(output, x * w[:, :, 1])
+
+
+def test_sizes_and_paddings_share_their_variants(monkeypatch):
+    asked, library = set(), compiler.library
+    monkeypatch.setattr(compiler, "library", lambda *key: asked.add(key) or library(*key))
+    dispatch.forget_plans()
+    for i in range(30):
+        x, w = torch.randn(1 + i % 3, 3 + 7 * i, 5 + i, 40 - i), torch.randn(3 + 7 * i, 1, 1 + i % 4, 3)
+        convops.conv2d(x, w, groups=len(w), padding=i % 3, activation=list(ACTIVATIONS)[i % 9])
+    assert len(asked) == 2  # for small calls, and for this width
+
+
+class Filtered(torch.utils.data.Dataset):
+    x, w = torch.arange(4096.0).sin().view(2, 8, 256), torch.arange(24.0).cos().view(8, 1, 3)
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, i):
+        with sweep.planned_as_large():
+            return convops.conv1d(self.x + i, self.w, groups=8)
+
+
+@pytest.mark.filterwarnings("ignore")  # about forking with threads, which is the point
+def test_forked_loader_workers_run_kernels_after_the_parent_used_its_threads():
+    with threads(2):
+        expected = [Filtered()[i] for i in range(4)]
+        loader = torch.utils.data.DataLoader(
+            Filtered(), None, num_workers=2, multiprocessing_context="fork", timeout=60
+        )
+        assert all(torch.equal(a, b) for a, b in zip(loader, expected, strict=True))
