@@ -71,7 +71,7 @@ class Pointer:
     @classmethod
     def of(cls, tensor: Tensor) -> Pointer:
         address = tensor.storage_offset() * tensor.itemsize if tensor.is_meta else tensor.data_ptr()
-        return cls(tensor.dtype, address % 16, tensor.untyped_storage().nbytes() <= _BUFFER_BYTES)
+        return cls(tensor.dtype, int(address) % 16, tensor.untyped_storage().nbytes() <= _BUFFER_BYTES)
 
     def data_ptr(self) -> int:
         return self.misalignment

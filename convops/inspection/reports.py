@@ -14,6 +14,7 @@ from torch import Tensor
 from convops import cuda, diagnostics, family, functional, layout, problem, selection, settings, torch_private
 from convops.bench.workloads import Workload
 from convops.cuda.launch import KernelLaunch, Tensors
+from convops.family import Launch
 from convops.inspection.cards import CARDS
 from convops.inspection.launches import Bytes, LaunchReport
 from convops.inspection.traffic import Region
@@ -79,11 +80,12 @@ class Report:
     problem: Problem
     family: str
     target: str
-    launch: family.Launch | None
+    launch: Launch | None
 
     @functools.cached_property
     def _recorder(self) -> Recorder:
-        recorder, p, tensors = Recorder(self.target), self.problem, []
+        recorder, p = Recorder(self.target), self.problem
+        tensors: list[Any] = []
         for name, spec in zip(p.OPERANDS + p.RESULTS, p.operands + p.results, strict=True):
             tensors.append(None if spec is None else layout.allocate(spec, torch.device("meta")))
             if spec is not None:
@@ -177,6 +179,7 @@ def _separately(p: problem.Backward) -> Iterator[tuple[str, Problem]]:
     """The two primitives that a fused backward stands for."""
     shared = {field.name: getattr(p, field.name) for field in dataclasses.fields(problem.Relation)}
     plain: dict[str, Any] = {"bias": None, "residual": None, "activation": None, "negative_slope": 0.01}
+    tensors: dict[str, Any]
     if p.grad_input is not None:
         tensors = {"input": p.grad_output, "weight": p.weight, "output": p.grad_input}
         yield family.ADJOINT, problem.Conv(**shared, **tensors, **plain, transposed=True)

@@ -133,7 +133,7 @@ def _multiply_add(w: SassWalk, op: Instruction) -> None:
 @_does("LEA")
 def _shift_add(w: SassWalk, op: Instruction) -> None:
     a, b, *upper, shift = _parts(op)[2]
-    shifted = signed(w.raw(a)) if "SX32" in op.modifiers else w.raw(a) | (w.raw(*upper) << 32 if upper else 0)
+    shifted = signed(w.raw(a)) if "SX32" in op.modifiers else w.raw(a) | (w.raw(upper[0]) << 32 if upper else 0)
     shifted = (shifted << shift.value >> (32 if "HI" in op.modifiers else 0)) & WORD
     _finish_sum(w, op, ((shifted ^ WORD) + (a.sign == "-") if a.sign else shifted) + w.read(b))
 
@@ -300,7 +300,7 @@ def _real_arithmetic(w: SassWalk, op: Instruction) -> None:
 
 @_does("MUFU")
 def _special_function(w: SassWalk, op: Instruction) -> None:
-    functions = {"RCP": np.reciprocal, "EX2": np.exp2, "RSQ": lambda x: x**-0.5}
+    functions: dict[str, Any] = {"RCP": np.reciprocal, "EX2": np.exp2, "RSQ": lambda x: x**-0.5}
     function = functions.get(op.modifiers[0], lambda x: x)
     w.write(op.operands[0], bits.float_bits(function(_real(w, op.operands[1]))))
 

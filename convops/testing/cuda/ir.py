@@ -53,7 +53,7 @@ class Op:
         return [int(number) for number in found[1].split(",")] if found else None
 
     def integer(self, name: str) -> int:
-        (number,) = self.attribute(name) or ()
+        (number,) = self.attribute(name) or []
         return number
 
     def jumps(self) -> list[tuple[str, list[str]]]:

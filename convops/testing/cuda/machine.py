@@ -280,8 +280,8 @@ def _spread(x: Array, shape: tuple[int, ...]) -> Array:
 
 
 _RUNS = (("contiguity", "max_contiguous"), ("constancy", "max_constancy"))
-_TERMINATORS = ("scf.yield", "scf.condition", "cf.br", "cf.cond_br", "tt.return")
-_TERMINATORS += ("tt.reduce.return", "tt.scan.return")
+_TERMINATORS = {"scf.yield", "scf.condition", "cf.br", "cf.cond_br"}
+_TERMINATORS |= {"tt.return", "tt.reduce.return", "tt.scan.return"}
 
 _HANDLERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_TERMINATORS, lambda batch, op, *operands: list(operands)),

@@ -41,7 +41,7 @@ class Buffer:
         self.name, self.tensor, self.writable = name, tensor, writable
         self.spec, self.itemsize = Spec.of(tensor), tensor.itemsize
         self.extent = self.spec.extent if tensor.numel() else 0
-        raw = (ctypes.c_char * (self.extent * self.itemsize)).from_address(tensor.data_ptr())
+        raw: Any = (ctypes.c_char * (self.extent * self.itemsize)).from_address(tensor.data_ptr())
         self.elements = np.frombuffer(raw, f"u{self.itemsize}")
         self.unwritten: Array | None = None
         self.furthest = -1
