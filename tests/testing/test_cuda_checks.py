@@ -125,6 +125,25 @@ def test_reading_what_another_program_will_overwrite_is_a_race():
         KernelLaunch(_shift_in_place, (4,), {})(torch.zeros(5))
 
 
+@triton.jit
+def _rotate_in_place(y, by, BARRIER: tl.constexpr):
+    i = tl.arange(0, 256)
+    v = tl.load(y + (i + by) % 256)
+    if BARRIER:
+        tl.debug_barrier()
+    tl.store(y + i, v)
+
+
+def test_lanes_of_one_program_need_a_barrier_to_overwrite_what_others_read():
+    y = torch.arange(256)
+    with emulate("cuda"):
+        KernelLaunch(_rotate_in_place, (1,), {"by": 0, "BARRIER": False})(y)
+        KernelLaunch(_rotate_in_place, (1,), {"by": 3, "BARRIER": True})(y)
+        assert torch.equal(y, torch.arange(256).roll(-3))
+        with pytest.raises(AssertionError, match="no barrier between, one lane reads and another writes"):
+            KernelLaunch(_rotate_in_place, (1,), {"by": 3, "BARRIER": False})(y)
+
+
 def test_scratch_must_be_written_before_it_is_read():
     def through_scratch(filled):
         def launch(x, y):

@@ -148,6 +148,7 @@ def _diverges(y, count):
     while n % 4 != 0:
         n += 3
         total += tl.arange(0, 2)
+    tl.debug_barrier()
     tl.store(y + 2 * p + tl.arange(0, 2), total + _capped(n))
 
 

@@ -32,6 +32,8 @@ class Memory(Protocol):
 
     def store(self, addresses: Array, bits: Array, programs: Callable[[], Array]) -> None: ...
 
+    def barrier(self) -> None: ...
+
 
 class _Step(NamedTuple):
     op: Op
@@ -95,6 +97,7 @@ class Program:
             ]
             for start in range(0, len(programs), self.batch):
                 _Batch(self, grid, programs[start : start + self.batch], memory).run(values)
+                memory.barrier()
 
 
 def _merge(chosen: Array, new: Sequence[Array], old: Sequence[Array]) -> list[Array]:
@@ -285,7 +288,7 @@ _TERMINATORS |= {"tt.return", "tt.reduce.return", "tt.scan.return"}
 
 _HANDLERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_TERMINATORS, lambda batch, op, *operands: list(operands)),
-    **dict.fromkeys(("gpu.barrier", "ttg.barrier", "ttg.local_barrier"), lambda batch, op: None),
+    **dict.fromkeys(("gpu.barrier", "ttg.barrier"), lambda batch, op: batch.memory.barrier()),
     "llvm.intr.assume": _Batch.assume,
     "scf.for": _Batch.for_,
     "scf.if": _Batch.if_,

@@ -51,6 +51,10 @@ class Buffer:
         # Program ids plus one, so that the untouched pages of a large array of zeros mean "nobody".
         self._writer: Array | None = None
         self._reader: Array | None = None
+        self.fence()
+
+    def fence(self) -> None:
+        self._unfenced: dict[str, list[Array]] = {"reads": [], "writes": []}
 
     def mark_unwritten(self) -> None:
         """For dense tensors. An element counts as written once a kernel stores to it or its bits change."""
@@ -113,9 +117,18 @@ class Buffer:
             if (clash := (found != 0) & (found != ids)).any():
                 raise Fault(f"has a race: {race} {self.describe(index[clash][0])}")
 
+    def _refuse_unfenced(self, verb: str, index: Array, earlier: str) -> None:
+        """A program's threads run apart between barriers. Only an access with the same lanes is in order."""
+        self._unfenced[verb].append(index)
+        others = [other for other in self._unfenced[earlier] if not np.array_equal(other, index)]
+        if others and (clash := np.isin(index, np.concatenate(others))).any():
+            where = self.describe(index[clash][0])
+            raise Fault(f"has a race: with no barrier between, one lane {earlier} and another {verb} {where}")
+
     def note_read(self, index: Array, programs: Array) -> None:
         ids = programs + 1
         self._refuse_others(self._writer, index, ids, "one program writes, and another reads,")
+        self._refuse_unfenced("reads", index, "writes")
         if (element := self.first_unwritten(index)) is not None:
             raise Fault(f"reads what nothing has written: {self.describe(element)}")
         if self._reader is None:
@@ -132,6 +145,7 @@ class Buffer:
             self._writer = np.zeros(self.extent, np.int32)
         self._writer[index] = ids
         self._refuse_others(self._writer, index, ids, "two programs write")
+        self._refuse_unfenced("writes", index, "reads")
         if self.unwritten is not None:
             self.unwritten[index] = False
 
@@ -149,6 +163,10 @@ class CheckedMemory:
         self._slots.append((buffer, origin))
         buffer.begin_launch()
         return origin + pointer.data_ptr() - buffer.tensor.data_ptr()
+
+    def barrier(self) -> None:
+        for buffer, _ in self._slots:
+            buffer.fence()
 
     def _locate(self, verb: str, addresses: Array, itemsize: int) -> Iterator[tuple[Buffer, Any, Array]]:
         """For each tensor that an access touches: the lanes that do, and the index of their elements."""

@@ -17,7 +17,7 @@ from convops.inspection import walk as bits
 from convops.inspection.walk import TRUE, WORD, ZERO, Instruction, Value, signed, where
 
 if TYPE_CHECKING:
-    from convops.inspection.amdgcn import AmdWalk, Operand
+    from convops.inspection.amdgcn.code import AmdWalk, Operand
 
 Semantics = Callable[["AmdWalk", Instruction], Any]
 _SEMANTICS: list[tuple[str, Semantics]] = []

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convops.inspection import amdgcn_ops
+from convops.inspection.amdgcn.semantics import semantics
 from convops.inspection.traffic import Traffic
 from convops.inspection.walk import (
     FALSE,
@@ -90,7 +90,7 @@ class Code:
                 if field not in modifiers
             ]
             opcode = re.sub(r"_(e32|e64|sdwa|dpp)$", "", name)
-            run = amdgcn_ops.semantics(opcode)
+            run = semantics(opcode)
             instructions.append(Instruction(opcode, run, modifiers, operands, gathers=name == "s_barrier"))
         return instructions
 

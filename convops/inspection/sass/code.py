@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convops.cuda import triton_private
-from convops.inspection import sass_ops
+from convops.inspection.sass.semantics import semantics
 from convops.inspection.traffic import Traffic
 from convops.inspection.walk import (
     FALSE,
@@ -76,7 +76,7 @@ class Code:
         for guard, name, rest in self._lines:
             opcode, *modifiers = name.split(".")
             operands = [_operand(text) for text in re.split(r",| (?=0x)", rest) if text.strip()]
-            run, gathers = sass_ops.semantics(opcode), opcode in ("BAR", "BSYNC")
+            run, gathers = semantics(opcode), opcode in ("BAR", "BSYNC")
             instructions.append(
                 Instruction(name, run, modifiers, operands, _operand(guard) if guard else None, gathers)
             )
