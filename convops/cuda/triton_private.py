@@ -170,7 +170,7 @@ class Variant:
         """The kernel's typed, inlined IR: the compiler's first stage, which takes a fraction of its time."""
         from triton.runtime.cache import get_cache_manager
 
-        source, options = self._source({"sanitize_overflow": False})
+        source, options = self._source({"sanitize_overflow": False, "enable_fp_fusion": True})
         key = f"convops {triton.__version__} {source.hash()} {self._key[1:]}"
         cache, name = get_cache_manager(hashlib.sha256(key.encode()).hexdigest()), "inlined.ttir"
         if cache.get_file(name) is None:
