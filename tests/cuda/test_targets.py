@@ -131,11 +131,15 @@ def test_a_slice_of_a_wider_tensor_keeps_its_budget_in_the_causal_op():
     assert forward.share_at(128, *ACTIVATIONS) > 0.9
 
 
-@pytest.mark.parametrize("name", ["resnet50_3x3", "resnet50_stem", "resnext50_g32", "regnety032_gw24"])
-def test_dense_rows_fill_the_card_and_half_of_each_tile(name):
+# A product is at least 8 wide and 16 deep, so groups of 4 channels cannot fill half of one.
+@pytest.mark.parametrize(
+    ("name", "share"),
+    [("resnet50_3x3", 1), ("resnet50_stem", 0.5), ("regnety032_gw24", 0.5), ("resnext50_g32", 0.25)],
+)
+def test_dense_rows_fill_the_card_and_their_tiles(name, share):
     forward = report_of(ROWS[name], FORWARD)
     assert forward.main.programs_per_multiprocessor >= 2
-    assert forward.tile_use >= 0.5 / SLACK
+    assert forward.tile_use >= share / SLACK
 
 
 class VariantCounter(Compiler):

@@ -64,9 +64,11 @@ class Code:
         self.arch: int = kernel.metadata.target.arch
         self.warps: int = kernel.metadata.num_warps
         self.shared: int = kernel.metadata.shared
-        self.registers, self.spilled = (int(re.findall(rf"{key}:(\d+)", text)[0]) for key in ("REG", "STACK"))
+        self.registers, frame = (int(re.findall(rf"{key}:(\d+)", text)[0]) for key in ("REG", "STACK"))
         self._lines = _LINE.findall(text)
         self.names = [name for _, name, _ in self._lines]
+        # ptxas sometimes reserves a frame and then stores nothing in it.
+        self.spilled = frame if any(name.startswith("STL") for name in self.names) else 0
         header = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0]
         self.parameter_sizes = [max(1, int(bits) // 8) for bits in re.findall(r"\.param \.\w(\d+)", header)]
 
