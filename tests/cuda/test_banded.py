@@ -42,6 +42,7 @@ CASES = {
     "ragged rows": ((13, 8), [499], [31], [15], [499]),
     "ragged rows of two lengths": ((7, 8), [131], [16], [-3], [110]),
     "ragged rows, too few to stack": ((1, 8), [4321], [31], [30], [4321]),
+    "enough channels to need no partial sums": ((4, 264), [40], [16], [8], [40]),
     "aligned rows": ((8, 3), [1048], [33], [32], [1040]),
     "rows that need a copy": ((8, 3), [77], [20], [9], [75]),
     "a long filter, read from a table": ((8, 2), [2048], [150], [149], [2048]),

@@ -198,7 +198,7 @@ def tilings(problem: WeightGrad) -> tuple[Tiling, ...]:
         stages = 1 if math.prod(problem.grad_output.shape[2:]) <= 256 else 3
         return Tiling((8, 16), (8, 16), (32, 32), 64, 8, stages), Tiling((4, 16), (4, 16), (32, 32), 64, 4, 3)
     if problem.grad_weight.shape[-1] <= 32:
-        return Tiling((1, 32), (1, 64), (1, 32), 128, 4, 2), Tiling((1, 32), (1, 64), (1, 32), 64, 4, 3)
+        return Tiling((1, 32), (1, 64), (1, 32), 64, 4, 3), Tiling((1, 32), (1, 64), (1, 32), 128, 4, 2)
     return Tiling((1, 64), (1, 64), (1, 128), 64, 4, 3), Tiling((1, 64), (1, 64), (1, 64), 64, 4, 3)
 
 
@@ -220,7 +220,9 @@ def plan(problem: WeightGrad, tiling: Tiling) -> Launch:
     geometry, weight = Geometry(problem, tiling.patch, tiling.patches), problem.grad_weight
     (rows, columns), (block_rows, block_columns) = geometry.taps, tiling.taps
     owners = problem.groups * triton.cdiv(rows, block_rows) * triton.cdiv(columns, block_columns)
-    by_chunk, by_patch = _shares(geometry, tiling, owners)
+    # This depends on the weight alone, so that no length or batch size compiles for another result dtype.
+    shared = owners < 2 * MULTIPROCESSORS
+    by_chunk, by_patch = _shares(geometry, tiling, owners) if shared else (1, 1)
     parts = by_chunk * by_patch
     arguments = {
         **geometry.arguments(),
@@ -232,7 +234,7 @@ def plan(problem: WeightGrad, tiling: Tiling) -> Launch:
     launch = correlate = KernelLaunch(
         banded_weight_grad, (owners * parts,), arguments, tiling.warps, tiling.stages
     )
-    if parts > 1:
+    if shared:
         sum_parts = plan_sum(parts, weight)
 
         def launch(input, grad_output, grad_weight):
