@@ -33,13 +33,13 @@ test-versions:
 
 $(VENV)/has-package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(RUN) -m pip install -q $(TORCH) -e .
+	$(RUN) -m pip install -q --no-compile $(TORCH) -e .
 	touch $@
 
 $(VENV)/has-tests: $(VENV)/has-package
-	$(RUN) -m pip install -q $(TORCH) -e '.[test,models]'
+	$(RUN) -m pip install -q --no-compile $(TORCH) -e '.[test,models]'
 	touch $@
 
 $(VENV)/has-lint: $(VENV)/has-package
-	$(RUN) -m pip install -q -e '.[lint]'
+	$(RUN) -m pip install -q --no-compile -e '.[lint]'
 	touch $@

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import copy
+import os
+import shutil
 import sys
 from collections import Counter
 from typing import Any
@@ -66,9 +68,16 @@ def _print_kernels(network: nn.Module, batch: tuple[Tensor, Tensor]) -> None:
         print(f"  {count} x {op:17} {device}: {family}")
 
 
+def _backend() -> str:
+    if any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++", "cl"))):
+        return "inductor"
+    print("\nInductor needs a C++ compiler and there is none, so the compiled graph runs op by op.")
+    return "aot_eager"
+
+
 def _train(ours: nn.Module, stock: nn.Module, device: str, steps: int) -> float:
     """Returns the first step's difference; later ones include the twins' drifting apart."""
-    compiled: Any = torch.compile(ours, fullgraph=True)
+    compiled: Any = torch.compile(ours, fullgraph=True, backend=_backend())
     optimizers = [torch.optim.Adam(net.parameters(), 0.02) for net in (ours, stock)]
     print(f"\n{'step':>4} {'convops loss':>13} {'torch.nn loss':>14} {'gradients differ by':>20}")
     differences = []
