@@ -25,7 +25,7 @@ def _declines(problem: Conv | WeightGrad) -> str | None:
     """
     if limits.unsupported_dtype(problem):
         return None  # the GEMM could not take over
-    x, w, y = aten.relation(problem)
+    x, w, y = problem.xwy
     framed = [
         n + frame.before + frame.after for n, frame in zip(x.shape[2:], aten.frames(problem), strict=True)
     ]

@@ -69,6 +69,7 @@ CASES = {
     "stride_of_five_folded": Case(
         (2, 8, 53), (2, 8, 9), (10,), 5, 3, layout="contiguous", dtype=torch.float16
     ),
+    "runs_across_rows": Case((3, 8, 6, 12), (3, 8, 4, 10), (3, 3), layout="contiguous", activation="tanh"),
     "stem": Case((2, 3, 21, 18), (2, 16, 11, 9), (7, 7), 2, 3),
     "one_channel": Case((2, 1, 203), (2, 24, 39), (10,), 5, layout="contiguous", dtype=torch.float32),
     "ragged_bundles": Case((2, 24, 17, 17), (2, 24, 17, 17), (3, 3), offset=1, groups=6, activation="silu"),

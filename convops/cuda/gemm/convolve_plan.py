@@ -1,4 +1,3 @@
-# mypy: ignore-errors
 """Launch plans for `convolve`."""
 
 from __future__ import annotations
@@ -19,6 +18,7 @@ from convops.family import Launch
 from convops.problem import Conv, Ints, Spec
 
 _MOST_PHASES = 16  # in one tile
+_ACCESSES = 1024  # to the input in a step, at most: the coordinates of each stay in registers
 
 
 class Gemm(NamedTuple):
@@ -32,8 +32,7 @@ class Gemm(NamedTuple):
     rows: Ints
     grouping: tiling.Grouping
     index_type: tl.dtype
-    input: Spec  # as the kernel gets it
-    prepare_input: Prepare
+    input: tiling.Operand
 
     @property
     def channels(self) -> tiling.Channels:
@@ -46,8 +45,7 @@ class Gemm(NamedTuple):
     @property
     def extents(self) -> Ints:
         """The taps and channels that the busiest phase sums over."""
-        padding = self.input.shape[1] - self.channels.all_inputs
-        return *(triton.cdiv(axis.taps, axis.period) for axis in self.axes), self.channels.input + padding
+        return *(triton.cdiv(axis.taps, axis.period) for axis in self.axes), self.input.width
 
     @property
     def pads_weight(self) -> bool:
@@ -95,7 +93,7 @@ def describe(problem: Conv, bundle_width: int = tiling.MMA_DEPTH) -> Gemm:
     index = tiling.index_type(problem, grouping.bundle)
     operand = tiling.plan_operand(problem.input, grouping.channels.input, grouping.channels.output, index)
     return Gemm(
-        axes, tuple(offsets), tuple(shifts), fold, tuple(phases), tuple(rows), grouping, index, *operand
+        axes, tuple(offsets), tuple(shifts), fold, tuple(phases), tuple(rows), grouping, index, operand
     )
 
 
@@ -116,9 +114,9 @@ def _box(extents: Ints, deepest: int) -> Ints:
 def _tile(problem: Conv, gemm: Gemm, rows: int, columns: int) -> Tile:
     arithmetic, phases = tiling.arithmetic(problem), math.prod(gemm.fold)
     channels = tiling.side(gemm.channels.output, max(1, VECTOR // phases), columns // phases)
-    # A thread keeps the coordinates of every access that it makes in a step, so those must be few.
-    run = tiling.access(gemm.input, (gemm.extents[-1],)).run
-    box = _box(gemm.extents, max(tiling.MMA_DEPTH, min(arithmetic.depth, 128 * 8 * max(run, 4) // rows)))
+    run = tiling.access(gemm.input.spec, (gemm.input.width,)).run
+    fitting = _ACCESSES * max(run, 4) // rows
+    box = _box(gemm.extents, max(tiling.MMA_DEPTH, min(arithmetic.depth, fitting)))
     ragged = bool(gemm.channels.input % box[-1] or gemm.channels.all_inputs % gemm.channels.input)
     return Tile(rows, channels, gemm.fold, phases, box, math.prod(box), ragged, arithmetic.precision)
 
@@ -126,13 +124,13 @@ def _tile(problem: Conv, gemm: Gemm, rows: int, columns: int) -> Tile:
 def choose_tile(problem: Conv, gemm: Gemm) -> Tile:
     """A large tile if it gives enough programs, or else a small one. Each size is one more compile."""
     width = tiling.arithmetic(problem).width
-    tile = _tile(problem, gemm, width, width)
-    if tile.phases * tile.channels <= 32:  # more rows spread a step's fixed work over as many sums
-        tile = _tile(problem, gemm, 2 * width, width)
-    # A residual takes registers beside the sums, and twice as many where it has no runs of channels.
+    # A residual takes registers beside the sums, and twice as many where it has no runs.
     if problem.residual is not None:
         in_runs = tiling.access(tiling.squeezed(problem.residual), (gemm.channels.output,)).run > 1
         return _tile(problem, gemm, width // 2, 128 if in_runs else 64)
+    tile = _tile(problem, gemm, width, width)
+    if tile.phases * tile.channels <= 32:  # more rows spread a step's fixed work over as many sums
+        tile = _tile(problem, gemm, 2 * width, width)
     if math.prod(gemm.programs(tile)) >= tiling.ENOUGH_PROGRAMS:
         return tile
     return _tile(problem, gemm, width // 2, 128)
@@ -142,10 +140,8 @@ def _plan_weight(problem: Conv, gemm: Gemm, tile: Tile) -> tuple[Ints, Access, P
     """The strides of the weight as the kernel takes them, copying it if that gives longer runs."""
     (outputs, inputs, *taps), (output_stride, *strides), dtype = problem.weight
     shape = (problem.groups, outputs // problem.groups, inputs, *taps)
-    weight, prepare = (
-        tiling.squeezed(Spec(shape, (shape[1] * output_stride, output_stride, *strides), dtype)),
-        unchanged,
-    )
+    weight = tiling.squeezed(Spec(shape, (shape[1] * output_stride, output_stride, *strides), dtype))
+    prepare: Prepare = unchanged
     summed, kept = (1, 2) if problem.transposed else (2, 1)
     possible = {
         summed: math.gcd(VECTOR, gemm.channels.input, gemm.channels.all_inputs, tile.box[-1]),
@@ -155,38 +151,32 @@ def _plan_weight(problem: Conv, gemm: Gemm, tile: Tile) -> tuple[Ints, Access, P
     if dtype.itemsize > 2 and possible[summed] >= 4:
         del possible[kept]
 
-    def runs() -> dict[int, int]:
-        return {dim: tiling.channel_run(weight, dim, run) for dim, run in possible.items()}
-
-    if gemm.grouping.bundle > 1 or max(runs().values()) < max(possible.values()):
-        dim, bundle = max(possible, key=possible.get), gemm.grouping.bundle
-        weight, prepare = plan_repack(weight, dim, shape[dim] * bundle, gemm.index_type, bundle)
-    fastest = max(runs(), key=runs().get)
-    strides = (
-        weight.strides[0] * gemm.grouping.bundle,
-        weight.strides[kept],
-        *weight.strides[3:],
-        weight.strides[summed],
-    )
-    return conceal(strides), Access(fastest == summed, runs()[fastest]), prepare
+    bundle = gemm.grouping.bundle
+    runs = {dim: tiling.channel_run(weight, dim, run) for dim, run in possible.items()}
+    fastest = max(runs, key=lambda dim: runs[dim])
+    if bundle > 1 or runs[fastest] < max(possible.values()):
+        runs, fastest = possible, max(possible, key=lambda dim: possible[dim])
+        weight, prepare = plan_repack(weight, fastest, shape[fastest] * bundle, gemm.index_type, bundle)
+    steps = (weight.strides[0] * bundle, weight.strides[kept], *weight.strides[3:], weight.strides[summed])
+    return conceal(steps), Access(fastest == summed, runs[fastest]), prepare
 
 
-def _consecutive_positions(gemm: Gemm, tile: Tile) -> int:
-    """The length of the aligned runs of output positions in the rows of a tile."""
-    whole = tile.phases == gemm.fold[-1] == gemm.axes[-1].upsample
-    return math.gcd(VECTOR, gemm.rows[-1] * tile.phases, gemm.shifts[-1]) if whole else 1
+def _result_access(spec: Spec, gemm: Gemm, tile: Tile) -> Access:
+    """How to reach the output or the residual. The rows of a tile are consecutive positions of one phase."""
+    channels = (gemm.channels.output, tile.channels)
+    if all(axis.upsample == 1 for axis in gemm.axes):
+        return tiling.access(tiling.flattened(spec), channels, VECTOR)
+    if tile.phases == gemm.fold[-1] == gemm.axes[-1].upsample:
+        return tiling.access(spec, channels, math.gcd(gemm.rows[-1] * tile.phases, gemm.shifts[-1]))
+    return tiling.access(spec, channels)
 
 
 def _plan(problem: Conv, gemm: Gemm, tile: Tile) -> Launch:
-    input, prepare_input = gemm.input, gemm.prepare_input
+    input, width, prepare_input = gemm.input
     weight_strides, weight_access, prepare_weight = _plan_weight(problem, gemm, tile)
     results = [tiling.squeezed(spec) for spec in (problem.residual or problem.output, problem.output)]
-    positions = _consecutive_positions(gemm, tile)
-    access = PerTensor(
-        tiling.access(input, (gemm.extents[-1], tile.box[-1])),
-        weight_access,
-        *(tiling.access(spec, (gemm.channels.output, tile.channels), positions) for spec in results),
-    )
+    input_access = tiling.access(input, (width, tile.box[-1]))
+    access = PerTensor(input_access, weight_access, *(_result_access(spec, gemm, tile) for spec in results))
     singly = PerTensor(*[Access(False, 1)] * len(access))
     repair = Repair((1,) * len(tile.box), singly, gemm.grouping.group)
     programs = gemm.programs(tile)

@@ -1,4 +1,3 @@
-# mypy: ignore-errors
 """Launch plans for `correlate`."""
 
 from __future__ import annotations
@@ -14,7 +13,6 @@ from convops.cuda import limits
 from convops.cuda.gemm import tiling
 from convops.cuda.gemm.correlate import LAYER, PerTensor, Tile, Window, correlate
 from convops.cuda.gemm.indexing import VECTOR, Access, conceal, constant
-from convops.cuda.gemm.repack import Prepare, unchanged
 from convops.cuda.launch import KernelLaunch, scratch
 from convops.cuda.reduction import plan_sum
 from convops.family import Launch
@@ -24,24 +22,27 @@ from convops.problem import Ints, Spec, WeightGrad
 _SHORTEST_PART = 512
 
 
-def _input(problem: WeightGrad) -> tuple[Spec, int, Prepare]:
-    """The input as the kernel gets it, the width of a bundle in it, and the function that makes it."""
+def _operands(problem: WeightGrad) -> tuple[tiling.Operand, tiling.Operand]:
     grouping = tiling.Grouping.of(problem)
     channels, index = grouping.channels, tiling.index_type(problem, grouping.bundle)
-    input, prepare = tiling.plan_operand(problem.input, channels.input, channels.output, index)
-    return input, channels.input + input.shape[1] - channels.all_inputs, prepare
+    grad = tiling.Operand(tiling.squeezed(problem.grad_output), channels.output)
+    # No tap shifts grad_output, so aligned runs of positions serve it as well as runs of channels.
+    if tiling.access(grad.spec, (grad.width,), VECTOR).run < VECTOR:
+        grad = tiling.plan_operand(grad.spec, channels.output, channels.input, index)
+    return tiling.plan_operand(problem.input, channels.input, channels.output, index), grad
+
+
+def _accesses(input: tiling.Operand, grad: tiling.Operand) -> tuple[Access, Access]:
+    return tiling.access(input.spec, (input.width,)), tiling.access(grad.spec, (grad.width,), VECTOR)
 
 
 def choose_tile(problem: WeightGrad, widest: int | None = None) -> Tile:
-    arithmetic, channels = tiling.arithmetic(problem), tiling.Grouping.of(problem).channels
-    input, width, _ = _input(problem)
-    window = math.prod(problem.grad_weight.shape[2:]) * width
-    rows = tiling.side(channels.output, tiling.MMA_DEPTH, arithmetic.width)
+    arithmetic, (input, grad) = tiling.arithmetic(problem), _operands(problem)
+    window = math.prod(problem.grad_weight.shape[2:]) * input.width
+    rows = tiling.side(grad.width, tiling.MMA_DEPTH, arithmetic.width)
     columns = tiling.side(window, tiling.MMA_DEPTH, widest or arithmetic.width)
-    # Without runs of channels every element needs an address of its own, and registers run out sooner.
-    depth = (
-        arithmetic.depth if min(tiling.access(input, (width,)).run, math.gcd(4, channels.output)) == 4 else 32
-    )
+    # Without runs every element needs an address of its own, and registers run out sooner.
+    depth = arithmetic.depth if all(access.run >= 4 for access in _accesses(input, grad)) else 32
     return Tile(rows, columns, depth, rows < min(columns, tiling.WARPGROUP_ROWS), arithmetic.precision)
 
 
@@ -73,15 +74,9 @@ def plan(problem: WeightGrad, tile: Tile | None = None) -> Launch:
     tile = tile or choose_tile(problem)
     grouping = tiling.Grouping.of(problem)
     channels, index = grouping.channels, tiling.index_type(problem, grouping.bundle)
-    input, width, prepare_input = _input(problem)
-    grad, prepare_grad = tiling.squeezed(problem.grad_output), unchanged
-    # No tap shifts grad_output, so aligned runs of positions serve as well as runs of channels.
-    if tiling.access(grad, (channels.output,), VECTOR).run < VECTOR:
-        grad, prepare_grad = tiling.plan_operand(
-            grad, channels.output, math.prod(problem.grad_weight.shape[2:]) * channels.input // 2, index
-        )
-    input_access = tiling.access(input, (width,))
-    grad_access = tiling.access(grad, (channels.output + grad.shape[1] - channels.all_outputs,), VECTOR)
+    operands = _operands(problem)
+    (input, width, prepare_input), (grad, _, prepare_grad) = operands
+    input_access, grad_access = _accesses(*operands)
 
     positions = (grad.shape[0], *grad.shape[2:])
     box = _box(positions, tile.depth, input_access.along_rows or grad_access.along_rows)
@@ -110,15 +105,18 @@ def plan(problem: WeightGrad, tile: Tile | None = None) -> Launch:
         "offsets": conceal(problem.offset),
         "window": window,
         "channels": channels,
-        "strides": PerTensor(*map(tiling.channel_strides_last, (input, grad)), conceal(result.strides)),
+        "strides": PerTensor(
+            tiling.channel_strides_last(input), tiling.channel_strides_last(grad), conceal(result.strides)
+        ),
         "TILE": constant(tile),
         "ACCESS": constant(PerTensor(input_access, grad_access, result_access)),
         "GROUP": constant(grouping.group) if grouping.bundle > 1 else None,
         "INDEX": index,
     }
-    kernel = KernelLaunch(
-        correlate, (parts * math.prod(tiles),), arguments, tiling.warps(tile.rows * tile.columns)
-    )
+    # Left to itself, ptxas spills a little from the plain multiply-adds to fit in one more program.
+    options = {} if tiling.arithmetic(problem).tensor_cores else {"maxnreg": 255}
+    warps = tiling.warps(tile.rows * tile.columns)
+    kernel = KernelLaunch(correlate, (parts * math.prod(tiles),), arguments, warps, **options)
     add_up = plan_sum(parts, grad_weight) if parts > 1 else None
 
     def launch(input: Tensor, grad_output: Tensor, grad_weight: Tensor) -> None:

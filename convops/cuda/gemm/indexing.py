@@ -105,7 +105,7 @@ def within(coordinate, size):
 
 @triton.jit
 def whole_runs(channels, ACCESS: tl.constexpr):
-    """How many channels of activations can be read. A layout copy pads them with zeros to a whole number of runs."""
+    """The channels that can be read: a layout copy pads them with zeros to a whole number of runs."""
     RUN: tl.constexpr = 1 if ACCESS.along_rows else ACCESS.run
     return (channels + (RUN - 1)) // RUN * RUN
 

@@ -33,7 +33,7 @@ def _bytes(spec: Spec | None) -> int:
 
 def _passes_saved(problem: Conv | WeightGrad) -> int:
     """The bytes that the ATen route moves around cuDNN's kernel."""
-    x, _, _ = aten.relation(problem)
+    x, _, _ = problem.xwy
     moved = 2 * _bytes(x) if any(frame.before or frame.after for frame in aten.frames(problem)) else 0
     if isinstance(problem, Conv):
         steps = (problem.bias, problem.residual, problem.activation)
@@ -43,7 +43,7 @@ def _passes_saved(problem: Conv | WeightGrad) -> int:
 
 def _product_seconds(problem: Conv | WeightGrad) -> float:
     """What cuDNN's kernel is taken to need."""
-    x, w, y = aten.relation(problem)
+    x, w, y = problem.xwy
     arithmetic = y.numel * math.prod(w.shape[1:]) * (x.dtype.itemsize // 2) / _MULTIPLY_ADDS_PER_SECOND
     return max(arithmetic, (_bytes(x) + _bytes(w) + _bytes(y)) / _BYTES_PER_SECOND)
 

@@ -66,7 +66,7 @@ def unchanged(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _merged(sizes: Ints, strides: Ints) -> tuple[Ints, Ints]:
+def merged(sizes: Ints, strides: Ints) -> tuple[Ints, Ints]:
     """Join the dimensions after the first that are contiguous with each other."""
     dims = [(sizes[0], strides[0]), (1, 0)]
     for size, stride in zip(sizes[1:], strides[1:], strict=True):
@@ -80,7 +80,7 @@ def _merged(sizes: Ints, strides: Ints) -> tuple[Ints, Ints]:
 def plan_repack(source: Spec, dim: int, width: int, index: tl.dtype, bundle: int = 1) -> tuple[Spec, Prepare]:
     """A dense copy whose fastest dimension is `dim`, padded to `width`, and the function that makes it."""
     order = [other for other in range(len(source.shape)) if other != dim]
-    sizes, strides = _merged(*(tuple(of[other] for other in order) for of in (source.shape, source.strides)))
+    sizes, strides = merged(*(tuple(of[other] for other in order) for of in (source.shape, source.strides)))
     channels, channel_stride = source.shape[dim], source.strides[dim]
     along_rows = channel_stride > strides[-1] > 0
     run = indexing.run_length(strides[-1], (sizes[-1], *strides[:-1], channel_stride))

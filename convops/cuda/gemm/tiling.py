@@ -1,4 +1,3 @@
-# mypy: ignore-errors
 """What the plans of the two GEMMs share: the precision, the bundling of groups, and the shapes of tiles."""
 
 from __future__ import annotations
@@ -15,7 +14,7 @@ import triton.language as tl
 from convops.cuda import limits
 from convops.cuda.gemm import indexing
 from convops.cuda.gemm.indexing import VECTOR, Access
-from convops.cuda.gemm.repack import Prepare, plan_repack, unchanged
+from convops.cuda.gemm.repack import Prepare, merged, plan_repack, unchanged
 from convops.problem import Conv, Ints, Spec, WeightGrad
 
 # Two programs on a multiprocessor let one's prologue and stores overlap the other's products.
@@ -33,7 +32,7 @@ class Arithmetic(NamedTuple):
 
 def arithmetic(problem: Conv | WeightGrad) -> Arithmetic:
     """Operands of two dtypes meet in fp32, which holds both exactly."""
-    left, right = (spec.dtype for spec in problem.operands[:2])
+    left, right = (spec.dtype for spec in problem.operands[:2] if spec)
     # A depth of 128 bytes fills a row of shared memory's widest swizzle.
     if left == right != torch.float32:
         return Arithmetic("ieee", True, 64, 128)
@@ -43,7 +42,7 @@ def arithmetic(problem: Conv | WeightGrad) -> Arithmetic:
 
 
 def index_type(problem: Conv | WeightGrad, bundle: int) -> tl.dtype:
-    weight = problem.weight if isinstance(problem, Conv) else problem.grad_weight
+    _, weight, _ = problem.xwy
     return tl.int64 if limits.needs_64_bits(problem) or weight.numel * bundle >= 2**31 else tl.int32
 
 
@@ -121,22 +120,36 @@ def access(spec: Spec, channels: Ints, positions: int = 1) -> Access:
     return Access(True, indexing.all_or_nothing(channel_run(spec, len(spec.shape) - 1, positions)))
 
 
+def flattened(spec: Spec) -> Spec:
+    """With its positions as one dimension, if they lie that way, so that a run may cross from row to row."""
+    sizes, strides = merged(spec.shape[1:], spec.strides[1:])
+    return Spec((spec.shape[0], *sizes), (spec.strides[0], *strides), spec.dtype) if len(sizes) == 2 else spec
+
+
 def channel_strides_last(spec: Spec) -> Ints:
     """The strides of (batch, *positions, channel), as the kernels take them."""
     return indexing.conceal((spec.strides[0], *spec.strides[2:], spec.strides[1]))
 
 
-def plan_operand(spec: Spec, channels: int, reuse: int, index: tl.dtype) -> tuple[Spec, Prepare]:
-    """An activation tensor whose groups are `channels` wide, copied to channels-last where that pays.
+class Operand(NamedTuple):
+    """An activation tensor as a kernel gets it."""
+
+    spec: Spec
+    width: int  # the channels of a bundle, padding included
+    prepare: Prepare = unchanged
+
+
+def plan_operand(spec: Spec, channels: int, reuse: int, index: tl.dtype) -> Operand:
+    """An activation tensor whose bundles are `channels` wide, copied to channels-last where that pays.
 
     It pays when it widens the accesses, and each element meets a vector's worth of others (`reuse`).
     Awkward ungrouped channels, such as a stem's 3, are padded in the copy.
     """
-    spec, width = squeezed(spec), spec.shape[1]
-    if channels == width and width % 4:
-        run = min(VECTOR, triton.next_power_of_2(width))
-        channels = width = triton.cdiv(width, run) * run
-    if reuse >= VECTOR and channel_run(spec, 1, channels) < math.gcd(VECTOR, channels, width):
-        packed, prepare = plan_repack(spec, 1, width, index)
-        return squeezed(packed), prepare
-    return spec, unchanged
+    spec, padding = squeezed(spec), 0
+    if channels == spec.shape[1] and channels % 4:
+        padding = -channels % min(VECTOR, triton.next_power_of_2(channels))
+    width, total = channels + padding, spec.shape[1] + padding
+    if reuse >= VECTOR and channel_run(spec, 1, width) < math.gcd(VECTOR, width, total):
+        packed, prepare = plan_repack(spec, 1, total, index)
+        return Operand(squeezed(packed), width, prepare)
+    return Operand(spec, channels)
