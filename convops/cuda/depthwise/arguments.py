@@ -10,7 +10,6 @@ from convops.cuda.depthwise.scalars import Scalar, fixed, varying
 from convops.cuda.depthwise.tiling import Tiling, roles, spatial
 from convops.problem import Conv, Ints, Spec, WeightGrad
 
-
 # Given no limit, ptxas may aim at a lower one for the sake of occupancy, and spill to meet it.
 OPTIONS = {"num_stages": 1, "maxnreg": 255}
 

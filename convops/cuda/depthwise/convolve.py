@@ -13,9 +13,9 @@ from torch import Tensor
 
 from convops import layout
 from convops.cuda.depthwise import arguments, stencil
-from convops.cuda.depthwise.patches import digits, load_patch, store_patch
+from convops.cuda.depthwise.patches import accumulate, digits, load_patch, store_patch
 from convops.cuda.depthwise.scalars import decode, fixed, varying
-from convops.cuda.depthwise.stencil import Axis, Patch
+from convops.cuda.depthwise.stencil import Axis, Patch, Terms
 from convops.cuda.depthwise.tiling import Tiling, columns_of, multiplier, spatial
 from convops.cuda.epilogue import activate
 from convops.cuda.launch import KernelLaunch, scratch
@@ -35,6 +35,8 @@ class Form(NamedTuple):
     weight: Patch
     residual: Patch | None
     output: Patch
+    terms: Terms
+    overhang: Terms  # further terms, for all chunks but the last
     lanes: int
     channels: int  # of a lane
     fan_out: int  # outputs that share an input channel
@@ -62,26 +64,6 @@ def _trip(first, trip, AXIS: tl.constexpr):
     if AXIS.phases is not None:
         position = tl.where(tap < AXIS.taps, position, -1)  # a lane that has run out of taps reads zeros
     return position, tap
-
-
-@triton.jit
-def _accumulate(sums, inputs, weights, top_tap, left_tap, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
-    updated = ()
-    for i in tl.static_range(len(HEIGHT.uses)):
-        for j in tl.static_range(len(WIDTH.uses)):
-            total = sums[i * WIDTH.tile + j]
-            for a in tl.static_range(len(HEIGHT.uses[0])):
-                for b in tl.static_range(len(WIDTH.uses[0])):
-                    if HEIGHT.uses[i][a] >= 0 and WIDTH.uses[j][b] >= 0:
-                        value = inputs[HEIGHT.uses[i][a] * len(WIDTH.reads) + WIDTH.uses[j][b]]
-                        # The last chunk may overhang the filter, where a zero weight would not stop a NaN.
-                        if a >= HEIGHT.always:
-                            value = tl.where(top_tap + a < HEIGHT.taps, value, 0.0)
-                        if b >= WIDTH.always:
-                            value = tl.where(left_tap + b < WIDTH.taps, value, 0.0)
-                        total = tl.fma(value, weights[a * WIDTH.chunk + b], total)
-            updated += (total,)
-    return updated
 
 
 @triton.jit
@@ -116,13 +98,11 @@ def depthwise_convolve(
     WEIGHT: tl.constexpr = FORM.weight
     RESIDUAL: tl.constexpr = FORM.residual
     OUTPUT: tl.constexpr = FORM.output
+    TERMS: tl.constexpr = FORM.terms
+    OVERHANG: tl.constexpr = FORM.overhang
     radices, starts = decode(radices, INDEX), decode(starts, INDEX)
     lanes, bias_stride = decode(counts, INDEX)
-    input_sizes, taps, output_sizes = (
-        decode(sizes[0], INDEX),
-        decode(sizes[1], INDEX),
-        decode(sizes[2], INDEX),
-    )
+    input_sizes, taps = decode(sizes[0], INDEX), decode(sizes[1], INDEX)
     input_strides, weight_strides = decode(strides[0], INDEX), decode(strides[1], INDEX)
 
     lane = tl.program_id(0).to(INDEX) * FORM.lanes + tl.arange(0, FORM.lanes)[:, None]
@@ -147,8 +127,17 @@ def depthwise_convolve(
         inputs = load_patch(volume, input_strides[2:], input_sizes, (front, top, left), True, INPUT)
         filter = weight + kernel * weight_strides[0]
         weights = load_patch(filter, weight_strides[1:], taps, (front_tap, top_tap, left_tap), True, WEIGHT)
-        sums = _accumulate(sums, inputs, weights, top_tap, left_tap, HEIGHT, WIDTH)
+        sums = accumulate(sums, inputs, weights, TERMS)
+        # Taps past the filter's end are skipped, since a zero weight would not stop a NaN.
+        if HEIGHT.always < HEIGHT.chunk or WIDTH.always < WIDTH.chunk:
+            if HEIGHT.always < HEIGHT.chunk:
+                whole = top_tap + HEIGHT.chunk <= HEIGHT.taps
+            else:
+                whole = left_tap + WIDTH.chunk <= WIDTH.taps
+            if whole:
+                sums = accumulate(sums, inputs, weights, OVERHANG)
 
+    output_sizes = decode(sizes[2], INDEX)
     corner = (plane, row * HEIGHT.tile, column * WIDTH.tile)
     if residual is not None:
         residual_strides = decode(strides[3], INDEX)
@@ -199,14 +188,20 @@ def plan(problem: Conv, tiling: Tiling) -> Launch:
     def patch(spec: Spec | None) -> Patch | None:
         return spec and stencil.tile_patch(height, width, columns_of(spec, style))
 
+    def terms(overhang: bool) -> Terms:
+        chosen = (p for p in stencil.products(height, width) if p.in_overhang == overhang)
+        return stencil.terms(height.tile * width.tile, ((p.output, p.input, p.tap) for p in chosen))
+
     form = Form(
         depth,
         height,
         width,
         input=stencil.input_patch(height, width),
-        weight=stencil.chunk_patch(height, width, any(axis.always < axis.chunk for axis in tiling.axes)),
+        weight=stencil.chunk_patch(height, width, any(axis.ragged or axis.phases for axis in tiling.axes)),
         residual=patch(problem.residual),
         output=patch(problem.output),
+        terms=terms(overhang=False),
+        overhang=terms(overhang=True),
         lanes=_LANES,
         channels=style.channels,
         fan_out=1 if problem.transposed else multiplier(problem),
@@ -236,7 +231,9 @@ def plan(problem: Conv, tiling: Tiling) -> Launch:
         "INDEX": index,
     }
     grid = (triton.cdiv(lanes, form.lanes),)
-    convolve = KernelLaunch(depthwise_convolve, grid, scalars, num_warps=form.lanes // 32, **arguments.OPTIONS)
+    convolve = KernelLaunch(
+        depthwise_convolve, grid, scalars, num_warps=form.lanes // 32, **arguments.OPTIONS
+    )
     if not repacks:
         return convolve
     repack = _plan_repack(problem.weight)

@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""Moving a patch of a plane between memory and one thread's registers.
+"""Patches of a plane, held in one thread's registers: loading, multiplying and storing them.
 
 Triton has no per-thread arrays, so a patch is a tuple, in row-major order, of (lanes, channels) tensors
 with a lane to each thread. Picking from a tuple costs nothing, where shifting a tensor would go through
@@ -100,6 +100,17 @@ def load_patch(volume, strides, sizes, corner, live, PATCH: tl.constexpr):
             piece = piece.to(tl.float32)
         values += unstack(piece, volume.shape[1]) if piece.shape[1] > volume.shape[1] else (piece,)
     return values
+
+
+@triton.jit
+def accumulate(sums, left, right, TERMS: tl.constexpr):
+    updated = ()
+    for i in tl.static_range(len(TERMS.left)):
+        total = sums[i]
+        for k in tl.static_range(len(TERMS.left[i])):
+            total = tl.fma(left[TERMS.left[i][k]], right[TERMS.right[i][k]], total)
+        updated += (total,)
+    return updated
 
 
 @triton.jit

@@ -6,7 +6,9 @@ thus does no work on zeros: a pair of an output and a tap that meets no input is
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from convops.problem import Ints
@@ -51,9 +53,14 @@ class Axis(NamedTuple):
     trip_step: int  # inputs from one trip's patch to the next's
     reads: Ints  # the positions in the patch
     uses: tuple[Ints, ...]  # [output][tap] indexes `reads`, or is NOTHING
-    always: int  # this many taps of a chunk exist on every trip
+    always: int  # the taps of the last chunk
     vector: int  # every patch starts at a multiple of this
     phases: Phases | None
+
+    @property
+    def ragged(self) -> bool:
+        """Whether the last chunk overhangs the filter."""
+        return self.always < self.chunk
 
     @property
     def products(self) -> int:
@@ -118,7 +125,7 @@ def cut_singly(dimension: Dimension) -> Cut:
         trip_step=-dilation // common,
         reads=(0,),
         uses=((0,),),
-        always=0,
+        always=1,
         vector=1,
         phases=Phases(stride, dilation, offset % stride, common, pow(dilation // common, -1, period)),
     )
@@ -132,6 +139,46 @@ def pieces(positions: list[int] | Ints, vector: int) -> tuple[tuple[int, int], .
         blocks.setdefault(position // vector, []).append(position)
     widths = ((block[0], 1 << (block[0] ^ block[-1]).bit_length()) for block in blocks.values())
     return tuple((first // width * width, width) for first, width in widths)
+
+
+class Product(NamedTuple):
+    """Row-major indices into the tile, the chunk and the patch of inputs."""
+
+    output: int
+    tap: int
+    input: int
+    in_overhang: bool  # whether the last chunk lacks this tap
+
+
+def products(height: Axis, width: Axis) -> list[Product]:
+    return [
+        Product(
+            i * width.tile + j,
+            a * width.chunk + b,
+            row * len(width.reads) + column,
+            a >= height.always or b >= width.always,
+        )
+        for (i, rows), (j, columns) in itertools.product(enumerate(height.uses), enumerate(width.uses))
+        for (a, row), (b, column) in itertools.product(enumerate(rows), enumerate(columns))
+        if NOTHING not in (row, column)
+    ]
+
+
+class Terms(NamedTuple):
+    """For each sum, the indices of the left and of the right factors of its products."""
+
+    left: tuple[Ints, ...]
+    right: tuple[Ints, ...]
+
+
+def terms(sums: int, triples: Iterable[tuple[int, int, int]]) -> Terms:
+    """Group (sum, left, right) by the sum."""
+    lefts: list[Ints] = [()] * sums
+    rights = lefts.copy()
+    for index, left, right in triples:
+        lefts[index] += (left,)
+        rights[index] += (right,)
+    return Terms(tuple(lefts), tuple(rights))
 
 
 class Patch(NamedTuple):

@@ -22,8 +22,9 @@ from convops.problem import Conv, Ints, Spec, WeightGrad
 
 VECTOR_BYTES = 16
 _REGISTERS = 180  # for values; addresses and masks take up to 60 more of a thread's 255
-_PRODUCTS = 420  # unrolled multiply-adds, which set the time to compile
-_ACCESSES = 64  # likewise
+# Triton's time to compile grows as the product of the unrolled multiply-adds and accesses.
+_PRODUCTS = 420
+_ACCESSES = 76
 _LONGEST_CHUNK = 16
 # Multiply-adds that take a GPU less time than a launch does, so that no helping launch can pay.
 _SMALL_PROBLEM = 2**21
@@ -170,33 +171,30 @@ def _best(
         for height, width in itertools.product(heights, widths)
         if (cost := _estimate(style, (depth.axis, height.axis, width.axis), itemsize, gradient))
     )
-    return min(found, key=lambda tiling: tiling.cost, default=None)
+    # A lane that finds its own phase idles where that phase has a tap fewer, so tables come first.
+    return min(found, key=lambda t: (sum(axis.phases is not None for axis in t.axes), t.cost), default=None)
 
 
 def _estimate(style: Style, axes: tuple[Axis, ...], itemsize: int, gradient: bool) -> float | None:
-    """Issue slots for an output, or None for a tile that would spill or be slow to compile."""
+    """Issue slots for an output, or None if it would spill, compile slowly or overhang two ways."""
     depth, height, width = axes
     outputs, taps = height.tile * width.tile, height.chunk * width.chunk
     inputs = len(height.reads) * len(width.reads)
     # Inputs wait in registers as they were loaded, where a lone 16-bit value still takes a whole one.
     loaded = max(1.0, style.channels * itemsize / 4) if style.columns == 1 else itemsize / 4
     registers = (outputs + taps) * style.channels + inputs * loaded
-    if registers > _REGISTERS:
+    if registers > _REGISTERS or (height.ragged and width.ragged):
         return None
     products = height.products * width.products
     loads = len(height.reads) * len(stencil.pieces(width.reads, width.vector))
     stores = outputs // math.gcd(style.columns, width.tile)
-    if products > _PRODUCTS or loads > _ACCESSES or (style == SMALL and loads + taps > _ACCESSES):
+    if products > _PRODUCTS or loads + taps + stores > _ACCESSES:
         return None
 
     # An access brings an address, a mask and a fill. Locating a tile takes a few divisions, and each
     # trip waits for its loads.
     access, locating, waiting, trips = 4, 160, 100, depth.trips * height.trips * width.trips
-    guarded = 0  # inputs that are zeroed where a chunk overhangs the filter
-    if not gradient:
-        guarded += (height.chunk - height.always) * height.tile * len(width.reads)
-        guarded += (width.chunk - width.always) * width.tile * height.products
-    each_trip = (products + guarded + inputs) * style.channels + (loads + len(height.reads)) * access
+    each_trip = (products + inputs) * style.channels + (loads + len(height.reads)) * access
     each_tile = outputs * style.channels + (stores + height.tile) * access + locating
     if gradient:
         instructions = trips * (each_trip + each_tile)

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from convops import layout
 from convops.cuda.depthwise import arguments, stencil
-from convops.cuda.depthwise.patches import digits, load_patch, stack, store_patch, unstack
+from convops.cuda.depthwise.patches import accumulate, digits, load_patch, stack, store_patch, unstack
 from convops.cuda.depthwise.scalars import decode, fixed, varying
-from convops.cuda.depthwise.stencil import Axis, Patch
+from convops.cuda.depthwise.stencil import Axis, Patch, Terms
 from convops.cuda.depthwise.tiling import Tiling, columns_of, multiplier, spatial
 from convops.cuda.launch import KernelLaunch, scratch
 from convops.cuda.limits import MULTIPROCESSORS
@@ -38,24 +38,10 @@ class Form(NamedTuple):
     input: Patch
     grad_output: Patch
     partials: Patch
+    terms: Terms
     lanes: int
     channels: int  # of a lane
     fan_out: int  # channels of grad_output that share an input channel
-
-
-@triton.jit
-def _accumulate(sums, inputs, grads, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
-    for i in tl.static_range(len(HEIGHT.uses)):
-        updated = ()
-        for a in tl.static_range(len(HEIGHT.uses[0])):
-            for b in tl.static_range(len(WIDTH.uses[0])):
-                total = sums[a * WIDTH.chunk + b]
-                for j in tl.static_range(len(WIDTH.uses)):
-                    value = inputs[HEIGHT.uses[i][a] * len(WIDTH.reads) + WIDTH.uses[j][b]]
-                    total = tl.fma(value, grads[i * WIDTH.tile + j], total)
-                updated += (total,)
-        sums = updated
-    return sums
 
 
 @triton.jit
@@ -106,10 +92,11 @@ def depthwise_weight_grad(
     INPUT: tl.constexpr = FORM.input
     GRAD_OUTPUT: tl.constexpr = FORM.grad_output
     PARTIALS: tl.constexpr = FORM.partials
+    TERMS: tl.constexpr = FORM.terms
     owner_radices, tile_radices = decode(radices[0], INDEX), decode(radices[1], INDEX)
     team, teams, copies, folds, steps, tiles, channels = decode(counts, INDEX)
     starts, overlaps = decode(starts, INDEX), decode(overlaps, INDEX)
-    input_sizes, tile_sizes, taps = decode(sizes[0], INDEX), decode(sizes[1], INDEX), decode(sizes[2], INDEX)
+    input_sizes, tile_sizes = decode(sizes[0], INDEX), decode(sizes[1], INDEX)
     input_strides, grad_strides = decode(strides[0], INDEX), decode(strides[1], INDEX)
 
     lane = tl.arange(0, FORM.lanes)[:, None].to(INDEX)
@@ -135,15 +122,10 @@ def depthwise_weight_grad(
         up = (row == tile_radices[1] - 1).to(INDEX) * overlaps[0]
         back = (column == tile_radices[0] - 1).to(INDEX) * overlaps[1]
         row, column = row * HEIGHT.tile, column * WIDTH.tile
-        grads = grad_output + (
-            image * grad_strides[0]
-            + plane * grad_strides[2]
-            + row * grad_strides[3]
-            + column * grad_strides[4]
-        )
-        grads = load_patch(
-            grads, grad_strides[2:], tile_sizes, (tl.zeros_like(up), -up, -back), live, GRAD_OUTPUT
-        )
+        at_tile = grad_output + (image * grad_strides[0] + plane * grad_strides[2])
+        at_tile += row * grad_strides[3] + column * grad_strides[4]
+        moved = (tl.zeros_like(up), -up, -back)
+        grads = load_patch(at_tile, grad_strides[2:], tile_sizes, moved, live, GRAD_OUTPUT)
         corner = (
             front + plane * DEPTH.tile_step,
             top + (row - up) * (HEIGHT.tile_step // HEIGHT.tile),
@@ -151,10 +133,10 @@ def depthwise_weight_grad(
         )
         volume = input + image * input_strides[0]
         inputs = load_patch(volume, input_strides[2:], input_sizes, corner, live, INPUT)
-        sums = _accumulate(sums, inputs, grads, HEIGHT, WIDTH)
+        sums = accumulate(sums, inputs, grads, TERMS)
 
     sums = _fold(sums, team, folds)
-    partial_strides = decode(strides[2], INDEX)
+    taps, partial_strides = decode(sizes[2], INDEX), decode(strides[2], INDEX)
     partials += part * taps[0] * partial_strides[1] + channel
     first_taps = (depth_chunk, height_chunk * HEIGHT.chunk, width_chunk * WIDTH.chunk)
     store_patch(partials, partial_strides[1:], taps, first_taps, owns & (copy == 0), sums, PARTIALS)
@@ -197,7 +179,7 @@ def split(problem: WeightGrad, tiling: Tiling) -> Split:
     def cost(split: Split) -> tuple[float, int]:
         programs = split.teams * split.parts
         # Starting and folding take about as long as two steps. A sector that is read in part costs as
-        # much as a whole one.
+        # much as a whole one, but serves all the chunks.
         time = triton.cdiv(programs, _WAVE) * (split.steps + 2) * (2 if programs < _WAVE else 1)
         if channels_last and split.group < vectors:
             used = split.group * style.channels * itemsize
@@ -216,6 +198,7 @@ def plan(problem: WeightGrad, tiling: Tiling) -> Launch:
     sizes, taps = spatial(problem.grad_output.shape[2:]), spatial(problem.grad_weight.shape[2:])
     tiles, work = tiling.tiles(sizes), split(problem, tiling)
     columns = columns_of(problem.grad_output, style)
+    triples = ((p.tap, p.input, p.output) for p in stencil.products(height, width))
     form = Form(
         depth,
         height,
@@ -223,6 +206,7 @@ def plan(problem: WeightGrad, tiling: Tiling) -> Launch:
         input=stencil.input_patch(height, width),
         grad_output=stencil.tile_patch(height, width, columns),
         partials=stencil.chunk_patch(height, width, masked=True),
+        terms=stencil.terms(height.chunk * width.chunk, triples),
         lanes=_LANES,
         channels=style.channels,
         fan_out=multiplier(problem),
@@ -254,7 +238,9 @@ def plan(problem: WeightGrad, tiling: Tiling) -> Launch:
         "INDEX": arguments.index_type(problem, tiling),
     }
     grid = (work.teams * work.parts,)
-    correlate = KernelLaunch(depthwise_weight_grad, grid, scalars, num_warps=_LANES // 32, **arguments.OPTIONS)
+    correlate = KernelLaunch(
+        depthwise_weight_grad, grid, scalars, num_warps=_LANES // 32, **arguments.OPTIONS
+    )
     count = math.prod(taps)  # a dense depthwise weight has the same addresses in both layouts
     add_parts = plan_sum(work.parts, Spec((count, channels), (1, count), problem.grad_weight.dtype))
 
