@@ -8,15 +8,16 @@ from convops.cuda.limits import unsupported_dtype
 from convops.family import CAUSAL, CAUSAL_BACKWARD, CAUSAL_UPDATE, Family, Launch
 from convops.problem import Causal, CausalBackward
 
-# The general kernels load every tap of every output. Beyond this many, that costs more than the copies
-# which the formulas make in order to call a convolution.
-_MOST_TAPS_BY_PLACE = 16
+# The general kernels spend about 20 instructions on each product. From here on that should take an H100 longer
+# than the launches and copies with which the formulas reach the kernels for long filters.
+_MOST_PRODUCTS_BY_PLACE = 2**27
 
 
 def _defers(problem: Causal | CausalBackward) -> str | None:
-    taps = problem.weight.shape[1]
-    if taps > _MOST_TAPS_BY_PLACE and problem.seq_idx is None:
-        return f"leaves {taps} taps to the kernels for long filters"
+    filter = plans.filter_of(problem)
+    large = problem.input.numel * filter.taps > _MOST_PRODUCTS_BY_PLACE
+    if large and too_long(filter) and problem.seq_idx is None:
+        return f"is slow on large problems with {filter.taps} taps over a span of {filter.span}"
     return None
 
 

@@ -25,11 +25,12 @@ _SLOPE = tl.constexpr(DEFAULT_SLOPE)
 class Tile:
     places: int
     channels: int
+    index: tl.dtype
 
 
 @triton.jit
 def _element(tensor, strides, row, channel, column):
-    return tensor + offset_of((row, channel, column), strides)
+    return tensor + (offset_of((row, column), (strides[0], strides[2])) + offset_of((channel,), strides[1:]))
 
 
 @triton.jit
@@ -51,8 +52,8 @@ def _load_bias(bias, strides, channels):
 def _tile(channel_count, TILE: tl.constexpr):
     """This program's block of places, their numbers, and its channels with their mask."""
     program, blocks = tl.program_id(0), tl.cdiv(channel_count, TILE.channels).to(tl.int32)
-    block = (program // blocks).to(tl.int64)
-    channel = (program % blocks).to(tl.int64) * TILE.channels + tl.arange(0, TILE.channels)[None, :]
+    block = (program // blocks).to(TILE.index)
+    channel = (program % blocks).to(TILE.index) * TILE.channels + tl.arange(0, TILE.channels)[None, :]
     return block, block * TILE.places + tl.arange(0, TILE.places)[:, None], (channel, channel < channel_count)
 
 
@@ -74,11 +75,11 @@ def _pre_activation(operands, strides, place, channels, output, filter, TILE: tl
     input, weight, bias, state, seq_idx = operands
     taps, dilation, span = filter
     z = tl.broadcast_to(_load_bias(bias, strides.filter, channels), (TILE.places, TILE.channels))
-    for k in tl.range(0, taps, loop_unroll_factor=4):  # so that their loads are in flight together
-        source = output - span + k * dilation
+    for back in tl.range(0, taps, loop_unroll_factor=2):  # in depthwise1d's order, for the same rounding
+        source = output - back * dilation
         counts = sequences.tap_counts(seq_idx, strides.seq_idx, place, output, source)
         value = _input_at(input, state, strides, place, channels, source, counts, span)
-        z += value * _load_tap(weight, strides.filter, channels, k)
+        z += value * _load_tap(weight, strides.filter, channels, taps - 1 - back)
     return z
 
 
@@ -104,8 +105,8 @@ def causal_by_place(
 
     Given `grad_output`, it writes the gradients of the pre-activations in place of the outputs.
     """
-    extents, filter = revealed(sizes[1:], tl.int64), revealed(filter, tl.int64)
-    _, index, channels = _tile(revealed(sizes, tl.int64)[0], TILE)
+    extents, filter = revealed(sizes[1:], TILE.index), revealed(filter, TILE.index)
+    _, index, channels = _tile(revealed(sizes, TILE.index)[0], TILE)
     span = filter[2]
     if SEAMS:
         place = sequences.place_in_sequence(cu_seqlens, index, extents, span)
@@ -175,8 +176,8 @@ def causal_gradients_by_place(
     With SEAMS, the partial sums count only the first `span` outputs of a sequence, which see its state.
     An activation is recomputed for every tap, so a long filter should have it applied beforehand.
     """
-    channel_count, slots, first_part = revealed(sizes[:3], tl.int64)
-    extents, filter = revealed(sizes[3:], tl.int64), revealed(filter, tl.int64)
+    channel_count, slots, first_part = revealed(sizes[:3], TILE.index)
+    extents, filter = revealed(sizes[3:], TILE.index), revealed(filter, TILE.index)
     taps, dilation, span = filter
     block, index, channels = _tile(channel_count, TILE)
     if SEAMS:
@@ -185,7 +186,7 @@ def causal_gradients_by_place(
         place = sequences.place_of_token(cu_seqlens, index, extents)
     row, sequence, start, length, position, mask = place
     channel, in_channels = channels
-    part = (first_part + block) * channel_count + channel
+    part = (first_part + block).to(tl.int64) * channel_count + channel
 
     value = _input_at(input, initial_state, strides, place, channels, position, mask, span)
     total = tl.zeros((TILE.places, TILE.channels), tl.float32)

@@ -22,6 +22,7 @@ from convops.cuda.causal import general, sequences
 from convops.cuda.depthwise1d.plans import Plan, Task, plan_sums, too_long
 from convops.cuda.depthwise1d.taps import Filter, disguised
 from convops.cuda.launch import KernelLaunch, scratch
+from convops.cuda.limits import needs_64_bits
 from convops.family import Launch
 from convops.problem import Causal, CausalBackward, Spec
 
@@ -60,6 +61,11 @@ def _extents(problem: Causal | CausalBackward) -> tuple[int, int, int, int]:
     return (rows, length, offsets.shape[0] - 1, offsets.strides[0]) if offsets else (rows, length, rows, 0)
 
 
+def _index(problem: Causal | CausalBackward) -> tl.dtype:
+    seams = 3 * problem.span * _extents(problem)[2]
+    return tl.int64 if needs_64_bits(problem) or seams >= 2**30 else tl.int32
+
+
 class _General:
     """Plans the launches of the general kernels for one problem."""
 
@@ -72,8 +78,10 @@ class _General:
 
     def _tile(self, slots: int | None) -> general.Tile:
         if slots is not None:
-            return general.Tile(16, 32)  # few places, so spread them over many programs
-        return general.Tile(64, 32) if layout.is_channels_last(self.problem.input) else general.Tile(256, 8)
+            shape = (8, 32)  # few places, so spread them over many programs
+        else:
+            shape = (32, 16) if layout.is_channels_last(self.problem.input) else (128, 4)
+        return general.Tile(*shape, _index(self.problem))
 
     def blocks(self, slots: int | None) -> int:
         """Of places: `slots` for each sequence, or if None every token."""
@@ -119,6 +127,7 @@ def _plan_marks(
         "FILTER": Filter(problem.weight.shape[1], problem.dilation, problem.span),
         "DEAD_HEADS": dead_heads,
         "BLOCK": _MARKS_PER_PROGRAM,
+        "INDEX": _index(problem),
     }
     mark = KernelLaunch(sequences.mark_tokens, (cdiv(rows * length, _MARKS_PER_PROGRAM),), arguments)
 

@@ -17,8 +17,8 @@ from convops.cuda.depthwise1d.taps import offset_of, revealed
 @triton.jit
 def _offset(cu_seqlens, index, extents):
     _, length, sequences, stride = extents
-    offset = tl.load(cu_seqlens + tl.minimum(index, sequences) * stride).to(tl.int64)
-    return tl.minimum(tl.maximum(offset, 0), length)
+    offset = tl.load(cu_seqlens + tl.minimum(index, sequences) * stride)
+    return tl.minimum(tl.maximum(offset, 0), length).to(length.dtype)
 
 
 @triton.jit
@@ -91,11 +91,12 @@ def mark_tokens(
     FILTER: tl.constexpr,
     DEAD_HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
+    INDEX: tl.constexpr,
 ):
     """Write the mark of each token, as depthwise1d reads them. Heads are the tokens that see the initial state."""
     TAPS: tl.constexpr = FILTER.taps
-    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    place = place_of_token(cu_seqlens, index, revealed(sizes, tl.int64))
+    index = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
+    place = place_of_token(cu_seqlens, index, revealed(sizes, INDEX))
     _, _, _, _, position, mask = place
     mark = tl.zeros((BLOCK,), tl.int32)
     for k in tl.static_range(TAPS):

@@ -85,11 +85,13 @@ def causal_update(
         z = tl.zeros((TILE.channels, TILE.tokens), tl.float32)
         if bias is not None:
             z += tl.load(bias + channel * of_bias[0], in_channels, 0.0)
-        tap, column = weight + channel * of_weight[0], token + size - (TAPS - 1) * dilation
+        # Newest tap first, as in the forward, so that decoding gives the same bits as one call.
+        tap = weight + channel * of_weight[0] + tl.full((), TAPS - 1, tl.int64) * of_weight[1]
+        column = token + size
         for _ in tl.range(0, TAPS, loop_unroll_factor=min(TAPS, 4)):
             z += _recall(history, column, live & (token < tokens)) * tl.load(tap, in_channels, 0.0)
-            tap += of_weight[1]
-            column += dilation
+            tap -= of_weight[1]
+            column -= dilation
         y = tl.where(live, activate(z, ACTIVATION, _SLOPE), 0.0)
         tl.store(output + token * of_output[2], y, in_channels & (token < tokens))
 

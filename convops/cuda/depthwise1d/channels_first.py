@@ -113,7 +113,7 @@ def _load(
         raw, present = _load_runs(tensor, offset, place, length, FIRST, RUN + HALO, ACCESS, TILE)
     window = ()
     for i in tl.static_range(RUN + HALO):
-        window += (raw[i].to(tl.float32) if raw[i].dtype.is_floating() else raw[i],)
+        window += (taps.widened(raw[i]),)
     return window, present
 
 
@@ -187,7 +187,7 @@ def filter_channels_first(
     FILTER: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    batches, channels, input_length, length, _, _, share, edges = taps.revealed(sizes, TILE.index)
+    batches, channels, input_length, length, _, _, most, share, edges = taps.revealed(sizes, TILE.index)
     lengths = (input_length, length)
     channel = tl.program_id(0).to(TILE.index) * TILE.rows + tl.arange(0, TILE.rows)[:, None]
     in_channels = channel < channels
@@ -195,7 +195,7 @@ def filter_channels_first(
     part, parts = tl.program_id(1).to(TILE.index), tl.num_programs(1).to(TILE.index)
     for batch in range(tl.program_id(2), batches, tl.num_programs(2)):
         start, count = _body(sizes, strides, batch, channel, TILE)
-        for first in range(part * share, (part + 1) * share, TILE.runs):
+        for first in range(part * share, tl.minimum((part + 1) * share, most), TILE.runs):
             step = first + tl.arange(0, TILE.runs)[None, :]
             place = (batch, channel, start, step, in_channels & (step < count))
             _filter(
@@ -239,8 +239,7 @@ def _gradients(
     grads, token_marks = _load(grad_output, strides, place, length, FILTER.offset - SPAN, SPAN, 1, RUN, TILE)
     if marks is not None:
         token_marks, _ = _load(marks, strides, place, length, FILTER.offset - SPAN, SPAN, 2, RUN, TILE)
-    if FILTER.activation is not None:
-        grads = taps.through_activation(grads, inputs, token_marks, terms, slope, FILTER)
+    grads = taps.through_activation(grads, inputs, token_marks, terms, slope, FILTER)
     if grad_input is not None:
         _store(
             grad_input,
@@ -271,7 +270,7 @@ def gradients_channels_first(
 ):
     """Runs are of inputs. Each thread recomputes the activation for its halo too."""
     BIAS: tl.constexpr = bias_parts is not None
-    batches, channels, input_length, length, _, _, share, edges = taps.revealed(sizes, TILE.index)
+    batches, channels, input_length, length, _, _, most, share, edges = taps.revealed(sizes, TILE.index)
     lengths = (input_length, length)
     channel = tl.program_id(0).to(TILE.index) * TILE.rows + tl.arange(0, TILE.rows)[:, None]
     in_channels = channel < channels
@@ -280,7 +279,7 @@ def gradients_channels_first(
     part, parts = tl.program_id(1).to(TILE.index), tl.num_programs(1).to(TILE.index)
     for batch in range(tl.program_id(2), batches, tl.num_programs(2)):
         start, count = _body(sizes, strides, batch, channel, TILE)
-        for first in range(part * share, (part + 1) * share, TILE.runs):
+        for first in range(part * share, tl.minimum((part + 1) * share, most), TILE.runs):
             step = first + tl.arange(0, TILE.runs)[None, :]
             place = (batch, channel, start, step, in_channels & (step < count))
             sums = _gradients(

@@ -28,45 +28,53 @@ class Tile:
 
 
 @triton.jit
-def _place(sizes, TILE: tl.constexpr):
-    """This program's channels, and their mask."""
+def _channels(sizes, TILE: tl.constexpr):
     (channels,) = taps.revealed(sizes[:1], TILE.index, TILE.vector)
     channel = tl.program_id(0).to(TILE.index) * TILE.channels + tl.arange(0, TILE.channels)[None, :]
     return channel, channel < channels
 
 
 @triton.jit
-def _line(tensor, strides, place, length, TILE: tl.constexpr, WHICH: tl.constexpr):
-    """What `_load` and `_store` need to reach the tokens of one tensor."""
-    row, channel, active, in_channels = place
-    batch_stride, token_stride = taps.revealed(
-        strides[WHICH], tl.int64, 1 if TILE.repeated[WHICH] else TILE.vector
-    )
-    if TILE.repeated[WHICH]:
-        return tensor + row * batch_stride, token_stride, length, active
+def _place(first, channel, in_channels, sizes, TILE: tl.constexpr):
+    """Where each segment of a tile starts, and whether it exists."""
+    segments, per_row, chunk = taps.revealed(sizes[3:], TILE.index)
+    segment = first + tl.arange(0, TILE.segments)[:, None]
+    return segment // per_row, segment % per_row * chunk, segment < segments, channel, in_channels
+
+
+@triton.jit
+def _cursor(tensor, strides, place, length, FIRST: tl.constexpr, WHICH: tl.constexpr, TILE: tl.constexpr):
+    """A position in one tensor, FIRST tokens after the start of each segment. `_load` and `_store` advance it."""
+    row, start, exists, channel, in_channels = place
+    REPEATED: tl.constexpr = TILE.repeated[WHICH]
+    batch_stride, stride = taps.revealed(strides[WHICH], tl.int64, 1 if REPEATED else TILE.vector)
+    token, length = start + FIRST, tl.where(exists, length, 0)
+    pointer = tensor + row * batch_stride + token * stride
+    if REPEATED:
+        return pointer, token, stride, length, exists
     else:
-        return tensor + row * batch_stride + channel, token_stride, length, active & in_channels
+        return pointer + channel, token, stride, length, in_channels
 
 
 @triton.jit
-def _load(line, first, COUNT: tl.constexpr):
-    pointer, stride, length, mask = line
-    pointer += first * stride
-    window = ()
+def _load(cursor, COUNT: tl.constexpr):
+    """The next tokens, and whether each exists."""
+    pointer, token, stride, length, mask = cursor
+    window, present = (), ()
     for i in tl.static_range(COUNT):
-        value = tl.load(pointer, mask & taps.within(first + i, length), 0)
-        window += (value.to(tl.float32) if value.dtype.is_floating() else value,)
+        present += (taps.within(token + i, length),)
+        window += (taps.widened(tl.load(pointer, mask & present[i], 0)),)
         pointer += stride
-    return window
+    return (pointer, token + COUNT, stride, length, mask), window, present
 
 
 @triton.jit
-def _store(line, first, window):
-    pointer, stride, length, mask = line
-    pointer += first * stride
+def _store(cursor, window):
+    pointer, token, stride, length, mask = cursor
     for i in tl.static_range(len(window)):
-        tl.store(pointer, window[i], mask & (first + i < length))
+        tl.store(pointer, window[i], mask & (token + i < length))
         pointer += stride
+    return pointer, token + len(window), stride, length, mask
 
 
 @triton.jit
@@ -84,42 +92,41 @@ def filter_channels_last(
     FILTER: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    input_length, length, segments, per_row, chunk = taps.revealed(sizes[1:], TILE.index)
-    channel, in_channels = _place(sizes, TILE)
+    _, input_length, length, segments, _, chunk = taps.revealed(sizes, TILE.index)
+    channel, in_channels = _channels(sizes, TILE)
     terms = taps.load_filter(weight, bias, filter_strides, channel, in_channels, FILTER)
     group, groups = tl.program_id(1).to(TILE.index), tl.num_programs(1).to(TILE.index)
     for first in range(group * TILE.segments, segments, groups * TILE.segments):
-        segment = first + tl.arange(0, TILE.segments)[:, None]
-        start = segment % per_row * chunk
-        place = (segment // per_row, channel, segment < segments, in_channels)
-        source = _line(input, strides, place, input_length, TILE, 0)
-        history = _load(source, start - FILTER.offset, FILTER.span)
-        for step in range(0, chunk, TILE.depth):
-            token = start + step
-            inputs = history + _load(source, token + (FILTER.span - FILTER.offset), TILE.depth)
+        place = _place(first, channel, in_channels, sizes, TILE)
+        at_input = _cursor(input, strides, place, input_length, -FILTER.offset, 0, TILE)
+        at_output = _cursor(output, strides, place, length, 0, 3, TILE)
+        if residual is not None:
+            at_residual = _cursor(residual, strides, place, length, 0, 1, TILE)
+        if marks is not None:
+            at_marks = _cursor(marks, strides, place, length, 0, 2, TILE)
+        at_input, history, _present = _load(at_input, FILTER.span)
+        for _step in range(0, chunk, TILE.depth):
+            at_input, inputs, _new = _load(at_input, TILE.depth)
             residuals, token_marks = (), ()
             if residual is not None:
-                residuals = _load(_line(residual, strides, place, length, TILE, 1), token, TILE.depth)
+                at_residual, residuals, _new = _load(at_residual, TILE.depth)
             if marks is not None:
-                token_marks = _load(_line(marks, strides, place, length, TILE, 2), token, TILE.depth)
-            results = taps.outputs(inputs, residuals, token_marks, terms, slope, FILTER)
-            _store(_line(output, strides, place, length, TILE, 3), token, results)
+                at_marks, token_marks, _new = _load(at_marks, TILE.depth)
+            inputs = history + inputs
+            at_output = _store(at_output, taps.outputs(inputs, residuals, token_marks, terms, slope, FILTER))
             history = inputs[TILE.depth :]
 
 
 @triton.jit
-def _load_grads(grad_output, marks, strides, place, length, first, COUNT: tl.constexpr, TILE: tl.constexpr):
-    """The gradients of some outputs, and their marks. An output that does not exist is dead."""
-    loaded, grads = _load(_line(grad_output, strides, place, length, TILE, 1), first, COUNT), ()
+def _load_grads(at_grad, at_marks, COUNT: tl.constexpr, TILE: tl.constexpr):
+    """The gradients of the next outputs, and their marks: without a cursor for those, whether they exist."""
+    at_grad, loaded, token_marks = _load(at_grad, COUNT)
+    if len(at_marks) > 0:
+        at_marks, token_marks, _ = _load(at_marks, COUNT)
+    grads = ()
     for i in tl.static_range(COUNT):
         grads += (tl.broadcast_to(loaded[i], (TILE.segments, TILE.channels)),)
-    if marks is None:
-        token_marks = ()
-        for i in tl.static_range(COUNT):
-            token_marks += (place[2] & taps.within(first + i, length),)
-    else:
-        token_marks = _load(_line(marks, strides, place, length, TILE, 2), first, COUNT)
-    return grads, token_marks
+    return at_grad, at_marks, grads, token_marks
 
 
 @triton.jit
@@ -139,40 +146,37 @@ def gradients_channels_last(
     FILTER: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """Walks down the inputs. The window of gradients trails them, and for an activation one of inputs leads."""
+    """Walks down the inputs. To recompute an activation, it reads them a span ahead."""
     SPAN: tl.constexpr = FILTER.span
     LEAD: tl.constexpr = 0 if FILTER.activation is None else SPAN
-    channels, input_length, length, segments, per_row, chunk = taps.revealed(sizes, TILE.index)
-    channel, in_channels = _place(sizes, TILE)
+    DEPTH: tl.constexpr = TILE.depth
+    channels, input_length, length, segments, _, chunk = taps.revealed(sizes, TILE.index)
+    channel, in_channels = _channels(sizes, TILE)
     terms = taps.load_filter(weight, bias, filter_strides, channel, in_channels, FILTER)
     sums = taps.zero_sums((TILE.segments, TILE.channels), FILTER)
     group, groups = tl.program_id(1).to(TILE.index), tl.num_programs(1).to(TILE.index)
     for first in range(group * TILE.segments, segments, groups * TILE.segments):
-        segment = first + tl.arange(0, TILE.segments)[:, None]
-        start = segment % per_row * chunk
-        place = (segment // per_row, channel, segment < segments, in_channels)
-        source = _line(input, strides, place, input_length, TILE, 0)
-        around = _load(source, start - LEAD, 2 * LEAD)
-        old_grads, old_marks = _load_grads(
-            grad_output, marks, strides, place, length, start + (FILTER.offset - SPAN), SPAN, TILE
-        )
-        if FILTER.activation is not None:
-            old_grads = taps.through_activation(old_grads, around, old_marks, terms, slope, FILTER)
-        ahead = around[LEAD:]
-        for step in range(0, chunk, TILE.depth):
-            token = start + step
-            inputs = ahead + _load(source, token + LEAD, TILE.depth)
-            grads, token_marks = _load_grads(
-                grad_output, marks, strides, place, length, token + FILTER.offset, TILE.depth, TILE
-            )
-            if FILTER.activation is not None:
-                grads = taps.through_activation(grads, inputs, token_marks, terms, slope, FILTER)
-            grads, token_marks = old_grads + grads, old_marks + token_marks
-            if grad_input is not None:
-                results = taps.input_gradients(grads, token_marks, terms, FILTER)
-                _store(_line(grad_input, strides, place, input_length, TILE, 3), token, results)
-            sums = taps.add_to_sums(
-                sums, inputs[: TILE.depth], grads, token_marks, FILTER, bias_parts is not None
-            )
-            ahead, old_grads, old_marks = inputs[TILE.depth :], grads[TILE.depth :], token_marks[TILE.depth :]
+        place = _place(first, channel, in_channels, sizes, TILE)
+        at_input = _cursor(input, strides, place, input_length, -LEAD, 0, TILE)
+        at_grad, at_marks = _cursor(grad_output, strides, place, length, FILTER.offset - SPAN, 1, TILE), ()
+        if marks is not None:
+            at_marks = _cursor(marks, strides, place, length, FILTER.offset - SPAN, 2, TILE)
+        if grad_input is not None:
+            at_result = _cursor(grad_input, strides, place, input_length, 0, 3, TILE)
+        at_input, inputs, _present = _load(at_input, 2 * LEAD)
+        at_grad, at_marks, grads, token_marks = _load_grads(at_grad, at_marks, SPAN, TILE)
+        grads = taps.through_activation(grads, inputs, token_marks, terms, slope, FILTER)
+        inputs = inputs[LEAD:]
+        for _step in range(0, chunk, DEPTH):
+            at_input, new_inputs, _new = _load(at_input, DEPTH)
+            at_grad, at_marks, new_grads, new_marks = _load_grads(at_grad, at_marks, DEPTH, TILE)
+            # Token by token, so that each register of the windows is free before its successor is computed.
+            for i in tl.static_range(DEPTH):
+                inputs += (new_inputs[i],)
+                token_marks += (new_marks[i],)
+                grads += taps.through_activation((new_grads[i],), inputs, (new_marks[i],), terms, slope, FILTER)
+                if grad_input is not None:
+                    at_result = _store(at_result, taps.input_gradients(grads, token_marks, terms, FILTER))
+                sums = taps.add_to_sums(sums, inputs[:1], grads, token_marks, FILTER, bias_parts is not None)
+                inputs, grads, token_marks = inputs[1:], grads[1:], token_marks[1:]
     taps.store_sums(weight_parts, bias_parts, sums, group.to(tl.int64) * channels + channel, in_channels, 0)

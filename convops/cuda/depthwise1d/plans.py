@@ -115,7 +115,8 @@ def _tile_channels_last(task: Task, scale: float) -> Tiling:
     repeated = tuple(_repeats(spec, 1) for spec in task.lines)
     strides = [s for spec in task.lines if not _repeats(spec, 1) for s in _outer_strides(spec, 1)]
     vector = math.gcd(task.vector, channels, *strides)
-    depth = max(4 if task.gradients else 8, task.filter.span)  # under the span, the window would be copied
+    # Each token in flight takes registers and a predicate. With fewer than the span, the window would be copied.
+    depth = max(4 if task.second or task.marks else 8, task.filter.span)
     per_thread = _channels_per_thread(task, vector, depth)
     width = min(32 * per_thread, next_power_of_2(channels))
     while width > 8 * per_thread and -channels % width > channels // 8:
@@ -182,7 +183,7 @@ def _tile_channels_first(task: Task, scale: float) -> Tiling:
     parts = min(cdiv(steps, work), _MAX_GRID)
     share = cdiv(most, parts * runs) * runs
     grid = (blocks, parts, min(cdiv(batch, max(1, work // steps)), _MAX_GRID))
-    sizes = (batch, channels, *task.lengths, low, high, share, task.positions - fewest * run)
+    sizes = (batch, channels, *task.lengths, low, high, most, share, task.positions - fewest * run)
     kernels = (channels_first.filter_channels_first, channels_first.gradients_channels_first)
     return Tiling(kernels, grid, sizes, tile, 1)
 

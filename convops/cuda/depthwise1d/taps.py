@@ -55,7 +55,7 @@ def revealed(values, INDEX: tl.constexpr, MULTIPLE: tl.constexpr = 1):
 
 @triton.jit
 def offset_of(coordinates, strides):
-    """From 64-bit coordinates and disguised strides, of which any may be a constant."""
+    """From coordinates and disguised strides, of which any may be a constant."""
     offset = coordinates[0] * (strides[0] >> 4)
     for i in tl.static_range(1, len(coordinates)):
         offset += coordinates[i] * (strides[i] >> 4)
@@ -67,6 +67,12 @@ def within(position, length):
     """0 ≤ position < length, in one comparison."""
     UNSIGNED: tl.constexpr = tl.uint64 if position.dtype.is_int64() else tl.uint32
     return position.to(UNSIGNED) < length.to(UNSIGNED)
+
+
+@triton.jit
+def widened(value):
+    """A token in fp32, or a mark as it is."""
+    return value.to(tl.float32) if value.dtype.is_floating() else value
 
 
 @triton.jit
@@ -101,32 +107,38 @@ def _counts(mark, TAP: tl.constexpr):
 
 
 @triton.jit
-def _add_product(total, a, b, mark, TAP: tl.constexpr):
-    return tl.where(_counts(mark, TAP), total + a * b, total)  # one predicated multiply-add
+def _add_tap(total, a, b, marks, TAP: tl.constexpr):
+    """For a tap before the last. `marks` holds the output's mark, or nothing."""
+    if len(marks) == 0 or marks[0].dtype.is_int1():  # what lies outside a row is loaded as 0
+        return total + a * b
+    else:
+        return tl.where(_counts(marks[0], TAP), total + a * b, total)  # one predicated multiply-add
 
 
 @triton.jit
-def _pre_activation(window, terms, marks, FILTER: tl.constexpr):
-    """Of the output whose taps fall on `window`. `marks` holds its mark, or nothing."""
-    z = terms[FILTER.taps]
-    for k in tl.static_range(len(terms) - 1):
-        if len(marks) == 0 or marks[0].dtype.is_int1():
-            z += window[k * FILTER.dilation] * terms[k]
-        else:
-            z = _add_product(z, window[k * FILTER.dilation], terms[k], marks[0], k)
+def _pre_activation(window, terms, marks, FILTER: tl.constexpr, ZERO_IF_DEAD: tl.constexpr = False):
+    """Newest tap first, which counts for every token that is not dead."""
+    LAST: tl.constexpr = FILTER.taps - 1
+    z = terms[LAST + 1] + window[FILTER.span] * terms[LAST]
+    if ZERO_IF_DEAD:
+        z = tl.where(_counts(marks[0], LAST), z, 0.0)
+    for k in tl.static_range(LAST - 1, -1, -1):
+        z = _add_tap(z, window[k * FILTER.dilation], terms[k], marks, k)
     return z
 
 
 @triton.jit
 def outputs(inputs, residuals, marks, terms, slope, FILTER: tl.constexpr):
     """The outputs of a window of inputs, which is longer by the span. The next two windows may be empty."""
+    # A select at the very end is moved past the rounding, where it takes the packed results apart again.
+    EARLY: tl.constexpr = len(marks) > 0 and (FILTER.activation is None or FILTER.activation == "silu")
     results = ()
     for o in tl.static_range(len(inputs) - FILTER.span):
-        z = _pre_activation(inputs[o : o + FILTER.span + 1], terms, marks[o : o + 1], FILTER)
+        z = _pre_activation(inputs[o : o + FILTER.span + 1], terms, marks[o : o + 1], FILTER, EARLY)
         if len(residuals) > 0:
             z += residuals[o]
         y = activate(z, FILTER.activation, slope)
-        if len(marks) > 0:
+        if len(marks) > 0 and not EARLY:
             y = tl.where(_counts(marks[o], FILTER.taps - 1), y, 0.0)
         results += (y,)
     return results
@@ -134,11 +146,16 @@ def outputs(inputs, residuals, marks, terms, slope, FILTER: tl.constexpr):
 
 @triton.jit
 def through_activation(grads, inputs, marks, terms, slope, FILTER: tl.constexpr):
-    """The gradients of some pre-activations, which are recomputed, from those of their outputs."""
+    """The gradients of some pre-activations, which are recomputed, from those of their outputs. 0 if dead."""
     results = ()
     for o in tl.static_range(len(grads)):
-        z = _pre_activation(inputs[o : o + FILTER.span + 1], terms, marks[o : o + 1], FILTER)
-        results += (grads[o] * activation_gradient(z, FILTER.activation, slope),)
+        grad = grads[o]
+        if FILTER.activation is not None:
+            z = _pre_activation(inputs[o : o + FILTER.span + 1], terms, (marks[o],), FILTER)
+            grad *= activation_gradient(z, FILTER.activation, slope)
+        if FILTER.activation is not None or not marks[o].dtype.is_int1():
+            grad = tl.where(_counts(marks[o], FILTER.taps - 1), grad, 0.0)
+        results += (grad,)
     return results
 
 
@@ -148,14 +165,13 @@ def through_activation(grads, inputs, marks, terms, slope, FILTER: tl.constexpr)
 
 @triton.jit
 def input_gradients(grads, marks, terms, FILTER: tl.constexpr):
-    SPAN: tl.constexpr = FILTER.span
+    LAST: tl.constexpr = FILTER.taps - 1
     results = ()
-    for i in tl.static_range(SPAN, len(grads)):
-        total = tl.zeros(grads[0].shape, tl.float32)
-        for k in tl.static_range(len(terms) - 1):
-            total = _add_product(
-                total, grads[i - k * FILTER.dilation], terms[k], marks[i - k * FILTER.dilation], k
-            )
+    for i in tl.static_range(len(grads) - FILTER.span):
+        total = grads[i] * terms[LAST]
+        for k in tl.static_range(LAST - 1, -1, -1):
+            mark = marks[i + FILTER.span - k * FILTER.dilation]
+            total = _add_tap(total, grads[i + FILTER.span - k * FILTER.dilation], terms[k], (mark,), k)
         results += (total,)
     return results
 
@@ -172,19 +188,17 @@ def add_to_sums(sums, inputs, grads, marks, FILTER: tl.constexpr, BIAS: tl.const
     for k in tl.static_range(len(sums) - 1):
         total = sums[k]
         for i in tl.static_range(len(inputs)):
-            total = _add_product(
-                total,
-                grads[i + FILTER.span - k * FILTER.dilation],
-                inputs[i],
-                marks[i + FILTER.span - k * FILTER.dilation],
-                k,
-            )
+            grad = grads[i + FILTER.span - k * FILTER.dilation]
+            counts = _counts(marks[i + FILTER.span - k * FILTER.dilation], k)
+            total = tl.where(counts, total + grad * inputs[i], total)
         results += (total,)
     total = sums[FILTER.taps]
     if BIAS:
-        for o in tl.static_range(FILTER.span - FILTER.offset, FILTER.span - FILTER.offset + len(inputs)):
-            total = _add_product(total, grads[o], 1.0, marks[o], FILTER.taps - 1)
-    return results + (total,)
+        OWN: tl.constexpr = FILTER.span - FILTER.offset
+        for o in tl.static_range(OWN, OWN + len(inputs)):
+            total += grads[o]
+    results += (total,)
+    return results
 
 
 @triton.jit
