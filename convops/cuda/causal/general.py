@@ -2,8 +2,8 @@
 """The causal convolution and its gradients, place by place, for any width and any strides.
 
 A tile is (places, channels), and each tap is a load from the input or from the initial state. The
-places are either all the tokens, or with SEAMS only those near the ends of each sequence. So these
-kernels both take the filters that are too long for depthwise1d, and add the states to its results.
+places are either all the tokens, or with ENDS `span` for each sequence. These kernels take the filters
+that are too long for depthwise1d, and the forward one also adds the states to depthwise1d's results.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from convops.cuda.causal import sequences
 from convops.cuda.depthwise1d.taps import offset_of, revealed
 from convops.cuda.epilogue import activate, activation_gradient
 
-_SLOPE = tl.constexpr(DEFAULT_SLOPE)
+SLOPE = tl.constexpr(DEFAULT_SLOPE)
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Tile:
 
 
 @triton.jit
-def _element(tensor, strides, row, channel, column):
+def element(tensor, strides, row, channel, column):
     return tensor + (offset_of((row, column), (strides[0], strides[2])) + offset_of((channel,), strides[1:]))
 
 
@@ -40,16 +40,7 @@ def _load_tap(weight, strides, channels, k):
 
 
 @triton.jit
-def _load_bias(bias, strides, channels):
-    channel, in_channels = channels
-    if bias is None:
-        return tl.zeros(channel.shape, tl.float32)
-    else:
-        return tl.load(bias + offset_of((channel,), strides[2:]), in_channels, 0.0).to(tl.float32)
-
-
-@triton.jit
-def _tile(channel_count, TILE: tl.constexpr):
+def tile_of_program(channel_count, TILE: tl.constexpr):
     """This program's block of places, their numbers, and its channels with their mask."""
     program, blocks = tl.program_id(0), tl.cdiv(channel_count, TILE.channels).to(tl.int32)
     block = (program // blocks).to(TILE.index)
@@ -58,29 +49,48 @@ def _tile(channel_count, TILE: tl.constexpr):
 
 
 @triton.jit
-def _input_at(input, state, strides, place, channels, position, mask, span):
-    row, sequence, start, _, _, _ = place
+def token_at(tensor, strides, place, channels, position, mask):
+    row, _, start, _, _, _ = place
     channel, in_channels = channels
-    pointer = _element(input, strides.input, row, channel, start + position)
-    value = tl.load(pointer, mask & (position >= 0) & in_channels, 0.0).to(tl.float32)
+    return tl.load(element(tensor, strides, row, channel, start + position), mask & in_channels, 0.0).to(
+        tl.float32
+    )
+
+
+@triton.jit
+def _column_at(state, strides, place, channels, column, mask):
+    channel, in_channels = channels
+    return tl.load(element(state, strides, place[1], channel, column), mask & in_channels, 0.0).to(tl.float32)
+
+
+@triton.jit
+def input_at(input, state, strides, place, channels, position, mask, span):
+    value = token_at(input, strides.input, place, channels, position, mask & (position >= 0))
     if state is not None:
-        pointer = _element(state, strides.initial_state, sequence, channel, position + span)
-        stored = tl.load(pointer, mask & (position < 0) & in_channels, 0.0).to(tl.float32)
+        stored = _column_at(
+            state, strides.initial_state, place, channels, position + span, mask & (position < 0)
+        )
         value = tl.where(position < 0, stored, value)
     return value
 
 
 @triton.jit
-def _pre_activation(operands, strides, place, channels, output, filter, TILE: tl.constexpr):
-    input, weight, bias, state, seq_idx = operands
-    taps, dilation, span = filter
-    z = tl.broadcast_to(_load_bias(bias, strides.filter, channels), (TILE.places, TILE.channels))
-    for back in tl.range(0, taps, loop_unroll_factor=2):  # in depthwise1d's order, for the same rounding
-        source = output - back * dilation
-        counts = sequences.tap_counts(seq_idx, strides.seq_idx, place, output, source)
-        value = _input_at(input, state, strides, place, channels, source, counts, span)
-        z += value * _load_tap(weight, strides.filter, channels, taps - 1 - back)
-    return z
+def plus_final(grad, grad_final_state, strides, place, channels, position, span):
+    """Add to the gradient of an input that of the column of the final state which copies it, if any does."""
+    _, _, _, length, _, mask = place
+    if grad_final_state is not None:
+        column = position - (length - span)
+        copied = mask & (column >= 0) & (column < span)
+        grad += _column_at(grad_final_state, strides.final_state, place, channels, column, copied)
+    return grad
+
+
+@triton.jit
+def _place(cu_seqlens, index, extents, span, ENDS: tl.constexpr):
+    if ENDS:
+        return sequences.place_in_sequence(cu_seqlens, index, extents, span)
+    else:
+        return sequences.place_of_token(cu_seqlens, index, extents)
 
 
 @triton.jit
@@ -95,59 +105,46 @@ def causal_by_place(
     output,
     final_state,
     sizes,
-    filter,
     strides,
-    SEAMS: tl.constexpr,
+    filter,
+    ENDS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """With SEAMS, a sequence has `span` places: its first outputs, and the columns of its final state.
+    """With ENDS, the places are a sequence's first outputs, and the columns of its final state.
 
     Given `grad_output`, it writes the gradients of the pre-activations in place of the outputs.
     """
-    extents, filter = revealed(sizes[1:], TILE.index), revealed(filter, TILE.index)
-    _, index, channels = _tile(revealed(sizes, TILE.index)[0], TILE)
-    span = filter[2]
-    if SEAMS:
-        place = sequences.place_in_sequence(cu_seqlens, index, extents, span)
-    else:
-        place = sequences.place_of_token(cu_seqlens, index, extents)
+    extents = revealed(sizes[1:], TILE.index)
+    taps, dilation, span = revealed(filter, TILE.index)
+    _, index, channels = tile_of_program(revealed(sizes, TILE.index)[0], TILE)
+    place = _place(cu_seqlens, index, extents, span, ENDS)
     row, sequence, start, length, position, mask = place
     channel, in_channels = channels
 
     if final_state is not None:
-        kept = _input_at(input, initial_state, strides, place, channels, length - span + position, mask, span)
+        kept = input_at(input, initial_state, strides, place, channels, length - span + position, mask, span)
         tl.store(
-            _element(final_state, strides.final_state, sequence, channel, position), kept, mask & in_channels
+            element(final_state, strides.final_state, sequence, channel, position), kept, mask & in_channels
         )
     if output is not None:
-        if SEAMS:
-            mask = sequences.owns(cu_seqlens, place, extents)
-        operands = (input, weight, bias, initial_state, seq_idx)
-        z = _pre_activation(operands, strides, place, channels, position, filter, TILE)
+        if ENDS:
+            mask = sequences.owns_tokens(cu_seqlens, place, extents) & (position < length)
+        z = tl.zeros((TILE.places, TILE.channels), tl.float32)
+        if bias is not None:
+            z += tl.load(bias + offset_of((channel,), strides.filter[2:]), in_channels, 0.0)
+        for back in tl.range(0, taps, loop_unroll_factor=2):  # in depthwise1d's order, for the same rounding
+            source = position - back * dilation
+            counts = sequences.tap_counts(seq_idx, strides.seq_idx, place, position, source)
+            value = input_at(input, initial_state, strides, place, channels, source, counts, span)
+            z += value * _load_tap(weight, strides.filter, channels, taps - 1 - back)
         if grad_output is None:
-            y = activate(z, ACTIVATION, _SLOPE)
+            y = activate(z, ACTIVATION, SLOPE)
         else:
-            pointer = _element(grad_output, strides.grad_output, row, channel, start + position)
-            y = tl.load(pointer, mask & in_channels, 0.0) * activation_gradient(z, ACTIVATION, _SLOPE)
+            y = token_at(grad_output, strides.grad_output, place, channels, position, mask)
+            y *= activation_gradient(z, ACTIVATION, SLOPE)
         y = tl.where(sequences.tap_counts(seq_idx, strides.seq_idx, place, position, position), y, 0.0)
-        tl.store(_element(output, strides.result, row, channel, start + position), y, mask & in_channels)
-
-
-@triton.jit
-def _seam(cu_seqlens, index, extents, slots, span):
-    """A sequence's initial state, its first `span` tokens and its last `span`, as far as `slots` go."""
-    row, sequence, start, length, slot, mask = sequences.place_in_sequence(cu_seqlens, index, extents, slots)
-    in_tail = slot >= 2 * span
-    position = slot - span + tl.where(in_tail, length - 2 * span, 0)
-    return (
-        row,
-        sequence,
-        start,
-        length,
-        position,
-        mask & tl.where(in_tail, position >= span, position < length),
-    )
+        tl.store(element(output, strides.result, row, channel, start + position), y, mask & in_channels)
 
 
 @triton.jit
@@ -156,71 +153,50 @@ def causal_gradients_by_place(
     grad_final_state,
     input,
     weight,
-    bias,
     initial_state,
     cu_seqlens,
     seq_idx,
-    grad_input,
-    grad_initial_state,
+    result,
     weight_parts,
     bias_parts,
     sizes,
-    filter,
     strides,
-    SEAMS: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    filter,
+    ENDS: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """A place is an input, and gathers from the outputs whose windows hold it.
+    """A place is a token, or with ENDS a column of the initial state, and `result` has their gradients.
 
-    With SEAMS, the partial sums count only the first `span` outputs of a sequence, which see its state.
-    An activation is recomputed for every tap, so a long filter should have it applied beforehand.
+    It gathers from the outputs whose windows hold it. `grad_output` is that of the pre-activations.
     """
-    channel_count, slots, first_part = revealed(sizes[:3], TILE.index)
-    extents, filter = revealed(sizes[3:], TILE.index), revealed(filter, TILE.index)
-    taps, dilation, span = filter
-    block, index, channels = _tile(channel_count, TILE)
-    if SEAMS:
-        place = _seam(cu_seqlens, index, extents, slots, span)
-    else:
-        place = sequences.place_of_token(cu_seqlens, index, extents)
-    row, sequence, start, length, position, mask = place
+    channel_count, first_part = revealed(sizes[:2], TILE.index)
+    extents = revealed(sizes[2:], TILE.index)
+    taps, dilation, span = revealed(filter, TILE.index)
+    block, index, channels = tile_of_program(channel_count, TILE)
+    place = _place(cu_seqlens, index, extents, span, ENDS)
+    row, sequence, start, _, position, mask = place
     channel, in_channels = channels
-    part = (first_part + block).to(tl.int64) * channel_count + channel
+    if ENDS:
+        target = element(result, strides.grad_initial_state, sequence, channel, position)
+        position -= span
+    else:
+        target = element(result, strides.result, row, channel, start + position)
 
-    value = _input_at(input, initial_state, strides, place, channels, position, mask, span)
+    part = (first_part + block).to(tl.int64) * channel_count + channel
+    value = input_at(input, initial_state, strides, place, channels, position, mask, span)
     total = tl.zeros((TILE.places, TILE.channels), tl.float32)
+    grad = total
     for k in range(taps):
         output = position + span - k * dilation
         counts = sequences.tap_counts(seq_idx, strides.seq_idx, place, output, position)
-        pointer = _element(grad_output, strides.grad_output, row, channel, start + output)
-        grad = tl.load(pointer, counts & in_channels, 0.0).to(tl.float32)
-        if ACTIVATION is not None:
-            operands = (input, weight, bias, initial_state, seq_idx)
-            z = _pre_activation(operands, strides, place, channels, output, filter, TILE)
-            grad *= activation_gradient(z, ACTIVATION, _SLOPE)
-        total += tl.where(counts, grad * _load_tap(weight, strides.filter, channels, k), 0.0)
-        if SEAMS:
-            counts &= output < span
-        if weight_parts is not None:
-            products = tl.where(counts, grad * value, 0.0)
-            tl.store(weight_parts + part * taps + k, tl.sum(products, 0, keep_dims=True), in_channels)
-        if bias_parts is not None:  # noqa: SIM102 (Triton settles this test as it compiles, and not the next)
-            if k == taps - 1:
-                tl.store(
-                    bias_parts + part, tl.sum(tl.where(counts, grad, 0.0), 0, keep_dims=True), in_channels
-                )
-
-    if grad_final_state is not None:
-        column = position - (length - span)
-        pointer = _element(grad_final_state, strides.final_state, sequence, channel, column)
-        total += tl.load(pointer, mask & (column >= 0) & in_channels, 0.0)
-    if grad_initial_state is not None:
-        pointer = _element(grad_initial_state, strides.grad_initial_state, sequence, channel, position + span)
-        tl.store(pointer, total, mask & (position < 0) & in_channels)
-    if grad_input is not None:
-        if SEAMS:
-            mask = sequences.owns(cu_seqlens, place, extents)
-        tl.store(
-            _element(grad_input, strides.result, row, channel, start + position), total, mask & in_channels
-        )
+        grad = token_at(grad_output, strides.grad_output, place, channels, output, counts)
+        total += grad * _load_tap(weight, strides.filter, channels, k)
+        products = tl.where(counts, grad * value, 0.0)
+        tl.store(weight_parts + part * taps + k, tl.sum(products, 0, keep_dims=True), in_channels)
+    if bias_parts is not None:  # the last tap took the place's own output
+        tl.store(bias_parts + part, tl.sum(grad, 0, keep_dims=True), in_channels)
+    tl.store(
+        target,
+        plus_final(total, grad_final_state, strides, place, channels, position, span),
+        mask & in_channels,
+    )

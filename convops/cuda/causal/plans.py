@@ -1,6 +1,6 @@
 """Putting a causal convolution and its backward together from launches.
 
-depthwise1d does the bulk of a short filter as if there were no states. The general kernels then redo
+depthwise1d does the bulk of a short filter as if there were no states. A small launch then redoes
 the seams: the first `span` tokens of each sequence, and for the final state's gradient the last. So
 states, and in the forward `cu_seqlens` too, cost the bulk nothing. Where a wrong tap could not be
 undone, in a sum or anywhere under `seq_idx`, a small launch first marks the taps that count.
@@ -18,7 +18,7 @@ from triton import cdiv
 
 from convops import layout
 from convops.activations import DEFAULT_SLOPE
-from convops.cuda.causal import general, sequences
+from convops.cuda.causal import general, seams, sequences
 from convops.cuda.depthwise1d.plans import Plan, Task, plan_sums, too_long
 from convops.cuda.depthwise1d.taps import Filter, disguised
 from convops.cuda.launch import KernelLaunch, scratch
@@ -62,54 +62,49 @@ def _extents(problem: Causal | CausalBackward) -> tuple[int, int, int, int]:
 
 
 def _index(problem: Causal | CausalBackward) -> tl.dtype:
-    seams = 3 * problem.span * _extents(problem)[2]
-    return tl.int64 if needs_64_bits(problem) or seams >= 2**30 else tl.int32
+    ends = problem.span * _extents(problem)[2]
+    return tl.int64 if needs_64_bits(problem) or ends >= 2**30 else tl.int32
 
 
-class _General:
-    """Plans the launches of the general kernels for one problem."""
+class _Places:
+    """Plans launches over places. The specs are those of the last four fields of `Strides`."""
 
     def __init__(self, problem: Causal | CausalBackward, *specs: Spec | None) -> None:
-        """`specs` are those of the last four fields of `Strides`."""
         self.problem = problem
         filter = disguised(*problem.weight.strides, problem.bias.strides[0] if problem.bias else 0)
         others = map(_strides, (problem.initial_state, problem.seq_idx, *specs))
         self.strides = Strides(_strides(problem.input), filter, *others)
 
-    def _tile(self, slots: int | None) -> general.Tile:
-        if slots is not None:
-            shape = (8, 32)  # few places, so spread them over many programs
-        else:
-            shape = (32, 16) if layout.is_channels_last(self.problem.input) else (128, 4)
-        return general.Tile(*shape, _index(self.problem))
-
-    def blocks(self, slots: int | None) -> int:
-        """Of places: `slots` for each sequence, or if None every token."""
-        rows, length, count, _ = _extents(self.problem)
-        return cdiv(rows * length if slots is None else count * slots, self._tile(slots).places)
-
-    def _launch(
-        self, kernel: Any, slots: int | None, sizes: tuple[int, ...], activation: str | None
-    ) -> Launch:
-        problem, tile = self.problem, self._tile(slots)
-        channels, taps = problem.weight.shape
-        arguments = {
-            "sizes": disguised(channels, *sizes, *_extents(problem)),
-            "filter": disguised(taps, problem.dilation, problem.span),
+    def _plan(
+        self, kernel: Any, places: int, shape: tuple[int, int], sizes: tuple[int, ...], **arguments: Any
+    ) -> tuple[int, Launch]:
+        """The number of blocks of places, each of which has its own partial sums, and the launch."""
+        channels, blocks = self.problem.weight.shape[0], cdiv(places, shape[0])
+        arguments |= {
+            "sizes": disguised(channels, *sizes, *_extents(self.problem)),
             "strides": self.strides,
-            "SEAMS": slots is not None,
-            "ACTIVATION": activation,
-            "TILE": tile,
+            "TILE": general.Tile(*shape, _index(self.problem)),
         }
-        return KernelLaunch(
-            kernel, (self.blocks(slots) * cdiv(channels, tile.channels),), arguments, num_stages=1
-        )
+        return blocks, KernelLaunch(kernel, (blocks * cdiv(channels, shape[1]),), arguments, num_stages=1)
 
-    def outputs(self, slots: int | None, activation: str | None) -> Launch:
-        return self._launch(general.causal_by_place, slots, (), activation)
+    def _plan_general(self, kernel: Any, ends: bool, *sizes: int, **arguments: Any) -> tuple[int, Launch]:
+        problem, (rows, length, count, _) = self.problem, _extents(self.problem)
+        if ends:
+            places, shape = count * problem.span, (8, 32)  # few places, so spread them over many programs
+        else:
+            places, shape = rows * length, (32, 16) if layout.is_channels_last(problem.input) else (128, 4)
+        filter = disguised(problem.weight.shape[1], problem.dilation, problem.span)
+        return self._plan(kernel, places, shape, sizes, filter=filter, ENDS=ends, **arguments)
 
-    def gradients(self, slots: int | None, first_part: int, activation: str | None) -> Launch:
-        return self._launch(general.causal_gradients_by_place, slots, (slots or 0, first_part), activation)
+    def outputs(self, ends: bool, activation: str | None) -> tuple[int, Launch]:
+        return self._plan_general(general.causal_by_place, ends, ACTIVATION=activation)
+
+    def gradients(self, ends: bool, first_part: int) -> tuple[int, Launch]:
+        return self._plan_general(general.causal_gradients_by_place, ends, first_part)
+
+    def seam_gradients(self, first_part: int) -> tuple[int, Launch]:
+        count, filter = _extents(self.problem)[2], filter_of(self.problem)
+        return self._plan(seams.causal_seam_gradients, count, (1, 128), (first_part,), FILTER=filter)
 
 
 def _plan_marks(
@@ -141,16 +136,16 @@ def _plan_marks(
 
 def plan_forward(problem: Causal, scale: float = 1.0) -> Launch:
     filter = filter_of(problem)
-    by_place = _General(problem, None, problem.output, problem.final_state, None)
+    places = _Places(problem, None, problem.output, problem.final_state, None)
     if short := not too_long(filter):
         marks, mark = _plan_marks(problem, problem.seq_idx is not None)
         specs = (problem.input, problem.weight, problem.bias, None, marks, problem.output)
         bulk: Launch = Plan(Task(filter, DEFAULT_SLOPE, False, *specs), scale)
     else:
-        bulk = by_place.outputs(None, problem.activation)
+        _, bulk = places.outputs(False, problem.activation)
     redoes_heads = short and bool(problem.initial_state or problem.cu_seqlens)
-    has_seams = by_place.blocks(problem.span) and (redoes_heads or problem.final_state)
-    seams = by_place.outputs(problem.span, problem.activation if redoes_heads else None)
+    blocks, ends = places.outputs(True, problem.activation if redoes_heads else None)
+    has_ends = blocks and (redoes_heads or problem.final_state)
 
     def launch(*tensors: Any) -> None:
         *operands, output, final_state = tensors
@@ -159,14 +154,14 @@ def plan_forward(problem: Causal, scale: float = 1.0) -> Launch:
             bulk(input, weight, bias, None, mark(None, seq_idx), output)
         else:
             bulk(*operands, None, output, None)
-        if has_seams:
-            seams(*operands, None, output if redoes_heads else None, final_state)
+        if has_ends:
+            ends(*operands, None, output if redoes_heads else None, final_state)
 
     return launch
 
 
-def _by_place_backward(problem: CausalBackward, grad_output: Spec) -> _General:
-    return _General(
+def _backward_places(problem: CausalBackward, grad_output: Spec) -> _Places:
+    return _Places(
         problem, grad_output, problem.grad_input, problem.grad_final_state, problem.grad_initial_state
     )
 
@@ -176,17 +171,15 @@ def _plan_short_backward(problem: CausalBackward, scale: float) -> tuple[int, La
     marks, mark = _plan_marks(problem, bool(has_heads or problem.cu_seqlens or problem.seq_idx), has_heads)
     specs = (problem.input, problem.weight, problem.bias, problem.grad_output, marks, problem.grad_input)
     bulk = Plan(Task(filter_of(problem), DEFAULT_SLOPE, True, *specs), scale)
-    by_place = _by_place_backward(problem, problem.grad_output)
-    slots = problem.span * (3 if problem.grad_final_state else 2 if has_heads else 0)
-    seams = by_place.gradients(slots, bulk.parts, problem.activation)
+    blocks, ends = _backward_places(problem, problem.grad_output).seam_gradients(bulk.parts)
 
     def fill(operands: Any, grad_input: Tensor, grad_state: Tensor | None, *partials: Tensor | None) -> None:
-        grad_output, _, input, weight, bias, _, cu_seqlens, seq_idx = operands
+        grad_output, grad_final_state, input, weight, bias, _, cu_seqlens, seq_idx = operands
         bulk(input, weight, bias, grad_output, mark(cu_seqlens, seq_idx), grad_input, *partials)
-        if slots:
-            seams(*operands, grad_input, grad_state, *(partials if has_heads else (None, None)))
+        if has_heads or grad_final_state is not None:
+            ends(*operands, grad_input, grad_state, *partials)
 
-    return bulk.parts + has_heads * by_place.blocks(slots), fill
+    return bulk.parts + has_heads * blocks, fill
 
 
 def _plan_long_backward(problem: CausalBackward) -> tuple[int, Launch]:
@@ -194,23 +187,23 @@ def _plan_long_backward(problem: CausalBackward) -> tuple[int, Launch]:
     if activation:
         # Recomputing it for every tap would take the square of the width, so it goes through memory.
         grad = problem.grad_input._replace(dtype=torch.float32)
-        through_activation = _General(problem, problem.grad_output, grad, None, None).outputs(
-            None, activation
+        _, through_activation = _Places(problem, problem.grad_output, grad, None, None).outputs(
+            False, activation
         )
-    by_place = _by_place_backward(problem, grad)
-    slots = problem.span if problem.initial_state else 0
-    tokens, states = by_place.gradients(None, 0, None), by_place.gradients(slots, by_place.blocks(None), None)
+    places = _backward_places(problem, grad)
+    parts, of_tokens = places.gradients(False, 0)
+    more_parts, of_state = places.gradients(True, parts)
 
     def fill(operands: Any, grad_input: Tensor, grad_state: Tensor | None, *partials: Tensor | None) -> None:
-        grad_output, grad_final_state, *primals = operands
+        grad_output, grad_final_state, input, weight, _, *rest = operands
         if activation:
             grad_output = scratch((grad.numel,), grad.dtype, problem.device)
-            through_activation(*primals, operands[0], grad_output, None)
-        tokens(grad_output, grad_final_state, *primals, grad_input, None, *partials)
-        if slots:
-            states(grad_output, grad_final_state, *primals, None, grad_state, *partials)
+            through_activation(*operands[2:], operands[0], grad_output, None)
+        of_tokens(grad_output, grad_final_state, input, weight, *rest, grad_input, *partials)
+        if grad_state is not None:
+            of_state(grad_output, grad_final_state, input, weight, *rest, grad_state, *partials)
 
-    return by_place.blocks(None) + by_place.blocks(slots), fill
+    return parts + (more_parts if problem.initial_state else 0), fill
 
 
 def plan_backward(problem: CausalBackward, scale: float = 1.0) -> Launch:

@@ -11,7 +11,7 @@ owner whatever the offsets are, so wrong ones cause neither a stray access nor a
 import triton
 import triton.language as tl
 
-from convops.cuda.depthwise1d.taps import offset_of, revealed
+from convops.cuda.depthwise1d.taps import DEAD, offset_of, revealed
 
 
 @triton.jit
@@ -60,12 +60,12 @@ def place_in_sequence(cu_seqlens, index, extents, slots):
 
 
 @triton.jit
-def owns(cu_seqlens, place, extents):
-    """Whether a place from `place_in_sequence` is a token that its sequence may write."""
-    _, sequence, start, length, position, mask = place
-    mask &= (position >= 0) & (position < length)
+def owns_tokens(cu_seqlens, place, extents):
+    """Whether a sequence may write its tokens. Owners never fall along a row, so it tests only the ends."""
+    _, sequence, start, length, _, mask = place
     if cu_seqlens is not None:
-        mask &= owner(cu_seqlens, start + position, extents) == sequence
+        mask &= owner(cu_seqlens, start, extents) == sequence
+        mask &= owner(cu_seqlens, start + length - 1, extents) == sequence
     return mask
 
 
@@ -82,6 +82,18 @@ def tap_counts(seq_idx, strides, place, output, source):
 
 
 @triton.jit
+def mark_of(seq_idx, strides, place, output, earliest, FILTER: tl.constexpr):
+    """The mark of an output, as `depthwise1d.taps` defines it, if no tap counts before the position `earliest`."""
+    TAPS: tl.constexpr = FILTER.taps
+    mark = tl.zeros(output.shape, tl.int32)
+    for k in tl.static_range(TAPS):
+        source = output - (TAPS - 1 - k) * FILTER.dilation
+        counts = (source >= earliest) & tap_counts(seq_idx, strides, place, output, source)
+        mark |= tl.where(counts, 0, 1 << k)
+    return mark
+
+
+@triton.jit
 def mark_tokens(
     marks,
     cu_seqlens,
@@ -94,15 +106,11 @@ def mark_tokens(
     INDEX: tl.constexpr,
 ):
     """Write the mark of each token, as depthwise1d reads them. Heads are the tokens that see the initial state."""
-    TAPS: tl.constexpr = FILTER.taps
     index = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
     place = place_of_token(cu_seqlens, index, revealed(sizes, INDEX))
-    _, _, _, _, position, mask = place
-    mark = tl.zeros((BLOCK,), tl.int32)
-    for k in tl.static_range(TAPS):
-        source = position - (TAPS - 1 - k) * FILTER.dilation
-        counts = (source >= 0) & tap_counts(seq_idx, id_strides, place, position, source)
-        mark |= counts.to(tl.int32) << k
+    _, _, start, _, position, mask = place
+    earliest = tl.where(start == 0, -FILTER.span, 0)  # a tap before the row may count: it is loaded as 0
+    mark = mark_of(seq_idx, id_strides, place, position, earliest, FILTER)
     if DEAD_HEADS:
-        mark = tl.where(position < FILTER.span, 0, mark)
+        mark = tl.where(position < FILTER.span, DEAD, mark)
     tl.store(marks + index, mark, mask)

@@ -13,13 +13,11 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from convops.activations import DEFAULT_SLOPE
+from convops.cuda.causal.general import SLOPE
 from convops.cuda.epilogue import activate
 from convops.cuda.launch import KernelLaunch
 from convops.family import Launch
 from convops.problem import CausalUpdate
-
-_SLOPE = tl.constexpr(DEFAULT_SLOPE)
 
 
 @dataclass(frozen=True)
@@ -92,7 +90,7 @@ def causal_update(
             z += _recall(history, column, live & (token < tokens)) * tl.load(tap, in_channels, 0.0)
             tap -= of_weight[1]
             column -= dilation
-        y = tl.where(live, activate(z, ACTIVATION, _SLOPE), 0.0)
+        y = tl.where(live, activate(z, ACTIVATION, SLOPE), 0.0)
         tl.store(output + token * of_output[2], y, in_channels & (token < tokens))
 
     # A ring only takes the new tokens. Otherwise columns move down, so none is read after it is written.

@@ -7,6 +7,8 @@ aligned otherwise than the result's needs a shift that is found at run time.
 
 Unless every row is made of whole vectors, the runs cover only the body of a row, in which no load
 can leave it. The few tokens at its edges go through the same arithmetic afterwards, one to a thread.
+Each token of a thread has a mark of its own to test, so a tile in which all taps count skips the tests.
+
 A program is one warp, so it has no barriers, and takes its share of a block of rows in some of the batch.
 """
 
@@ -162,14 +164,18 @@ def _filter(
     input, residual, marks, output = tensors
     input_length, length = lengths
     inputs, _ = _load(input, strides, place, input_length, -FILTER.offset, FILTER.span, 0, RUN, TILE)
-    residuals, token_marks = (), ()
+    residuals = ()
     if residual is not None:
         residuals, _ = _load(residual, strides, place, length, 0, 0, 1, RUN, TILE)
-    if marks is not None:
+    if marks is None:
+        results = taps.outputs(inputs, residuals, (), terms, slope, FILTER)
+    else:
         token_marks, _ = _load(marks, strides, place, length, 0, 0, 2, RUN, TILE)
-    _store(
-        output, strides[3], place, length, taps.outputs(inputs, residuals, token_marks, terms, slope, FILTER)
-    )
+        if taps.all_count(token_marks):
+            results = taps.outputs(inputs, residuals, (), terms, slope, FILTER)
+        else:
+            results = taps.outputs(inputs, residuals, token_marks, terms, slope, FILTER)
+    _store(output, strides[3], place, length, results)
 
 
 @triton.jit
@@ -236,19 +242,19 @@ def _gradients(
     input, grad_output, marks, grad_input = tensors
     input_length, length = lengths
     inputs, _ = _load(input, strides, place, input_length, -LEAD, 2 * LEAD, 0, RUN, TILE)
-    grads, token_marks = _load(grad_output, strides, place, length, FILTER.offset - SPAN, SPAN, 1, RUN, TILE)
-    if marks is not None:
+    grads, present = _load(grad_output, strides, place, length, FILTER.offset - SPAN, SPAN, 1, RUN, TILE)
+    if marks is None:
+        results, sums = taps.gradients(inputs, grads, present, terms, slope, sums, FILTER, BIAS)
+    else:
         token_marks, _ = _load(marks, strides, place, length, FILTER.offset - SPAN, SPAN, 2, RUN, TILE)
-    grads = taps.through_activation(grads, inputs, token_marks, terms, slope, FILTER)
+        if taps.all_count(token_marks):
+            results, sums = taps.gradients(inputs, grads, present, terms, slope, sums, FILTER, BIAS)
+        else:
+            token_marks = taps.dead_unless(present, token_marks)
+            results, sums = taps.gradients(inputs, grads, token_marks, terms, slope, sums, FILTER, BIAS)
     if grad_input is not None:
-        _store(
-            grad_input,
-            strides[3],
-            place,
-            input_length,
-            taps.input_gradients(grads, token_marks, terms, FILTER),
-        )
-    return taps.add_to_sums(sums, inputs[LEAD : LEAD + RUN], grads, token_marks, FILTER, BIAS)
+        _store(grad_input, strides[3], place, input_length, results)
+    return sums
 
 
 @triton.jit

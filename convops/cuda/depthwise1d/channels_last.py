@@ -122,7 +122,8 @@ def _load_grads(at_grad, at_marks, COUNT: tl.constexpr, TILE: tl.constexpr):
     """The gradients of the next outputs, and their marks: without a cursor for those, whether they exist."""
     at_grad, loaded, token_marks = _load(at_grad, COUNT)
     if len(at_marks) > 0:
-        at_marks, token_marks, _ = _load(at_marks, COUNT)
+        at_marks, loaded_marks, _ = _load(at_marks, COUNT)
+        token_marks = taps.dead_unless(token_marks, loaded_marks)
     grads = ()
     for i in tl.static_range(COUNT):
         grads += (tl.broadcast_to(loaded[i], (TILE.segments, TILE.channels)),)
@@ -167,14 +168,17 @@ def gradients_channels_last(
         at_grad, at_marks, grads, token_marks = _load_grads(at_grad, at_marks, SPAN, TILE)
         grads = taps.through_activation(grads, inputs, token_marks, terms, slope, FILTER)
         inputs = inputs[LEAD:]
-        for _step in range(0, chunk, DEPTH):
+        # An activation leaves few warps and no registers to hide the loads with, so it copies ahead to shared memory.
+        for _step in tl.range(0, chunk, DEPTH, num_stages=1 if FILTER.activation is None else 3):
             at_input, new_inputs, _new = _load(at_input, DEPTH)
             at_grad, at_marks, new_grads, new_marks = _load_grads(at_grad, at_marks, DEPTH, TILE)
             # Token by token, so that each register of the windows is free before its successor is computed.
             for i in tl.static_range(DEPTH):
                 inputs += (new_inputs[i],)
                 token_marks += (new_marks[i],)
-                grads += taps.through_activation((new_grads[i],), inputs, (new_marks[i],), terms, slope, FILTER)
+                grads += taps.through_activation(
+                    (new_grads[i],), inputs, (new_marks[i],), terms, slope, FILTER
+                )
                 if grad_input is not None:
                     at_result = _store(at_result, taps.input_gradients(grads, token_marks, terms, FILTER))
                 sums = taps.add_to_sums(sums, inputs[:1], grads, token_marks, FILTER, bias_parts is not None)

@@ -5,7 +5,7 @@ A window is a tuple of tiles, one for each of some consecutive tokens. A thread 
 element of every tile, so moving along the filter only names other registers.
 
 Each output token may have a mark, which says which of its taps count: a boolean for all of them, or
-an integer with bit k for tap k. A token whose last tap does not count is dead: it gives 0 and passes
+an integer with bit k set if tap k does not. A token whose last tap does not count is dead: it gives 0 and passes
 no gradient. A tap that does not count is skipped, since a product with zero would pass a NaN on.
 """
 
@@ -17,6 +17,8 @@ import triton
 import triton.language as tl
 
 from convops.cuda.epilogue import activate, activation_gradient
+
+DEAD = tl.constexpr(0xFF)  # the mark with which no tap counts
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,24 @@ def _counts(mark, TAP: tl.constexpr):
     if mark.dtype.is_int1():
         return mark
     else:
-        return mark & (1 << TAP) != 0
+        return mark & (1 << TAP) == 0
+
+
+@triton.jit
+def all_count(marks):
+    """Whether every tap of every output in a window of integer marks counts."""
+    skipped = marks[0]
+    for o in tl.static_range(1, len(marks)):
+        skipped |= marks[o]
+    return tl.max(skipped.to(tl.int32)) == 0
+
+
+@triton.jit
+def dead_unless(present, marks):
+    results = ()
+    for o in tl.static_range(len(marks)):
+        results += (tl.where(present[o], marks[o], DEAD),)
+    return results
 
 
 @triton.jit
@@ -199,6 +218,15 @@ def add_to_sums(sums, inputs, grads, marks, FILTER: tl.constexpr, BIAS: tl.const
             total += grads[o]
     results += (total,)
     return results
+
+
+@triton.jit
+def gradients(inputs, grads, marks, terms, slope, sums, FILTER: tl.constexpr, BIAS: tl.constexpr):
+    """The gradients of some inputs, and the new sums. With an activation, `inputs` has a span more on each side."""
+    LEAD: tl.constexpr = 0 if FILTER.activation is None else FILTER.span
+    grads = through_activation(grads, inputs, marks, terms, slope, FILTER)
+    sums = add_to_sums(sums, inputs[LEAD : len(inputs) - LEAD], grads, marks, FILTER, BIAS)
+    return input_gradients(grads, marks, terms, FILTER), sums
 
 
 @triton.jit
