@@ -27,10 +27,9 @@ def _gradients(operands, strides, place, channels, terms, first, COUNT: tl.const
     for o in tl.static_range(COUNT + SPAN):
         exists = mask & taps.within(first + o, length)
         grads += (general.token_at(grad_output, strides.grad_output, place, channels, first + o, exists),)
-        if seq_idx is None:
-            marks += (exists,)
-        else:
-            marks += (sequences.mark_of(seq_idx, strides.seq_idx, place, first + o, -SPAN, FILTER),)
+        marks += (exists,)
+    if seq_idx is not None:
+        marks = sequences.marks_from(seq_idx, strides.seq_idx, place, first, -SPAN, COUNT + SPAN, FILTER)
     grads = taps.through_activation(grads, inputs, marks, terms, general.SLOPE, FILTER)
     totals, results = taps.input_gradients(grads, marks, terms, FILTER), ()
     for i in tl.static_range(COUNT):

@@ -70,27 +70,38 @@ def owns_tokens(cu_seqlens, place, extents):
 
 
 @triton.jit
-def tap_counts(seq_idx, strides, place, output, source):
-    """Whether the output at one position exists and takes the input at another, which may be in the state."""
+def _id_at(seq_idx, strides, place, position):
+    """The id of a token, which the initial state shares with the first; −1 past the end of the sequence."""
     row, _, _, length, _, mask = place
-    mask &= (output >= 0) & (output < length)
-    if seq_idx is not None:
-        own = tl.load(seq_idx + offset_of((row, output), strides), mask, -1)
-        other = tl.load(seq_idx + offset_of((row, tl.maximum(source, 0)), strides), mask, -1)
-        mask &= (own >= 0) & (own == other)
-    return mask
+    mask &= position < length
+    if seq_idx is None:
+        return tl.where(mask, 0, -1)
+    else:
+        return tl.load(seq_idx + offset_of((row, tl.maximum(position, 0)), strides), mask, -1)
 
 
 @triton.jit
-def mark_of(seq_idx, strides, place, output, earliest, FILTER: tl.constexpr):
-    """The mark of an output, as `depthwise1d.taps` defines it, if no tap counts before the position `earliest`."""
+def tap_counts(seq_idx, strides, place, output, source):
+    """Whether the output at one position exists and takes the input at another, which may be in the state."""
+    own = _id_at(seq_idx, strides, place, output)
+    return (output >= 0) & (own >= 0) & (own == _id_at(seq_idx, strides, place, source))
+
+
+@triton.jit
+def marks_from(seq_idx, strides, place, first, earliest, COUNT: tl.constexpr, FILTER: tl.constexpr):
+    """The marks of COUNT outputs, as `depthwise1d.taps` defines them. No tap counts before `earliest`."""
+    SPAN: tl.constexpr = FILTER.span
     TAPS: tl.constexpr = FILTER.taps
-    mark = tl.zeros(output.shape, tl.int32)
-    for k in tl.static_range(TAPS):
-        source = output - (TAPS - 1 - k) * FILTER.dilation
-        counts = (source >= earliest) & tap_counts(seq_idx, strides, place, output, source)
-        mark |= tl.where(counts, 0, 1 << k)
-    return mark
+    ids, marks = (), ()
+    for i in tl.static_range(COUNT + SPAN):
+        position = first + (i - SPAN)
+        ids += (tl.where(position < earliest, -1, _id_at(seq_idx, strides, place, position)),)
+    for o in tl.static_range(COUNT):
+        mark = tl.where((first + o >= 0) & (ids[o + SPAN] >= 0), 0, DEAD)
+        for k in tl.static_range(TAPS - 1):
+            mark |= tl.where(ids[o + k * FILTER.dilation] == ids[o + SPAN], 0, 1 << k)
+        marks += (mark,)
+    return marks
 
 
 @triton.jit
@@ -110,7 +121,7 @@ def mark_tokens(
     place = place_of_token(cu_seqlens, index, revealed(sizes, INDEX))
     _, _, start, _, position, mask = place
     earliest = tl.where(start == 0, -FILTER.span, 0)  # a tap before the row may count: it is loaded as 0
-    mark = mark_of(seq_idx, id_strides, place, position, earliest, FILTER)
+    (mark,) = marks_from(seq_idx, id_strides, place, position, earliest, 1, FILTER)
     if DEAD_HEADS:
         mark = tl.where(position < FILTER.span, DEAD, mark)
     tl.store(marks + index, mark, mask)

@@ -106,7 +106,7 @@ def _channels_per_thread(task: Task, vector: int, depth: int) -> int:
     registers = taps + 1 + span + depth
     if task.gradients:
         registers += taps + 1 + (span if task.filter.activation else 0)
-    most = 2 ** int(math.log2(200 // registers))  # of 255, which leaves enough for addresses and temporaries
+    most = 2 ** int(math.log2(168 // registers))  # of 255, which leaves enough for addresses and temporaries
     return min(max(vector, 2), most)
 
 
