@@ -58,16 +58,16 @@ def token_at(tensor, strides, place, channels, position, mask):
 
 
 @triton.jit
-def _column_at(state, strides, place, channels, column, mask):
+def column_at(state, strides, place, channels, column, mask):
     channel, in_channels = channels
     return tl.load(element(state, strides, place[1], channel, column), mask & in_channels, 0.0).to(tl.float32)
 
 
 @triton.jit
-def input_at(input, state, strides, place, channels, position, mask, span):
+def _input_at(input, state, strides, place, channels, position, mask, span):
     value = token_at(input, strides.input, place, channels, position, mask & (position >= 0))
     if state is not None:
-        stored = _column_at(
+        stored = column_at(
             state, strides.initial_state, place, channels, position + span, mask & (position < 0)
         )
         value = tl.where(position < 0, stored, value)
@@ -81,7 +81,7 @@ def plus_final(grad, grad_final_state, strides, place, channels, position, span)
     if grad_final_state is not None:
         column = position - (length - span)
         copied = mask & (column >= 0) & (column < span)
-        grad += _column_at(grad_final_state, strides.final_state, place, channels, column, copied)
+        grad += column_at(grad_final_state, strides.final_state, place, channels, column, copied)
     return grad
 
 
@@ -123,7 +123,7 @@ def causal_by_place(
     channel, in_channels = channels
 
     if final_state is not None:
-        kept = input_at(input, initial_state, strides, place, channels, length - span + position, mask, span)
+        kept = _input_at(input, initial_state, strides, place, channels, length - span + position, mask, span)
         tl.store(
             element(final_state, strides.final_state, sequence, channel, position), kept, mask & in_channels
         )
@@ -136,7 +136,7 @@ def causal_by_place(
         for back in tl.range(0, taps, loop_unroll_factor=2):  # in depthwise1d's order, for the same rounding
             source = position - back * dilation
             counts = sequences.tap_counts(seq_idx, strides.seq_idx, place, position, source)
-            value = input_at(input, initial_state, strides, place, channels, source, counts, span)
+            value = _input_at(input, initial_state, strides, place, channels, source, counts, span)
             z += value * _load_tap(weight, strides.filter, channels, taps - 1 - back)
         if grad_output is None:
             y = activate(z, ACTIVATION, SLOPE)
@@ -183,7 +183,7 @@ def causal_gradients_by_place(
         target = element(result, strides.result, row, channel, start + position)
 
     part = (first_part + block).to(tl.int64) * channel_count + channel
-    value = input_at(input, initial_state, strides, place, channels, position, mask, span)
+    value = _input_at(input, initial_state, strides, place, channels, position, mask, span)
     total = tl.zeros((TILE.places, TILE.channels), tl.float32)
     grad = total
     for k in range(taps):

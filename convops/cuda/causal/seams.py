@@ -15,28 +15,14 @@ from convops.cuda.depthwise1d import taps
 
 
 @triton.jit
-def _gradients(operands, strides, place, channels, terms, first, COUNT: tl.constexpr, FILTER: tl.constexpr):
-    """For COUNT positions from `first`: the inputs, their gradients, and the windows that gave those."""
-    SPAN: tl.constexpr = FILTER.span
-    grad_output, grad_final_state, input, initial_state, seq_idx = operands
+def _tokens(tensor, strides, place, channels, first, COUNT: tl.constexpr):
+    """A window of a sequence's tokens, and whether each exists."""
     _, _, _, length, _, mask = place
-    inputs, grads, marks = (), (), ()
-    for i in tl.static_range(-SPAN, COUNT + SPAN):
-        exists = mask & (first + i >= -SPAN) & (first + i < length)
-        inputs += (general.input_at(input, initial_state, strides, place, channels, first + i, exists, SPAN),)
-    for o in tl.static_range(COUNT + SPAN):
-        exists = mask & taps.within(first + o, length)
-        grads += (general.token_at(grad_output, strides.grad_output, place, channels, first + o, exists),)
-        marks += (exists,)
-    if seq_idx is not None:
-        marks = sequences.marks_from(seq_idx, strides.seq_idx, place, first, -SPAN, COUNT + SPAN, FILTER)
-    grads = taps.through_activation(grads, inputs, marks, terms, general.SLOPE, FILTER)
-    totals, results = taps.input_gradients(grads, marks, terms, FILTER), ()
+    window, present = (), ()
     for i in tl.static_range(COUNT):
-        results += (
-            general.plus_final(totals[i], grad_final_state, strides, place, channels, first + i, SPAN),
-        )
-    return inputs[SPAN:-SPAN], results, grads, marks
+        present += (mask & taps.within(first + i, length),)
+        window += (general.token_at(tensor, strides, place, channels, first + i, present[i]),)
+    return window, present
 
 
 @triton.jit
@@ -68,28 +54,45 @@ def causal_seam_gradients(
     terms = taps.load_filter(
         weight, bias, taps.revealed(strides.filter, tl.int64), channel, in_channels, FILTER
     )
-    operands = (grad_output, grad_final_state, input, initial_state, seq_idx)
     writes = sequences.owns_tokens(cu_seqlens, place, extents) & in_channels
+    zeros = (tl.zeros((TILE.places, TILE.channels), tl.float32),) * SPAN
+    absent = (tl.zeros_like(mask),) * SPAN
 
     if initial_state is not None:
-        first = tl.zeros_like(length) - SPAN
-        inputs, results, grads, marks = _gradients(
-            operands, strides, place, channels, terms, first, 2 * SPAN, FILTER
-        )
+        first, state = tl.zeros_like(length), ()
         for i in tl.static_range(SPAN):
-            pointer = general.element(grad_initial_state, strides.grad_initial_state, sequence, channel, i)
-            tl.store(pointer, results[i], mask & in_channels)
-            pointer = general.element(grad_input, strides.result, row, channel, start + i)
-            tl.store(pointer, results[SPAN + i], writes & (i < length))
-        marks = marks[: 2 * SPAN] + marks[:SPAN]  # the bulk has summed later outputs, so mark them as absent
-        sums = taps.zero_sums((TILE.places, TILE.channels), FILTER)
-        sums = taps.add_to_sums(sums, inputs, grads, marks, FILTER, bias_parts is not None)
+            state += (general.column_at(initial_state, strides.initial_state, place, channels, i, mask),)
+        inputs, _ = _tokens(input, strides.input, place, channels, first, 2 * SPAN)
+        grads, marks = _tokens(grad_output, strides.grad_output, place, channels, first, 2 * SPAN)
+        if seq_idx is not None:
+            marks = sequences.marks_from(seq_idx, strides.seq_idx, place, first, -SPAN, 2 * SPAN, FILTER)
+        grads = zeros + taps.through_activation(grads, state + inputs, marks, terms, general.SLOPE, FILTER)
+        results = taps.input_gradients(grads, absent + marks, terms, FILTER)
+        for i in tl.static_range(2 * SPAN):
+            grad = general.plus_final(results[i], grad_final_state, strides, place, channels, i - SPAN, SPAN)
+            if i < SPAN:
+                pointer = general.element(
+                    grad_initial_state, strides.grad_initial_state, sequence, channel, i
+                )
+                tl.store(pointer, grad, mask & in_channels)
+            else:
+                pointer = general.element(grad_input, strides.result, row, channel, start + (i - SPAN))
+                tl.store(pointer, grad, writes & (i - SPAN < length))
+        # The bulk has summed every later output.
+        sums, heads = taps.zero_sums((TILE.places, TILE.channels), FILTER), absent + marks[:SPAN] + absent
+        sums = taps.add_to_sums(sums, state + inputs[:SPAN], grads, heads, FILTER, bias_parts is not None)
         part = (first_part + block).to(tl.int64) * channel_count + channel
         taps.store_sums(weight_parts, bias_parts, sums, part, in_channels, 0)
 
     if grad_final_state is not None:
         first, done = length - SPAN, 0 if initial_state is None else SPAN
-        _, results, _, _ = _gradients(operands, strides, place, channels, terms, first, SPAN, FILTER)
+        inputs, _ = _tokens(input, strides.input, place, channels, first - SPAN, 2 * SPAN)
+        grads, marks = _tokens(grad_output, strides.grad_output, place, channels, first, SPAN)
+        grads = taps.through_activation(grads, inputs, marks, terms, general.SLOPE, FILTER)
+        results = taps.input_gradients(grads + zeros, marks + absent, terms, FILTER)
         for i in tl.static_range(SPAN):
+            grad = results[i] + general.column_at(
+                grad_final_state, strides.final_state, place, channels, i, mask
+            )
             pointer = general.element(grad_input, strides.result, row, channel, start + first + i)
-            tl.store(pointer, results[i], writes & (first + i >= done))
+            tl.store(pointer, grad, writes & (first + i >= done))

@@ -181,9 +181,8 @@ def _tile_channels_first(task: Task, scale: float) -> Tiling:
     # Eight steps pay for a program's filter and its partial sums, as long as every scheduler has four warps.
     blocks, steps = cdiv(channels, rows), max(cdiv(most, runs), 1)
     work = max(1, int(scale * min(8, batch * blocks * steps // (16 * MULTIPROCESSORS))))
-    parts = min(cdiv(steps, work), _MAX_GRID)
-    share = cdiv(most, parts * runs) * runs
-    grid = (blocks, parts, min(cdiv(batch, max(1, work // steps)), _MAX_GRID))
+    share = cdiv(steps, min(cdiv(steps, work), _MAX_GRID)) * runs
+    grid = (blocks, cdiv(steps * runs, share), min(cdiv(batch, max(1, work // steps)), _MAX_GRID))
     sizes = (batch, channels, *task.lengths, low, high, most, share, task.positions - fewest * run)
     kernels = (channels_first.filter_channels_first, channels_first.gradients_channels_first)
     return Tiling(kernels, grid, sizes, tile, 1)
