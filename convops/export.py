@@ -138,7 +138,7 @@ def decompositions() -> dict[Op, Callable[..., Any]]:
 
     It touches no other op. Merge it with `torch.export.default_decompositions()` to reach Core ATen.
     """
-    lowerings = {
+    lowerings: dict[str, Callable[..., Any]] = {
         **composite.COMPOSITES,
         **{name: functools.partial(decomposed, name) for name in formulas.FORMULAS},
         family.FORWARD: functools.partial(_convolution, _forward),

@@ -122,8 +122,9 @@ def _rule(op: str, _: type, overload: Any, types: Any, args: tuple[Any, ...], kw
     with torch.no_grad():  # the op's own derivative has been recorded already
         for name, tensor in tensors.items():
             placements = _placed(_role(name), splits)
-            moved = tensor if tensor.placements == placements else tensor.redistribute(placements=placements)
-            arguments[name] = moved.to_local()
+            if tensor.placements != placements:
+                tensor = tensor.detach().redistribute(placements=placements)
+            arguments[name] = tensor.to_local()
         made = overload(*arguments.values())
         pieces = zip(torch_private.tree_leaves(made), whole.results, _RESULTS[op], strict=True)
         mesh = tensors["input"].device_mesh
