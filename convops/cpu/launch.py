@@ -53,6 +53,12 @@ def lanes() -> int:
     return _instructions().lanes
 
 
+def images_of(problem: Problem) -> list[Spec]:
+    """The tensors that have the shape of x or of y, the input first."""
+    names = ("input", "residual", "output", "grad_output", "grad_input")
+    return [spec for name in names if (spec := getattr(problem, name, None)) is not None]
+
+
 def outgrows_cache(images: Sequence[Spec]) -> bool:
     return sum(spec.numel * spec.dtype.itemsize for spec in images) > CACHED_BYTES
 

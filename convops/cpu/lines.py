@@ -6,72 +6,71 @@ from collections.abc import Sequence
 
 import torch
 
-from convops import geometry
 from convops.activations import DEFAULT_SLOPE
 from convops.cpu import launch
-from convops.cpu.launch import as_indices, as_sample, as_weight, ceil_div
+from convops.cpu.launch import as_indices, as_sample, as_weight, ceil_div, images_of
 from convops.cpu.tiles import Axis, axes_of
 from convops.family import Launch
 from convops.problem import Backward, Causal, CausalBackward, Conv, Spec
 
+Line = Conv | Backward | Causal | CausalBackward
+
 # A tape holds the span, however short the sequence.
 MOST_SPAN = 1 << 16
-# Tokens in a piece: two or three tapes of them stay in the first-level cache.
+# Tokens in a piece. Along time, its tapes stay in the first-level cache; across channels, each token of
+# it is a stream from memory.
 PIECE_ALONG_TIME, PIECE_ACROSS_CHANNELS = 1024, 16
-# Shorter lines would leave most of a run along time empty.
-SHORTEST_ALONG_TIME = 48
-GROUP_CH = 1024
-AHEADP = 1
-SHORTEST_IN_PLACE = 512
+# In tokens: a shorter line is mostly the cost of starting it, or mostly its two ends.
+SHORTEST_ALONG_TIME, SHORTEST_IN_PLACE = 48, 512
 _PIECES_IN_A_STRETCH = 16
+# A longer sum in fp32 would lose digits.
 _MOST_STRETCHES_IN_A_PART = 256
+# Across channels, an item reads a page of each token.
+_GROUP_CHANNELS = 1024
+# In place, each tap converts a 16-bit value anew.
+_MOST_CONVERSIONS = 8
+AHEADP = 1
 
 
-def runs_along_time(images: Sequence[Spec | None]) -> bool:
-    present = [spec for spec in images if spec is not None]
-    channels_last = any(spec.shape[1] > 1 and spec.strides[1] == 1 for spec in present)
-    return not channels_last and present[0].shape[2] >= SHORTEST_ALONG_TIME
+def _runs_along_time(problem: Line) -> bool:
+    channels_last = any(spec.shape[1] > 1 and spec.strides[1] == 1 for spec in images_of(problem))
+    return not channels_last and problem.input.shape[2] >= SHORTEST_ALONG_TIME
 
 
-def _kernel(
-    problem: Conv | Backward | Causal | CausalBackward,
-    axis: Axis,
-    images: Sequence[Spec | None],
-    tensors: Sequence[Spec | None],
-) -> Launch:
-    """`images` are those of the `tensors` that have x's or y's shape."""
+def _runs_in_place(problem: Line, along_time: bool, taps: int) -> bool:
+    dtype, length = problem.input.dtype, problem.input.shape[2]
+    if (isinstance(problem, Conv) and problem.residual) or (along_time and length < SHORTEST_IN_PLACE):
+        return False
+    if dtype != torch.float32 and (taps > _MOST_CONVERSIONS or problem.input.numel * taps < launch.SPECIALISED_WORK):
+        return False
+    return all(spec.strides[2 if along_time else 1] == 1 for spec in images_of(problem))
+
+
+def _kernel(problem: Line, axis: Axis, tensors: Sequence[Spec | None]) -> Launch:
     (batch, channels), lanes = problem.input.shape[:2], launch.lanes()
     cu_seqlens, seq_idx = tensors[4:6]
-    backward, along_time = isinstance(problem, (Backward, CausalBackward)), runs_along_time(images)
-    span, length = geometry.span(axis.taps, axis.dilation), max(axis.x_size, axis.y_size)
-    per_vector = lanes if along_time else 1
-    piece = min(max(PIECE_ALONG_TIME if along_time else PIECE_ACROSS_CHANNELS, 4 * span), length)
-    piece = ceil_div(piece, per_vector) * per_vector
+    backward, along_time = isinstance(problem, (Backward, CausalBackward)), _runs_along_time(problem)
+    in_place = _runs_in_place(problem, along_time, axis.taps)
+
+    length, tokens_per_vector = max(axis.x_size, axis.y_size), lanes if along_time else 1
+    piece = min(max(PIECE_ALONG_TIME if along_time else PIECE_ACROSS_CHANNELS, 4 * axis.span), length)
+    piece = ceil_div(piece, tokens_per_vector) * tokens_per_vector
     stretch = piece * _PIECES_IN_A_STRETCH
-    blocks = ceil_div(channels, lanes)
-    group = 1 if along_time else min(blocks, GROUP_CH // lanes)
-    groups, stretches = ceil_div(blocks, group), batch * ceil_div(length, stretch)
-    work = batch * channels * length * axis.taps
-    parts = stretches
-    if backward:  # a longer sum would lose digits
+    group = 1 if along_time else ceil_div(min(channels, _GROUP_CHANNELS), lanes)
+    groups, stretches = ceil_div(channels, group * lanes), batch * ceil_div(length, stretch)
+    work, parts = batch * channels * length * axis.taps, stretches
+    if backward:
         parts = max(launch.parts(stretches, groups, work), stretches // _MOST_STRETCHES_IN_A_PART)
-    present, dtype = [spec for spec in images if spec is not None], problem.input.dtype
-    in_place = (
-        all(spec.dtype == dtype and spec.strides[2 if along_time else 1] == 1 for spec in present)
-        and not (isinstance(problem, Conv) and problem.residual)
-        and not (along_time and length < SHORTEST_IN_PLACE)
-        # In place, each tap converts a 16-bit value anew.
-        and (dtype == torch.float32 or (axis.taps <= 8 and work >= launch.SPECIALISED_WORK))
-    )
-    ahead = piece * AHEADP if launch.outgrows_cache(present) else 0
-    sequences = batch if cu_seqlens is None else cu_seqlens.shape[2] - 1
-    extents, taps = (batch, axis.x_size, axis.y_size, sequences), (axis.taps, axis.dilation, axis.offset)
+    ahead = AHEADP * piece if launch.outgrows_cache(images_of(problem)) else 0
+
+    extents = (batch, axis.x_size, axis.y_size, batch if cu_seqlens is None else cu_seqlens.shape[2] - 1)
+    taps = (axis.taps, axis.dilation, axis.offset)
     return launch.kernel(
         "lines.cpp",
         {
             "BACKWARD": int(backward),
             "ALONG_TIME": int(along_time),
-            "ELEMENT": launch.ELEMENTS[dtype if in_place else torch.float32],
+            "ELEMENT": launch.ELEMENTS[problem.input.dtype if in_place else torch.float32],
             "MASKED": int(seq_idx is not None),
         },
         work_per_item=work // (parts * groups),
@@ -88,50 +87,32 @@ def plan_causal(problem: Causal | CausalBackward) -> Launch:
     tensors = [p.input, as_sample(p.weight), as_sample(p.bias), p.initial_state]
     tensors += [as_indices(p.cu_seqlens), as_indices(p.seq_idx)]
     if isinstance(p, Causal):
-        run = _kernel(p, axis, (p.input, p.output), [*tensors, None, *p.results])
+        run = _kernel(p, axis, [*tensors, None, *p.results])
         return lambda *given: run(*given[:6], None, *given[6:])
     tensors += [p.grad_output, p.grad_final_state]
     tensors += [p.grad_input, as_sample(p.grad_weight), as_sample(p.grad_bias), p.grad_initial_state]
-    run = _kernel(p, axis, (p.input, p.grad_output, p.grad_input), tensors)
+    run = _kernel(p, axis, tensors)
     return lambda *given: run(*given[2:8], *given[:2], *given[8:])
-
-
-def images_of(problem: Conv | Backward) -> tuple[Spec | None, ...]:
-    if isinstance(problem, Conv):
-        return problem.input, problem.residual, problem.output
-    return problem.input, problem.grad_output, problem.grad_input
 
 
 def suits(problem: Conv | Backward) -> bool:
     """Whether the lines of a convolution lie along time, and it has the form that lines.cpp takes."""
-    axis = axes_of(problem)[-1]
-    span = geometry.span(axis.taps, axis.dilation)
-    fits = problem.rank == 1 and axis.stride == 1 and 0 <= axis.offset <= span <= MOST_SPAN
-    return fits and runs_along_time(images_of(problem))
+    axis = axes_of(problem)[2]
+    fits = problem.rank == 1 and axis.stride == 1 and 0 <= axis.offset <= axis.span <= MOST_SPAN
+    return fits and _runs_along_time(problem)
 
 
 def plan_convolution(problem: Conv | Backward) -> Launch:
-    p, (axis,) = problem, axes_of(problem)
-    weight, no_causal_operands = as_weight(p.weight), (None, None, None)
+    p, axis = problem, axes_of(problem)[2]
+    weight, bias, no_seams = as_weight(p.weight), as_sample(p.bias), (None, None, None)
     if isinstance(p, Backward):
-        gradients = (
-            p.grad_output,
-            None,
-            p.grad_input,
-            as_weight(p.grad_weight),
-            as_sample(p.grad_bias),
-            None,
-        )
-        run = _kernel(
-            p, axis, images_of(p), (p.input, weight, as_sample(p.bias), *no_causal_operands, *gradients)
-        )
-        return lambda grad, x, w, bias, *grads: run(x, w, bias, *no_causal_operands, grad, None, *grads, None)
-    if p.transposed:  # the adjoint is the convolution with the reversed filter
-        offset = geometry.span(axis.taps, axis.dilation) - axis.offset
-        axis = axis._replace(x_size=axis.y_size, y_size=axis.x_size, offset=offset)
+        results = (p.grad_input, as_weight(p.grad_weight), as_sample(p.grad_bias), None)
+        run = _kernel(p, axis, (p.input, weight, bias, *no_seams, p.grad_output, None, *results))
+        return lambda grad, x, w, bias, *results: run(x, w, bias, *no_seams, grad, None, *results, None)
+    if p.transposed:  # the adjoint is the convolution with the filter read backwards, from its last tap
+        axis = axis._replace(x_size=axis.y_size, y_size=axis.x_size, offset=axis.span - axis.offset)
         weight = as_weight(p.weight._replace(strides=(*p.weight.strides[:2], -p.weight.strides[2])))
-    tensors = (p.input, weight, as_sample(p.bias), *no_causal_operands, p.residual, p.output, None)
-    run = _kernel(p, axis, images_of(p), tensors)
+    run = _kernel(p, axis, (p.input, weight, bias, *no_seams, p.residual, p.output, None))
     return lambda x, w, bias, residual, output: run(
-        x, w[..., -1:] if p.transposed else w, bias, *no_causal_operands, residual, output, None
+        x, w[..., -1:] if p.transposed else w, bias, *no_seams, residual, output, None
     )

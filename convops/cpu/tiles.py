@@ -8,23 +8,23 @@ from typing import NamedTuple
 
 import torch
 
-from convops import aten, geometry
+from convops import geometry
 from convops.cpu import launch
-from convops.cpu.launch import as_sample, as_weight, ceil_div
+from convops.cpu.launch import as_sample, as_weight, ceil_div, images_of
 from convops.family import Launch
 from convops.problem import Backward, Conv, Spec, WeightGrad
 
 Depthwise = Conv | WeightGrad | Backward
 
+# The floats of x in a tile. With its y, it stays in the second-level cache.
+TILE_FLOATS = 1 << 15
+# The floats of a group's filters, or of its copies of small images, which stay in the first-level cache.
+GROUP_FLOATS = 1 << 13
 # A run's window must fit a 64-bit mask.
 _MOST_TAPS, _MOST_STRIDE = 32, 4
+_LONGEST_RUN = 16
 AHEAD = 1
-STAGED_GROUP = 1
-_RUN = 16  # RUN in runs.h
-# The floats of x in a tile. With its y it stays in the second-level cache.
-TILE_FLOATS = 1 << 15
-# The floats of a group's filters. They stay in the first-level cache.
-FILTER_FLOATS = 1 << 13
+ALIAS = 1024
 
 
 class Axis(NamedTuple):
@@ -37,29 +37,57 @@ class Axis(NamedTuple):
     offset: int = 0
     dilation: int = 1
 
+    @property
+    def span(self) -> int:
+        return geometry.span(self.taps, self.dilation)
+
     def reach(self, extent: int) -> int:
         """The positions of x in a tile with this many of y."""
-        return min(
-            geometry.covered(extent, geometry.span(self.taps, self.dilation), self.stride), self.x_size
-        )
+        return min(geometry.covered(extent, self.span, self.stride), self.x_size)
 
 
 def axes_of(problem: Depthwise) -> list[Axis]:
-    if isinstance(problem, Backward):
-        x, w, y = problem.input, problem.weight, problem.grad_output
-    else:
-        x, w, y = aten.relation(problem)
-    fields = (x.shape[2:], y.shape[2:], w.shape[2:], problem.stride, problem.offset, problem.dilation)
-    return [Axis(*values) for values in zip(*fields, strict=True)]
+    """Depth, height and width. Those that the problem lacks come first."""
+    p = problem
+    x, w, y = (p.input, p.weight, p.grad_output) if isinstance(p, Backward) else p.xwy
+    fields = (x.shape[2:], y.shape[2:], w.shape[2:], p.stride, p.offset, p.dilation)
+    return [Axis()] * (3 - p.rank) + [Axis(*values) for values in zip(*fields, strict=True)]
 
 
 def _run_shape(width: Axis) -> tuple[int, int]:
     """TAPS and STRIDE of runs.h. A long filter goes in equal parts."""
-    if width.dilation > 1 or width.stride > _MOST_STRIDE or width.taps == 1:
-        return 1, 1
-    if width.taps <= _MOST_TAPS:
-        return width.taps, width.stride
-    return max(n for n in range(1, _MOST_TAPS + 1) if width.taps % n == 0) if width.stride == 1 else 1, 1
+    if width.stride == 1:
+        return max(n for n in range(1, _MOST_TAPS + 1) if width.taps % n == 0), 1
+    fits = 1 < width.taps <= _MOST_TAPS and width.stride <= _MOST_STRIDE and width.dilation == 1
+    return (width.taps, width.stride) if fits else (1, 1)
+
+
+def _variant(images: Sequence[Spec], width: Axis, in_place: bool) -> dict[str, int | str]:
+    taps, stride = _run_shape(width)
+    # Vectors that are a multiple of 1 KB apart fall in a few sets of the cache, which a long run overfills.
+    aliased = in_place and all(spec.strides[-1] * spec.dtype.itemsize % ALIAS == 0 for spec in images)
+    return {
+        "ELEMENT": launch.ELEMENTS[images[0].dtype if in_place else torch.float32],
+        "TAPS": taps,
+        "STRIDE": stride,
+        "SPLIT": int(taps < width.taps),
+        "LONGEST_RUN": _LONGEST_RUN // 2 if aliased else _LONGEST_RUN,
+    }
+
+
+_FOR_EVERY_PROBLEM: dict[str, int | str] = {"ELEMENT": "float", "TAPS": 1, "STRIDE": 1, "SPLIT": 1, "LONGEST_RUN": 8}
+
+
+def _group(images: Sequence[Spec], axes: Sequence[Axis], in_place: bool) -> int:
+    """The blocks of channels in a tile."""
+    lanes = launch.lanes()
+    floats_per_channel = math.prod(axis.taps for axis in axes)
+    if not any(spec.strides[1] == 1 for spec in images):  # whole planes, so that each is read in one stream
+        floats_per_channel += math.prod(axis.x_size for axis in axes)
+    elif not in_place:  # a few cache lines of each position
+        floats_per_channel = max(floats_per_channel, GROUP_FLOATS // 128)
+    blocks = ceil_div(images[0].shape[1], lanes)
+    return ceil_div(blocks, ceil_div(blocks, max(GROUP_FLOATS // (floats_per_channel * lanes), 1)))
 
 
 def _extents(axes: Sequence[Axis], positions: int, overlap_costs: bool) -> list[int]:
@@ -68,53 +96,30 @@ def _extents(axes: Sequence[Axis], positions: int, overlap_costs: bool) -> list[
     for dim, axis in enumerate(axes):
         others = math.prod(axes[other].reach(extents[other]) for other in range(3) if other != dim)
         # Where neighbours copy or compute their overlap twice, it stays a small part of a tile.
-        least = 4 * geometry.span(axis.taps, axis.dilation) // axis.stride if overlap_costs else 1
+        least = 4 * axis.span // axis.stride if overlap_costs else 1
         tiles = ceil_div(axis.y_size, max(positions // others // axis.stride, least, 1))
         extents[dim] = ceil_div(axis.y_size, tiles)
-    extents[2] = ceil_div(extents[2], _RUN) * _RUN
+    extents[2] = ceil_div(extents[2], _LONGEST_RUN) * _LONGEST_RUN
     return extents
 
 
-def _kernel(
-    problem: Depthwise, name: str, images: Sequence[Spec | None], tensors: Sequence[Spec | None]
-) -> Launch:
-    """`images` are those of the `tensors` that have x's or y's shape."""
-    axes = [Axis()] * (3 - problem.rank) + axes_of(problem)
-    (batch, channels), lanes = problem.input.shape[:2], launch.lanes()
-    taps = math.prod(axis.taps for axis in axes)
-    work = batch * channels * math.prod(axis.y_size for axis in axes) * taps
-    present = [spec for spec in images if spec is not None]
-    side_by_side = [channels >= lanes and spec.strides[1] == 1 for spec in present]
+def _kernel(problem: Depthwise, name: str, tensors: Sequence[Spec | None]) -> Launch:
+    images, axes, lanes = images_of(problem), axes_of(problem), launch.lanes()
+    batch, channels = problem.input.shape[:2]
+    work = batch * channels * math.prod(axis.y_size * axis.taps for axis in axes)
     specialised = work >= launch.SPECIALISED_WORK
-    in_place = all(side_by_side) and len({spec.dtype for spec in present}) == 1
-    element = problem.input.dtype if specialised and in_place else torch.float32
-    in_place &= element == problem.input.dtype
+    dtype = problem.input.dtype if specialised else torch.float32
+    in_place = channels >= lanes and all(spec.strides[1] == 1 and spec.dtype == dtype for spec in images)
 
-    blocks = ceil_div(channels, lanes)
-    group = max(FILTER_FLOATS // (taps * lanes), 1) if any(side_by_side) else STAGED_GROUP
-    if not in_place:
-        group = min(group, 128 // lanes)
-    groups = ceil_div(blocks, group)
-    group = ceil_div(blocks, groups)
+    group = _group(images, axes, in_place)
+    groups = ceil_div(channels, group * lanes)
     extents = _extents(axes, TILE_FLOATS // (group * lanes), not in_place or name == "ACTIVATED_BACKWARD")
     tiles = batch * math.prod(ceil_div(axis.y_size, n) for axis, n in zip(axes, extents, strict=True))
     parts = tiles if isinstance(problem, Conv) else launch.parts(tiles, groups, work)
-
-    # Vectors that are a multiple of 1 KB apart fall in a few sets of the cache, which a long run overfills.
-    aliased = in_place and all(spec.strides[-1] * spec.dtype.itemsize % 1024 == 0 for spec in present)
-    longest_run = _RUN if specialised and not aliased else _RUN // 2
-    ahead = AHEAD if launch.outgrows_cache(present) else 0
-    run_taps, run_stride = _run_shape(axes[2]) if specialised else (1, 1)
+    ahead = AHEAD * launch.outgrows_cache(images)
     return launch.kernel(
         "tiles.cpp",
-        {
-            "PASS": name,
-            "ELEMENT": launch.ELEMENTS[element],
-            "TAPS": run_taps,
-            "STRIDE": run_stride,
-            "LONGEST_RUN": longest_run,
-            "SPLIT": int(run_taps == 1 or run_taps != axes[2].taps),
-        },
+        {"PASS": name, **(_variant(images, axes[2], in_place) if specialised else _FOR_EVERY_PROBLEM)},
         work_per_item=work // (parts * groups),
         activation=None if isinstance(problem, WeightGrad) else problem.activation,
         slope=0 if isinstance(problem, WeightGrad) else problem.negative_slope,
@@ -127,14 +132,10 @@ def plan(problem: Depthwise) -> Launch:
     p = problem
     if isinstance(p, Conv):
         tensors = [p.input, as_weight(p.weight), as_sample(p.bias), p.residual, p.output]
-        return _kernel(p, "ADJOINT" if p.transposed else "FORWARD", (p.input, p.residual, p.output), tensors)
+        return _kernel(p, "ADJOINT" if p.transposed else "FORWARD", tensors)
     if isinstance(p, WeightGrad):
-        tensors = [p.grad_output, p.input, None, None, None, as_weight(p.grad_weight), None]
-        run = _kernel(p, "BACKWARD", p.operands, tensors)
-        return lambda input, grad_output, grad_weight: run(
-            grad_output, input, None, None, None, grad_weight, None
-        )
+        run = _kernel(p, "BACKWARD", [p.grad_output, p.input, None, None, None, as_weight(p.grad_weight), None])
+        return lambda x, y, grad_weight: run(y, x, None, None, None, grad_weight, None)
     tensors = [p.grad_output, p.input, as_weight(p.weight), as_sample(p.bias)]
     tensors += [p.grad_input, as_weight(p.grad_weight), as_sample(p.grad_bias)]
-    name = "BACKWARD" if p.activation is None else "ACTIVATED_BACKWARD"
-    return _kernel(p, name, (p.grad_output, p.input, p.grad_input), tensors)
+    return _kernel(p, "BACKWARD" if p.activation is None else "ACTIVATED_BACKWARD", tensors)

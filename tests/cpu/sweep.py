@@ -23,7 +23,7 @@ SMOOTH = [name for name in ACTIVATIONS if "relu" not in name and name != "hardsw
 def planned_as_large(specialised=False):
     """Small problems get what large ones do: many tiles, pieces and parts, and perhaps their own variant."""
     with (
-        mock.patch.multiple(tiles, TILE_FLOATS=1024, FILTER_FLOATS=256),
+        mock.patch.multiple(tiles, TILE_FLOATS=1024, GROUP_FLOATS=512),
         mock.patch.multiple(
             lines, PIECE_ALONG_TIME=20, PIECE_ACROSS_CHANNELS=9, SHORTEST_ALONG_TIME=8, SHORTEST_IN_PLACE=0
         ),
@@ -84,7 +84,7 @@ def convolution(draw, width=None, channels=CHANNELS, ranks=(1, 1, 2, 2, 3)):
         for values in ((1, 2, 3, 4, 5), (1, 1, 1, 2, 3), (1, 1, 2, 3))
     )
     if width is not None:
-        (taps[-1], stride[-1]), dilation[-1] = width, 1
+        (taps[-1], stride[-1]), dilation[-1] = width, dilation[-1] if width[1] == 1 else 1
     spans = [d * (k - 1) for k, d in zip(taps, dilation, strict=True)]
     padding = [(draw.randint(-2, span + 2), draw.randint(-2, span + 2)) for span in spans]
     least = [

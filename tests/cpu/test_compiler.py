@@ -62,7 +62,7 @@ def test_other_sources_flags_or_processors_miss_the_cache(monkeypatch, restart, 
     }
     monkeypatch.setattr(compiler, changed, others[changed])
     monkeypatch.setenv("PATH", "")
-    with pytest.warns(RuntimeWarning, match="no C.. compiler"):
+    with pytest.warns(RuntimeWarning, match=r"no C\+\+ compiler"):
         assert route()[0] == "composed"
 
 
@@ -85,7 +85,7 @@ def test_without_a_working_compiler_aten_takes_over_and_explain_says_why(
     assert family == "composed" and reason in why and len(warned) == 1
     assert not list(cache.iterdir())
     op, args = step()
-    with convops.use_kernel("native"), pytest.raises(RuntimeError, match="C.. compiler|CXX"):
+    with convops.use_kernel("native"), pytest.raises(RuntimeError, match=r"C\+\+ compiler|CXX"):
         op(*args)
 
 

@@ -104,6 +104,7 @@ INLINE void convolve_run(const Element* window, Int step, Mask present, const Fl
 
 // w from x and y. The registers hold a run of y and, for a few taps at a time, a sum and a vector of x.
 struct Correlation {
+  static constexpr bool TRANSPOSED = false;
   static constexpr int LENGTH = min(RUN, REGISTERS / 2 - 2), WINDOW = (LENGTH - 1) * STRIDE + TAPS;
   static constexpr int MOST_TAPS = (REGISTERS - LENGTH - 2) / 2;
 };

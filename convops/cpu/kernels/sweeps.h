@@ -104,8 +104,25 @@ struct Sweep {
 
   // A filter row is one call of runs.h, or is SPLIT into several.
   INLINE Int row_taps() const { return SPLIT ? axes[WIDTH].taps : TAPS; }
-  // The stride that runs.h is not compiled for is taken by spacing out the vectors of x.
-  INLINE Int x_spacing() const { return TAPS > 1 ? 1 : axes[WIDTH].stride; }
+  // runs.h knows no dilation, and no stride where TAPS is 1. Spacing out a run's vectors provides them.
+  INLINE Int x_spacing() const { return TAPS > 1 ? axes[WIDTH].dilation : axes[WIDTH].stride; }
+  INLINE Int y_spacing() const { return TAPS > 1 ? axes[WIDTH].dilation : 1; }
+
+  // Calls `function(run, rows, end of rows)` for the runs of a box, the first of each row from `start`.
+  template <class Pass, class Element, class Function>
+  INLINE void each_run(const View<Element>& source, const Box& box, Int start, Int spacing, Function function) const {
+    const Range columns = box.along[WIDTH];
+    for (Int d = box.along[DEPTH].begin; d < box.along[DEPTH].end; d++) {
+      for (Int h = box.along[HEIGHT].begin; h < box.along[HEIGHT].end; h++) {
+        const FilterRow* end = list_rows<Pass>(source, d, h);
+        for (Int phase = start; phase < min(start + spacing, columns.end); phase++) {
+          for (Int w = phase; w < columns.end; w += Pass::LENGTH * spacing) {
+            function(Run{d, h, w, spacing, Mask(w, spacing, Pass::LENGTH, columns)}, rows, end);
+          }
+        }
+      }
+    }
+  }
 
   // For each run of the box, `finisher(run)` gives a function that takes a block and its sums.
   template <class Pass, bool BIASED, class Element, class Finisher>
@@ -113,18 +130,20 @@ struct Sweep {
     constexpr bool TRANSPOSED = Pass::TRANSPOSED;
     constexpr int ADVANCE = TRANSPOSED ? Pass::LENGTH / STRIDE : Pass::LENGTH * STRIDE;
     const Axis axis = axes[WIDTH];
-    const Int spacing = TRANSPOSED ? x_spacing() : 1, source_spacing = TRANSPOSED ? 1 : x_spacing();
+    const Int spacing = TRANSPOSED ? x_spacing() : y_spacing();
+    const Int source_spacing = TRANSPOSED ? y_spacing() : x_spacing();
     const Int taps = row_taps(), pitch = filters.pitch;
-    const Range columns = box.along[WIDTH], inside = source.box.along[WIDTH], blocks = this->blocks;
-    const Int start = TRANSPOSED ? floor_div(columns.begin + axis.offset, STRIDE) * STRIDE - axis.offset : columns.begin;
+    const Range inside = source.box.along[WIDTH], blocks = this->blocks;
+    Int start = box.along[WIDTH].begin;
+    if (TRANSPOSED) start = floor_div(start + axis.offset, STRIDE) * STRIDE - axis.offset;
     const Floats* const first_filter = filters.of(blocks.begin);
 
-    auto one_run = [&](const Run run, const FilterRow* begin, const FilterRow* end) INLINE_LAMBDA {
+    each_run<Pass>(source, box, start, spacing, [&](Run run, auto* begin, auto* end) INLINE_LAMBDA {
       // The first tap that reaches this run, the distance to the next that does, and the same in the source.
       Int first_tap = 0, tap_step = TAPS, first = axis.linked<Forward>(run.w, 0), shift = TAPS * axis.dilation;
       if constexpr (TRANSPOSED) {
-        first = (run.w + axis.offset) / STRIDE - Pass::BEFORE, shift = -shift;
-        if (spacing > 1) {
+        first = (run.w + axis.offset) / STRIDE - Pass::BEFORE * source_spacing, shift = -shift;
+        if (TAPS == 1 && spacing > 1) {
           while (first_tap < taps && first % spacing) first_tap++, first -= axis.dilation;
           while (shift % spacing && tap_step < taps) tap_step++, shift -= axis.dilation;
           first /= spacing, shift /= spacing;
@@ -147,18 +166,7 @@ struct Sweep {
         }
         finish(block, sums);
       }
-    };
-
-    for (Int d = box.along[DEPTH].begin; d < box.along[DEPTH].end; d++) {
-      for (Int h = box.along[HEIGHT].begin; h < box.along[HEIGHT].end; h++) {
-        const FilterRow* end = list_rows<Pass>(source, d, h);
-        for (Int phase = start; phase < min(start + spacing, columns.end); phase++) {
-          for (Int w = phase; w < columns.end; w += Pass::LENGTH * spacing) {
-            one_run({d, h, w, spacing, Mask(w, spacing, Pass::LENGTH, columns)}, rows, end);
-          }
-        }
-      }
-    }
+    });
   }
 
   // Adds the box's share of the gradients of weight and bias to `totals`, which is laid out as `Filters`.
@@ -167,9 +175,9 @@ struct Sweep {
     constexpr int LENGTH = Correlation::LENGTH;
     const Axis axis = axes[WIDTH];
     const Int spacing = x_spacing(), taps = row_taps();
-    const Range columns = box.along[WIDTH], inside = x.box.along[WIDTH], blocks = this->blocks;
+    const Range inside = x.box.along[WIDTH], blocks = this->blocks;
 
-    auto one_run = [&](const Run run, const FilterRow* begin, const FilterRow* end) INLINE_LAMBDA {
+    each_run<Correlation>(x, box, box.along[WIDTH].begin, y_spacing(), [&](Run run, auto* begin, auto* end) INLINE_LAMBDA {
       const Int first = axis.linked<Forward>(run.w, 0);
       const Mask whole_row(first, spacing, Correlation::WINDOW, inside);
       const Strip<Element> windows = x.strip(0, first, spacing, LENGTH * STRIDE);
@@ -191,13 +199,6 @@ struct Sweep {
           }
         }
       }
-    };
-
-    for (Int d = box.along[DEPTH].begin; d < box.along[DEPTH].end; d++) {
-      for (Int h = box.along[HEIGHT].begin; h < box.along[HEIGHT].end; h++) {
-        const FilterRow* end = list_rows<Forward>(x, d, h);
-        for (Int w = columns.begin; w < columns.end; w += LENGTH) one_run({d, h, w, 1, Mask(w, 1, LENGTH, columns)}, rows, end);
-      }
-    }
+    });
   }
 };

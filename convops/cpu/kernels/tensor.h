@@ -85,7 +85,7 @@ INLINE void move_vectors(const Tensor& tensor, Int offset, Int step, Int count, 
 // LANES or more neighbouring positions of each of `lanes` channels, transposed square by square.
 template <Direction DIRECTION>
 OUT_OF_LINE void move_squares(const Tensor tensor, Int offset, Int lanes, Int count, Floats* vectors) {
-  Int rows[LANES];  // a lane without a channel repeats the last, and is overwritten by it
+  Int rows[LANES];  // a lane without a channel reads the last one again
   for (int i = 0; i < LANES; i++) rows[i] = min(i, lanes - 1) * tensor.channel_stride;
   for (Int position = 0; position < count; position += LANES) {
     Int first = min(position, count - LANES);  // the last square overlaps the one before
@@ -98,11 +98,33 @@ OUT_OF_LINE void move_squares(const Tensor tensor, Int offset, Int lanes, Int co
     });
     transpose(square);
     tensor.at(offset + first, [&](auto* corner) INLINE_LAMBDA {
-      UNROLL for (int i = LANES - 1; i >= 0; i--) {
+      UNROLL for (int i = 0; i < LANES; i++) {
         if constexpr (DIRECTION == READ) vectors[first + i] = square[i];
-        else store(corner + rows[i], square[i]);
+        else if (i < lanes) store(corner + rows[i], square[i]);
       }
     });
+  }
+}
+
+// A block whose channels have fewer than LANES positions each, and follow each other without a gap. The
+// rows of its square overlap, so they are taken from a copy with room to spare.
+template <Direction DIRECTION>
+OUT_OF_LINE void move_short_rows(const Tensor& tensor, Int offset, Int count, Floats* vectors) {
+  Floats rows[LANES + 1], square[LANES];
+  const Tensor copy({Layout::FLOAT32, 0, count, {}}, rows);
+  if constexpr (DIRECTION == READ) {
+    move_vectors<READ>(tensor, offset, LANES, count, rows);
+    if (count <= MOST_COLUMNS) return transpose_columns<false>(count, rows, vectors);
+    move_squares<READ>(copy, 0, LANES, LANES, square);
+    ROLLED for (Int i = 0; i < count; i++) store((float*)(vectors + i), square[i]);
+  } else {
+    if (count <= MOST_COLUMNS) {
+      transpose_columns<true>(count, vectors, rows);
+    } else {
+      UNROLL for (int i = 0; i < LANES; i++) square[i] = vectors[min(i, count - 1)];
+      move_squares<WRITE>(copy, 0, LANES, LANES, square);
+    }
+    move_vectors<WRITE>(tensor, offset, LANES, count, rows);
   }
 }
 
@@ -116,16 +138,17 @@ OUT_OF_LINE void move(const Tensor tensor, const Blocks& blocks, Int offset, Int
     Int start = offset + blocks.first(block) * tensor.channel_stride, lanes = blocks.lanes(block);
     if (tensor.channel_stride == 1 && lanes == LANES) {
       move_vectors<DIRECTION>(tensor, start, step, count, vectors);
-    } else if (step == 1 && count >= LANES) {
+    } else if (step == 1 && count >= LANES && lanes > 1) {
       move_squares<DIRECTION>(tensor, start, lanes, count, vectors);
-    } else if (step == 1 && count == tensor.channel_stride && count <= MOST_COLUMNS && lanes == LANES) {
-      Floats rows[MOST_COLUMNS];
-      if constexpr (DIRECTION == WRITE) transpose_columns<true>(count, vectors, rows);
-      move_vectors<DIRECTION>(tensor, start, LANES, count, rows);
-      if constexpr (DIRECTION == READ) transpose_columns<false>(count, rows, vectors);
+    } else if (step == 1 && count == tensor.channel_stride && lanes == LANES) {
+      move_short_rows<DIRECTION>(tensor, start, count, vectors);
     } else {
-      tensor.at(start, [&](auto* elements) INLINE_LAMBDA {
-        for (Int i = 0; i < count; i++, elements += step) {
+      // Where a few channels fill the memory, a whole vector only spills onto positions still to come.
+      bool dense = step == lanes && (tensor.channel_stride == 1 || lanes == 1);
+      Int whole = dense ? max(count - ceil_div(LANES, step), 0) : 0;
+      move_vectors<DIRECTION>(tensor, start, step, whole, vectors);
+      tensor.at(start + whole * step, [&](auto* elements) INLINE_LAMBDA {
+        for (Int i = whole; i < count; i++, elements += step) {
           if constexpr (DIRECTION == WRITE) store_strided(elements, tensor.channel_stride, lanes, vectors[i]);
           else if (step == 0 && i > 0) vectors[i] = vectors[0];  // the gradient of a sum is expanded
           else vectors[i] = load_strided(elements, tensor.channel_stride, lanes);
