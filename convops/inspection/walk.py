@@ -26,7 +26,7 @@ ZERO, TRUE, FALSE = np.int64(0), np.True_, np.False_
 _MOST_STEPS = 5_000_000
 
 
-class Lost(Exception):
+class Lost(RuntimeError):
     """The walk cannot follow this code, so it gives no figures at all."""
 
 

@@ -204,6 +204,17 @@ def _move_pair(w: AmdWalk, op: Instruction) -> None:
     w.write_pair(op.operands[0], low | high << 32)
 
 
+@_does(r"v_pk_\w+_[biu]16")
+def _by_halves(w: AmdWalk, op: Instruction) -> None:
+    name, kind, _ = _split(op.name)
+    halves = []
+    for modifier, default in (("op_sel", "000"), ("op_sel_hi", "111")):
+        picks = zip(op.operands[1:], re.findall(r"\d", _modifier(op, modifier, default)), strict=False)
+        sources = [bits.extend(w.read(x) >> 16 * int(pick), 16, kind == "i") for x, pick in picks]
+        halves.append(_FUNCTIONS[name.removeprefix("pk_")](15, *sources))
+    w.write(op.operands[0], halves[0] & 0xFFFF | halves[1] << 16)
+
+
 def _real(w: AmdWalk, operand: Operand) -> Value:
     value = bits.to_float(w.read(operand))
     value = abs(value) if operand.absolute else value

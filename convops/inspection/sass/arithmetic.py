@@ -49,11 +49,26 @@ def _finish_sum(w: SassWalk, op: Instruction, total: Value) -> None:
             w.decide(carry, total >> 32 > count)
 
 
+def _by_halves(
+    w: SassWalk, op: Instruction, operands: list[Operand], function: Callable[..., Value]
+) -> Value:
+    """The compiler packs small indices two to a register."""
+
+    def half(operand: Operand, shift: int) -> Value:
+        value = bits.extend(w.raw(operand) >> shift, 16, "U16x2" not in op.modifiers)
+        return -value if operand.sign else value
+
+    low, high = (function(*(half(operand, shift) for operand in operands)) for shift in (0, 16))
+    return low & 0xFFFF | high << 16
+
+
 @does("IADD", "IADD3", "VIADD")
 def _add(w: SassWalk, op: Instruction) -> None:
     result, _, terms, _ = parts(op)
     if is_wide(op):
         w.write_pair(result, sum(map(w.read_pair, terms)))
+    elif "16x2" in op.name:
+        w.write(result, _by_halves(w, op, terms, lambda a, b: a + b))
     else:
         _finish_sum(w, op, sum(map(w.read, terms)))
 
@@ -160,16 +175,21 @@ def _extreme(w: SassWalk, op: Instruction) -> None:
     result = next(operand for operand in op.operands if operand.kind not in PREDICATES)
     rest = op.operands[op.operands.index(result) :]
     _, _, operands, (smallest, *_) = parts(Instruction(op.name, op.run, op.modifiers, rest))
-    values = [integer(w, op, operand) for operand in operands]
-    if op.name.startswith("VIADD"):
-        total = (values.pop(0) + values.pop(0)) & WORD
-        values.append(total if "U32" in op.modifiers else signed(total))
-    best = values.pop()
-    for value in values:
-        best = where(w.predicate(smallest), np.minimum(best, value), np.maximum(best, value))
+    width, is_signed = 16 if "16x2" in op.name else 32, not any(m[0] == "U" for m in op.modifiers)
+
+    def extreme(best: Value, *others: Value) -> Value:
+        if op.name.startswith("VIADD"):
+            best, others = bits.extend(best + others[0], width, is_signed), others[1:]
+        for value in others:
+            best = where(w.predicate(smallest), np.minimum(best, value), np.maximum(best, value))
+        return np.maximum(best, 0) if "RELU" in op.modifiers else best
+
+    if width == 16:
+        return w.write(result, _by_halves(w, op, operands, extreme))
+    best = extreme(*(integer(w, op, operand) for operand in operands))
     if is_wide(op):
         return w.write_pair(result, best ^ np.int64(-(2**63) * ("U64" in op.modifiers)))
-    w.write(result, np.maximum(best, 0) if "RELU" in op.modifiers else best)
+    w.write(result, best)
 
 
 _RELATIONS = {name.upper(): getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
