@@ -196,8 +196,8 @@ def _estimate(style: Style, axes: tuple[Axis, ...], itemsize: int, gradient: boo
     access, locating, waiting, trips = 4, 160, 100, depth.trips * height.trips * width.trips
     each_trip = (products + inputs) * style.channels + (loads + len(height.reads)) * access
     each_tile = outputs * style.channels + (stores + height.tile) * access + locating
-    if gradient:
-        instructions = trips * (each_trip + each_tile)
+    if gradient:  # each chunk is another lane's, which loads the tile again
+        instructions: float = trips * (each_trip + each_tile)
     else:
         instructions = trips * (each_trip + taps * 2 * style.channels + waiting) + each_tile
     if style.along_rows:
