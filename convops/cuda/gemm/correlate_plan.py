@@ -42,7 +42,8 @@ def choose_tile(problem: WeightGrad, widest: int | None = None) -> Tile:
     rows = tiling.side(grad.width, tiling.MMA_DEPTH, arithmetic.width)
     columns = tiling.side(window, tiling.MMA_DEPTH, widest or arithmetic.width)
     # Without runs every element needs an address of its own, and registers run out sooner.
-    depth = arithmetic.depth if all(access.run >= 4 for access in _accesses(input, grad)) else 32
+    in_runs = all(access.run >= 4 for access in _accesses(input, grad))
+    depth = arithmetic.depth if in_runs else arithmetic.depth // 2
     return Tile(rows, columns, depth, rows < min(columns, tiling.WARPGROUP_ROWS), arithmetic.precision)
 
 
