@@ -13,6 +13,7 @@ from convops import dispatch
 from convops.schemas import PRIMITIVES, SCHEMAS
 from convops.testing import sample_inputs
 from convops.testing.compare import tensors_in
+from tests.mutants import FAULTS
 
 PACKAGE = Path(convops.__file__).parent
 ARCHITECTURE = Path(__file__).parents[1] / "docs" / "architecture.md"
@@ -150,3 +151,8 @@ def test_the_table_of_primitives_is_true():
         assert "Autograd" in keys
         for key in (*keys, "CUDA", "MPS", "CPU", "Meta"):
             assert torch._C._dispatch_has_kernel_for_dispatch_key(f"convops::{name}", key), (name, key)
+
+
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
+def test_each_planted_fault_still_has_its_place(fault):
+    assert (PACKAGE / fault.file).read_text().count(fault.right) == 1

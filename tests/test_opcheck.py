@@ -84,11 +84,10 @@ def test_channels_last_strides_of_degenerate_shapes(shape, strides):
 @pytest.mark.parametrize("width", [3, 5])
 @pytest.mark.parametrize("of_state", ["contiguous", "channels_last"])
 @pytest.mark.parametrize("of_input", ["contiguous", "channels_last"])
-def test_a_states_gradient_follows_the_state(of_input, of_state, width):
-    x, state = (
-        LAYOUTS[of_input](torch.randn(2, 4, 6)),
-        LAYOUTS[of_state](torch.randn(2, 4, width)).requires_grad_(),
-    )
+def test_each_causal_gradient_follows_its_own_primal(of_input, of_state, width):
+    x = LAYOUTS[of_input](torch.randn(2, 4, 6)).requires_grad_()
+    state = LAYOUTS[of_state](torch.randn(2, 4, width)).requires_grad_()
     y, final = convops.causal_conv1d(x, torch.randn(4, 4), initial_state=state, return_final_state=True)
     assert (y.stride(), layout.is_channels_last(final)) == (x.stride(), of_input == "channels_last")
-    assert Spec.of(torch.autograd.grad(y.sum() + final.sum(), state)[0]) == Spec.of(state)
+    grads = torch.autograd.grad(y.sum() + final.sum(), (x, state))
+    assert [Spec.of(grad) for grad in grads] == [Spec.of(x), Spec.of(state)]

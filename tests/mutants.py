@@ -1,0 +1,72 @@
+"""Plant faults in a copy of the package, one at a time, and require the suite to catch each."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[1]
+
+
+class Fault(NamedTuple):
+    name: str
+    file: str
+    right: str
+    wrong: str
+    tests: str  # where to look, to save running everything; a -k expression may follow the file
+
+
+CONVOLUTIONS, CAUSAL = "test_convolutions.py", "test_causal.py"
+FAULTS = [
+    Fault("same puts the odd element first", "geometry.py", 'if name == "same_lower" else', 'if name != "same_lower" else', f"{CONVOLUTIONS} cpu-aten"),
+    Fault("output_padding is dropped", "meta/public.py", "after - extra", "after", f"{CONVOLUTIONS} cpu-aten"),
+    Fault("the weight has no say in the layout", "meta/public.py", " or layout.is_channels_last(weight)", "", "test_opcheck.py layout_rule"),
+    Fault("a gradient is laid out like grad_output", "meta/causal.py", "grad_input=layout.like(primal.input)", "grad_input=layout.like(grad_output)", "test_opcheck.py follows"),
+    Fault("one channel counts as channels-last", "layout.py", "not certainly(shape[1] <= 1)", "True", "test_opcheck.py degenerate"),
+    Fault("ATen's strides are passed on", "dispatch.py", "if tensor.stride() == spec.strides and", "if", "test_field_cases.py predicted"),
+    Fault("the cropped adjoint drops its bias", "aten.py", "self._result(x), bias,", "self._result(x), None,", f"{CONVOLUTIONS} cpu-aten"),
+    Fault("a complex gradient is not conjugated", "autograd.py", "grad, weight.conj(),", "grad, weight,", "test_derivatives.py complex"),
+    Fault("Triton 1d: a mask is off by one", "cuda/depthwise1d/taps.py", "position.to(UNSIGNED) < length", "position.to(UNSIGNED) <= length", f"{CONVOLUTIONS} emulated-cuda"),
+    Fault("Triton 1d: the adjoint's filter is not reversed", "cuda/depthwise1d/__init__.py", "flipped=True", "flipped=False", f"{CONVOLUTIONS} emulated-cuda"),
+    Fault("Triton: offsets always have 32 bits", "cuda/limits.py", "return max(indices) >= _NARROW_INDEX_LIMIT", "return False", "cuda past_32_bits"),
+    Fault("Triton update: a 32-bit row offset", "cuda/causal/update.py", "of_indices[0]).to(tl.int64)", "of_indices[0]).to(tl.int32)", "cuda/test_causal.py past_32_bits"),
+    Fault("Triton update: the state's strides are swapped", "cuda/causal/update.py", "row * of_state[0] + channel * of_state[1]", "row * of_state[1] + channel * of_state[0]", f"{CAUSAL} emulated-cuda and update"),
+    Fault("Triton update: an index past the pool is followed", "cuda/causal/update.py", " & (row < rows)", "", f"{CAUSAL} emulated-cuda and pool"),
+    Fault("Triton GEMM: the bias's stride is ignored", "cuda/gemm/convolve.py", "bias + channel * bias_stride", "bias + channel", f"{CONVOLUTIONS} emulated-cuda and any_strides and grouped"),
+    Fault("Triton: a split sum drops its last part", "cuda/reduction.py", "(part < parts)", "(part < parts - (parts > 1))", "cuda/test_gemm.py"),
+    Fault("Metal: the bias is dropped", "mps/shaders/convolve.metal", "sums.at[c * TILE + j] + shift", "sums.at[c * TILE + j]", f"{CONVOLUTIONS} emulated-mps"),
+    Fault("Metal: the residual is read with the output's stride", "mps/shaders/convolve.metal", "position * args.residual.run", "position * args.output.run", f"{CONVOLUTIONS} emulated-mps and residual"),
+    Fault("Metal: a barrier is missing", "mps/shaders/reduction.metal", "metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);", "", f"{CONVOLUTIONS} emulated-mps"),
+    Fault("Metal: a ring wraps one late", "mps/shaders/causal_update.metal", "oldest + 1 < size ?", "oldest < size ?", f"{CAUSAL} emulated-mps and update"),
+    Fault("CPU: a tile reads one position too few", "cpu/kernels/sweeps.h", "stride + span() + 1}", "stride + span()}", f"{CONVOLUTIONS} cpu and not aten"),
+    Fault("CPU: an update ignores the dilation", "cpu/kernels/update.cpp", "window[t + k * dilation]", "window[t + k]", f"{CAUSAL} cpu and update and not aten"),
+]  # fmt: skip
+
+
+def is_caught(fault):
+    with tempfile.TemporaryDirectory() as copy:
+        for folder in ("convops", "tests"):
+            shutil.copytree(ROOT / folder, Path(copy, folder))
+        shutil.copy(ROOT / "pyproject.toml", copy)
+        path = Path(copy, "convops", fault.file)
+        path.write_text(path.read_text().replace(fault.right, fault.wrong))
+        file, _, keywords = fault.tests.partition(" ")
+        command = [sys.executable, "-m", "pytest", "-x", f"tests/{file}", "-k", keywords]
+        status = subprocess.run(command, cwd=copy, capture_output=True).returncode
+    return status == 1 or status < 0  # a test failed, or crashed; anything else means that none ran
+
+
+def main(patterns):
+    missed = 0
+    for fault in FAULTS:
+        if not patterns or any(pattern in fault.name for pattern in patterns):
+            caught = is_caught(fault)
+            missed += not caught
+            print("caught" if caught else "MISSED", fault.name, flush=True)
+    return bool(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
