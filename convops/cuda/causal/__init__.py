@@ -8,8 +8,8 @@ from convops.cuda.limits import unsupported_dtype
 from convops.family import CAUSAL, CAUSAL_BACKWARD, CAUSAL_UPDATE, Family, Launch
 from convops.problem import Causal, CausalBackward
 
-# The general kernels spend about 20 instructions on each product. From here on that should take an H100 longer
-# than the launches and copies with which the formulas reach the kernels for long filters.
+# The general kernels spend about 20 instructions on each product. From here on, that should outweigh
+# the launches and copies with which the formulas reach the kernels for long filters.
 _MOST_PRODUCTS_BY_PLACE = 2**27
 
 

@@ -110,7 +110,7 @@ class _Places:
 def _plan_marks(
     problem: Causal | CausalBackward, wanted: bool, dead_heads: bool = False
 ) -> tuple[Spec | None, Callable[[Tensor | None, Tensor | None], Tensor | None]]:
-    """The marks as a tensor like the output, and a function that makes them from `cu_seqlens` and `seq_idx`."""
+    """The marks as a tensor like the output, and the function of the index tensors that makes them."""
     if not wanted:
         return None, lambda cu_seqlens, seq_idx: None
     rows, _, length = problem.input.shape

@@ -3,6 +3,7 @@
 
 A tile of places is (row, sequence, start, length, position, mask): the token `start + position` of a
 row of the batch. A position from −span to −1 is a column of the sequence's initial state.
+`extents` is (rows, their length, sequences, the stride of `cu_seqlens`).
 
 `cu_seqlens` may hold anything. Every start and length is clamped into the row, and every token has one
 owner whatever the offsets are, so wrong ones cause neither a stray access nor a race.
@@ -34,7 +35,7 @@ def owner(cu_seqlens, token, extents):
 
 @triton.jit
 def place_of_token(cu_seqlens, index, extents):
-    """Of the tokens of the batch, numbered row by row. `extents` is (rows, length, sequences, stride of offsets)."""
+    """Of the tokens of the batch, numbered row by row."""
     rows, length, _, _ = extents
     row, token = index // length, index % length
     if cu_seqlens is None:
@@ -116,7 +117,7 @@ def mark_tokens(
     BLOCK: tl.constexpr,
     INDEX: tl.constexpr,
 ):
-    """Write the mark of each token, as depthwise1d reads them. Heads are the tokens that see the initial state."""
+    """Write the mark of each token. Heads are the tokens that see the initial state."""
     index = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
     place = place_of_token(cu_seqlens, index, revealed(sizes, INDEX))
     _, _, start, _, position, mask = place

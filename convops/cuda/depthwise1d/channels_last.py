@@ -44,7 +44,7 @@ def _place(first, channel, in_channels, sizes, TILE: tl.constexpr):
 
 @triton.jit
 def _cursor(tensor, strides, place, length, FIRST: tl.constexpr, WHICH: tl.constexpr, TILE: tl.constexpr):
-    """A position in one tensor, FIRST tokens after the start of each segment. `_load` and `_store` advance it."""
+    """A position in one tensor, FIRST tokens after the start of each segment. Accesses advance it."""
     row, start, exists, channel, in_channels = place
     REPEATED: tl.constexpr = TILE.repeated[WHICH]
     batch_stride, stride = taps.revealed(strides[WHICH], tl.int64, 1 if REPEATED else TILE.vector)
@@ -168,7 +168,7 @@ def gradients_channels_last(
         at_grad, at_marks, grads, token_marks = _load_grads(at_grad, at_marks, SPAN, TILE)
         grads = taps.through_activation(grads, inputs, token_marks, terms, slope, FILTER)
         inputs = inputs[LEAD:]
-        # An activation leaves few warps and no registers to hide the loads with, so it copies ahead to shared memory.
+        # An activation leaves no registers to hide the loads with, so they go ahead to shared memory.
         for _step in tl.range(0, chunk, DEPTH, num_stages=1 if FILTER.activation is None else 3):
             at_input, new_inputs, _new = _load(at_input, DEPTH)
             at_grad, at_marks, new_grads, new_marks = _load_grads(at_grad, at_marks, DEPTH, TILE)

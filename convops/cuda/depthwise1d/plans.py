@@ -115,7 +115,7 @@ def _tile_channels_last(task: Task, scale: float) -> Tiling:
     repeated = tuple(_repeats(spec, 1) for spec in task.lines)
     strides = [s for spec in task.lines if not _repeats(spec, 1) for s in _outer_strides(spec, 1)]
     vector = math.gcd(task.vector, channels, *strides)
-    # Each token in flight takes registers and a predicate. With fewer than the span, the window would be copied.
+    # Each token in flight takes registers and a predicate. Under a span, the window would be copied.
     depth = max(4 if task.second or task.marks else 8, task.filter.span)
     per_thread = _channels_per_thread(task, vector, depth)
     width = min(32 * per_thread, next_power_of_2(channels))
@@ -194,7 +194,7 @@ def inner_dimension(spec: Spec) -> int:
 
 
 class Plan:
-    """Call it with the input, weight, bias, second, marks and result, and for gradients the two partial sums."""
+    """Call it with the task's tensors in their order, and for gradients the two partial sums."""
 
     def __init__(self, task: Task, scale: float = 1.0) -> None:
         inner = inner_dimension(task.anchor)
@@ -210,8 +210,12 @@ class Plan:
             "FILTER": task.filter,
             "TILE": tiling.tile,
         }
+        # Given no limit, ptxas spills from the channels-last gradients to fit in another program.
+        options = {"num_stages": 1} | ({"maxnreg": 255} if inner == 1 and task.gradients else {})
         self.parts = math.prod(tiling.grid[1:])
-        self.kernel = KernelLaunch(tiling.kernels[task.gradients], tiling.grid, arguments, tiling.warps, 1)
+        self.kernel = KernelLaunch(
+            tiling.kernels[task.gradients], tiling.grid, arguments, tiling.warps, **options
+        )
 
     def __call__(
         self,
@@ -225,7 +229,7 @@ class Plan:
 
 
 def plan_sums(parts: int, grad_weight: Spec | None, grad_bias: Spec | None, device: torch.device) -> Launch:
-    """`launch(fill, grad_weight, grad_bias)` has `fill(weight_parts, bias_parts)` write partial sums, and adds them."""
+    """`launch(fill, grad_weight, grad_bias)` adds up what `fill(weight_parts, bias_parts)` writes."""
     specs = (grad_weight, grad_bias)
     sums = [plan_sum(parts, spec) if spec else None for spec in specs]
 

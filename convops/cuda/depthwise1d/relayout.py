@@ -28,7 +28,8 @@ def copy_to_layout(
 ):
     """A program copies a square of channels and tokens, which Triton transposes in shared memory.
 
-    INNER has the dimension of each tensor whose stride is 1, or 0. MULTIPLE divides the other strides, and the sizes.
+    INNER has the dimension of each tensor whose stride is 1, or 0.
+    MULTIPLE divides the other strides, and the sizes.
     """
     channels, length = taps.revealed(sizes, tl.int64, MULTIPLE)
     program, across, down = tl.program_id(0), tl.cdiv(length, SIDE), tl.cdiv(channels, SIDE)
@@ -40,7 +41,7 @@ def copy_to_layout(
 
 
 class Relayout:
-    """Gives a (batch, channels, length) operand a stride of 1 or 0 in dimension `inner`. `spec` describes the result."""
+    """Gives an operand a stride of 1 or 0 in dimension `inner`. `spec` describes the result."""
 
     def __init__(self, spec: Spec | None, inner: int) -> None:
         self.spec, self._copy = spec, None

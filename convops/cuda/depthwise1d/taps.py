@@ -5,8 +5,8 @@ A window is a tuple of tiles, one for each of some consecutive tokens. A thread 
 element of every tile, so moving along the filter only names other registers.
 
 Each output token may have a mark, which says which of its taps count: a boolean for all of them, or
-an integer with bit k set if tap k does not. A token whose last tap does not count is dead: it gives 0 and passes
-no gradient. A tap that does not count is skipped, since a product with zero would pass a NaN on.
+an integer with bit k set if tap k does not. A token whose last tap does not count is dead: it gives
+0 and passes no gradient. A tap that does not count is skipped, since a product with zero passes a NaN on.
 """
 
 from __future__ import annotations
@@ -37,7 +37,10 @@ class Filter:
 
 
 def disguised(*values: int) -> tuple[int, ...]:
-    """Triton compiles anew when an integer in a tuple becomes 1 or a multiple of 16, so make all of them one."""
+    """Integers as multiples of 16, so that other lengths and strides never compile a kernel again.
+
+    Triton specialises on whether an integer is 1 or such a multiple, and in a tuple cannot be told not to.
+    """
     return tuple(16 * value for value in values)
 
 
@@ -222,7 +225,7 @@ def add_to_sums(sums, inputs, grads, marks, FILTER: tl.constexpr, BIAS: tl.const
 
 @triton.jit
 def gradients(inputs, grads, marks, terms, slope, sums, FILTER: tl.constexpr, BIAS: tl.constexpr):
-    """The gradients of some inputs, and the new sums. With an activation, `inputs` has a span more on each side."""
+    """The gradients of some inputs, and the new sums. For an activation, `inputs` has a halo each side."""
     LEAD: tl.constexpr = 0 if FILTER.activation is None else FILTER.span
     grads = through_activation(grads, inputs, marks, terms, slope, FILTER)
     sums = add_to_sums(sums, inputs[LEAD : len(inputs) - LEAD], grads, marks, FILTER, BIAS)
@@ -231,7 +234,7 @@ def gradients(inputs, grads, marks, terms, slope, sums, FILTER: tl.constexpr, BI
 
 @triton.jit
 def store_sums(weight_parts, bias_parts, sums, row, mask, AXIS: tl.constexpr):
-    """Sum each tile over AXIS, into `row` of the partial sums: (parts × channels, taps) and (parts × channels,)."""
+    """Sum each tile over AXIS, into `row` of the partial sums, which have one for each part and channel."""
     TAPS: tl.constexpr = len(sums) - 1
     if weight_parts is not None:
         for k in tl.static_range(TAPS):
