@@ -87,7 +87,9 @@ SHORT_1D = [row for row in ROWS.values() if is_depthwise(row) and row.rank == 1 
 @pytest.mark.parametrize("row", SHORT_1D, ids=by_name)
 def test_short_depthwise_1d_moves_whole_vectors_and_reads_once_for_all_gradients(row):
     for report in reports(row):
-        assert report.share_at(128, *ACTIVATIONS) > 0.9, report.op
+        # A channels-first halo is read a second time, and ptxas narrows that load to the half that is used.
+        assert report.share_at(128, *ACTIVATIONS) * report.requested(*ACTIVATIONS) > 0.97, report.op
+        assert report.share_at(64, *ACTIVATIONS) > 0.9, report.op
     assert report_of(row, BACKWARD).distinct(*ACTIVATIONS) < 1.1
 
 
