@@ -130,6 +130,15 @@ class _Call:
         moved = layout.dense((shape[0], *shape[2:], shape[1]), self.dtype).strides
         return spec._replace(strides=(moved[0], moved[-1], *moved[1:-1]))
 
+    def takes_as_given(self) -> bool:
+        """Whether the operands of a convolution need no preparing, which is the common case."""
+        p = self.problem
+        if not isinstance(p, Conv) or self.reframes or self.policy.needs_zero_offset:
+            return False
+        bias = p.bias and layout.dense(p.bias.shape, self.dtype)
+        wanted = (self.y if p.transposed else self.x, self.w, bias)
+        return self.device == p.device and (p.input, p.weight, p.bias) == wanted
+
     def _exactly(self, tensor: Tensor, spec: Spec) -> Tensor:
         if self.lifted:
             tensor = tensor.unsqueeze(2)
@@ -158,19 +167,19 @@ class _Call:
     def _result(self, tensor: Tensor) -> Tensor:
         return (tensor.squeeze(2) if self.lifted else tensor).to(self.problem.device)
 
-    def _geometry(self, transposed: bool) -> tuple[Any, ...]:
+    def arguments(self, transposed: bool) -> tuple[Any, ...]:
         output_padding = self.slack if transposed else (0,) * len(self.slack)
         return self.stride, self.padding, self.dilation, transposed, output_padding, self.problem.groups
 
     def forward(self, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
         x, w = self._in_frame(x), self._exactly(w, self.w)
-        return self._result(torch.convolution(x, w, self._bias(bias), *self._geometry(False)))
+        return self._result(torch.convolution(x, w, self._bias(bias), *self.arguments(False)))
 
     def adjoint(self, y: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
         y, w = self._exactly(y, self.y), self._exactly(w, self.w)
         if not self.reframes:
-            return self._result(torch.convolution(y, w, self._bias(bias), *self._geometry(True)))
-        framed = torch.convolution(y, w, None, *self._geometry(True))
+            return self._result(torch.convolution(y, w, self._bias(bias), *self.arguments(True)))
+        framed = torch.convolution(y, w, None, *self.arguments(True))
         x = _moved(framed, tuple(-by for by in self.before), layout.allocate(self.x, self.device))
         return activations.epilogue_(self._result(x), bias, None, None, 0)
 
@@ -178,7 +187,7 @@ class _Call:
         y, x, w = self._exactly(y, self.y), self._in_frame(x), layout.allocate(self.w, self.device)
         mask = (False, True, False)
         return self._result(
-            torch.ops.aten.convolution_backward(y, x, w, None, *self._geometry(False), mask)[1]
+            torch.ops.aten.convolution_backward(y, x, w, None, *self.arguments(False), mask)[1]
         )
 
 
@@ -197,6 +206,9 @@ def _plan(problem: Conv | WeightGrad, policy: Policy) -> Launch:
     product: Callable[..., Tensor] = call.weight_grad
     if isinstance(problem, Conv):
         product = call.adjoint if problem.transposed else call.forward
+        if call.takes_as_given():  # after a large kernel, each line of Python runs from a cold cache
+            arguments = call.arguments(problem.transposed)
+            product = lambda input, weight, bias: torch.convolution(input, weight, bias, *arguments)  # noqa: E731
     if problem.input.dtype.is_complex:
         product = functools.partial(_complex, product)
     if isinstance(problem, WeightGrad):

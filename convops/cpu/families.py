@@ -2,20 +2,12 @@
 
 from __future__ import annotations
 
-from convops import aten, halves
+import math
+
+from convops import aten, family, halves, layout
 from convops.cpu import causal, launch, lines, tiles, update
-from convops.family import (
-    ADJOINT,
-    BACKWARD,
-    CAUSAL,
-    CAUSAL_BACKWARD,
-    CAUSAL_UPDATE,
-    FORWARD,
-    WEIGHT_GRAD,
-    Family,
-    Launch,
-)
-from convops.problem import Backward, Causal, CausalBackward, WeightGrad
+from convops.family import Family, Launch
+from convops.problem import Backward, Causal, CausalBackward, Conv, WeightGrad
 
 NAME = "vector"
 
@@ -24,6 +16,20 @@ def _declines_convolution(problem: tiles.Depthwise) -> str | None:
     if not isinstance(problem, Backward) and not problem.depthwise:
         return "the convolution is not depthwise"
     return launch.unsupported(problem)
+
+
+def _defers_convolution(problem: tiles.Depthwise) -> str | None:
+    """oneDNN's 2d forward is good, and its other passes are not. Small calls are all overhead either way."""
+    p = problem
+    if not isinstance(p, Conv) or p.transposed or p.rank != 2 or p.activation or p.residual:
+        return None
+    large = p.output.numel * math.prod(p.weight.shape[2:]) >= launch.SPECIALISED_WORK
+    symmetric = not any(frame.before or frame.after for frame in aten.frames(p))
+    if not (large and symmetric and len(p.dtypes) == 1 and aten.runs_channels_last(p)):
+        return None
+    if p.groups < launch.lanes():
+        return "with fewer channels than a vector has lanes, oneDNN needs no copy of the input"
+    return None
 
 
 def _plan_convolution(problem: tiles.Depthwise) -> Launch:
@@ -38,10 +44,19 @@ def _declines_causal(problem: Causal | CausalBackward) -> str | None:
     return launch.unsupported(problem)
 
 
+def _aten_runs_channels_last(problem: Conv | WeightGrad) -> bool:
+    """Not if transposing the weight would cost more than transposing the input and the output."""
+    x, w, y = problem.xwy
+    weight_is_ready = layout.is_channels_last(w) or w.shape[1] == 1 or math.prod(w.shape[2:]) == 1
+    return aten.wants_channels_last(problem) and (weight_is_ready or w.numel < x.numel + y.numel)
+
+
+_CONVOLUTIONS = (family.FORWARD, family.ADJOINT, family.WEIGHT_GRAD, family.BACKWARD)
+
 FAMILIES = (
-    Family(NAME, (FORWARD, ADJOINT, WEIGHT_GRAD, BACKWARD), _plan_convolution, _declines_convolution),
-    Family(NAME, (CAUSAL, CAUSAL_BACKWARD), causal.plan, _declines_causal),
-    Family(NAME, (CAUSAL_UPDATE,), update.plan, launch.unsupported),
+    Family(NAME, _CONVOLUTIONS, _plan_convolution, _declines_convolution, _defers_convolution),
+    Family(NAME, (family.CAUSAL, family.CAUSAL_BACKWARD), causal.plan, _declines_causal),
+    Family(NAME, (family.CAUSAL_UPDATE,), update.plan, launch.unsupported),
     halves.FAMILY,
-    aten.family(aten.Policy()),
+    aten.family(aten.Policy(channels_last=_aten_runs_channels_last)),
 )

@@ -19,17 +19,16 @@ Line = Conv | Backward | Causal | CausalBackward
 MOST_SPAN = 1 << 16
 # Tokens in a piece. Along time, its tapes stay in the first-level cache; across channels, each token of
 # it is a stream from memory.
-PIECE_ALONG_TIME, PIECE_ACROSS_CHANNELS = 1024, 16
+PIECE_ALONG_TIME, PIECE_ACROSS_CHANNELS = 1024, 32
 # In tokens: a shorter line is mostly the cost of starting it, or mostly its two ends.
 SHORTEST_ALONG_TIME, SHORTEST_IN_PLACE = 48, 512
-_PIECES_IN_A_STRETCH = 16
+_PIECES_IN_A_STRETCH = 8
 # A longer sum in fp32 would lose digits.
 _MOST_STRETCHES_IN_A_PART = 256
 # Across channels, an item reads a page of each token.
 _GROUP_CHANNELS = 1024
 # In place, each tap converts a 16-bit value anew.
 _MOST_CONVERSIONS = 8
-AHEADP = 1
 
 
 def _runs_along_time(problem: Line) -> bool:
@@ -41,7 +40,9 @@ def _runs_in_place(problem: Line, along_time: bool, taps: int) -> bool:
     dtype, length = problem.input.dtype, problem.input.shape[2]
     if (isinstance(problem, Conv) and problem.residual) or (along_time and length < SHORTEST_IN_PLACE):
         return False
-    if dtype != torch.float32 and (taps > _MOST_CONVERSIONS or problem.input.numel * taps < launch.SPECIALISED_WORK):
+    if dtype != torch.float32 and (
+        taps > _MOST_CONVERSIONS or problem.input.numel * taps < launch.SPECIALISED_WORK
+    ):
         return False
     return all(spec.strides[2 if along_time else 1] == 1 for spec in images_of(problem))
 
@@ -61,7 +62,7 @@ def _kernel(problem: Line, axis: Axis, tensors: Sequence[Spec | None]) -> Launch
     work, parts = batch * channels * length * axis.taps, stretches
     if backward:
         parts = max(launch.parts(stretches, groups, work), stretches // _MOST_STRETCHES_IN_A_PART)
-    ahead = AHEADP * piece if launch.outgrows_cache(images_of(problem)) else 0
+    ahead = piece if launch.outgrows_cache(images_of(problem)) else 0
 
     extents = (batch, axis.x_size, axis.y_size, batch if cu_seqlens is None else cu_seqlens.shape[2] - 1)
     taps = (axis.taps, axis.dilation, axis.offset)

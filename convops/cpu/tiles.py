@@ -17,13 +17,12 @@ from convops.problem import Backward, Conv, Spec, WeightGrad
 Depthwise = Conv | WeightGrad | Backward
 
 # The floats of x in a tile. With its y, it stays in the second-level cache.
-TILE_FLOATS = 1 << 15
+TILE_FLOATS = 1 << 16
 # The floats of a group's filters, or of its copies of small images, which stay in the first-level cache.
 GROUP_FLOATS = 1 << 13
 # A run's window must fit a 64-bit mask.
 _MOST_TAPS, _MOST_STRIDE = 32, 4
 _LONGEST_RUN = 16
-AHEAD = 1
 ALIAS = 1024
 
 
@@ -65,7 +64,9 @@ def _run_shape(width: Axis) -> tuple[int, int]:
 def _variant(images: Sequence[Spec], width: Axis, in_place: bool) -> dict[str, int | str]:
     taps, stride = _run_shape(width)
     # Vectors that are a multiple of 1 KB apart fall in a few sets of the cache, which a long run overfills.
-    aliased = in_place and all(spec.strides[-1] * spec.dtype.itemsize % ALIAS == 0 for spec in images)
+    aliased = in_place and all(
+        spec.strides[-1] * width.dilation * spec.dtype.itemsize % ALIAS == 0 for spec in images
+    )
     return {
         "ELEMENT": launch.ELEMENTS[images[0].dtype if in_place else torch.float32],
         "TAPS": taps,
@@ -75,19 +76,25 @@ def _variant(images: Sequence[Spec], width: Axis, in_place: bool) -> dict[str, i
     }
 
 
-_FOR_EVERY_PROBLEM: dict[str, int | str] = {"ELEMENT": "float", "TAPS": 1, "STRIDE": 1, "SPLIT": 1, "LONGEST_RUN": 8}
+_FOR_EVERY_PROBLEM: dict[str, int | str] = {
+    "ELEMENT": "float",
+    "TAPS": 1,
+    "STRIDE": 1,
+    "SPLIT": 1,
+    "LONGEST_RUN": 8,
+}
 
 
-def _group(images: Sequence[Spec], axes: Sequence[Axis], in_place: bool) -> int:
+def _group(images: Sequence[Spec], axes: Sequence[Axis], in_place: bool, floats: int) -> int:
     """The blocks of channels in a tile."""
     lanes = launch.lanes()
     floats_per_channel = math.prod(axis.taps for axis in axes)
     if not any(spec.strides[1] == 1 for spec in images):  # whole planes, so that each is read in one stream
         floats_per_channel += math.prod(axis.x_size for axis in axes)
     elif not in_place:  # a few cache lines of each position
-        floats_per_channel = max(floats_per_channel, GROUP_FLOATS // 128)
+        floats_per_channel = max(floats_per_channel, floats // 128)
     blocks = ceil_div(images[0].shape[1], lanes)
-    return ceil_div(blocks, ceil_div(blocks, max(GROUP_FLOATS // (floats_per_channel * lanes), 1)))
+    return ceil_div(blocks, ceil_div(blocks, max(floats // (floats_per_channel * lanes), 1)))
 
 
 def _extents(axes: Sequence[Axis], positions: int, overlap_costs: bool) -> list[int]:
@@ -111,19 +118,29 @@ def _kernel(problem: Depthwise, name: str, tensors: Sequence[Spec | None]) -> La
     dtype = problem.input.dtype if specialised else torch.float32
     in_place = channels >= lanes and all(spec.strides[1] == 1 and spec.dtype == dtype for spec in images)
 
-    group = _group(images, axes, in_place)
+    # In place, nothing is kept in the cache, and a wider group reads memory in longer stretches.
+    has_scratch = not in_place or name == "ACTIVATED_BACKWARD"
+    group = _group(images, axes, in_place, GROUP_FLOATS if has_scratch else 4 * GROUP_FLOATS)
     groups = ceil_div(channels, group * lanes)
-    extents = _extents(axes, TILE_FLOATS // (group * lanes), not in_place or name == "ACTIVATED_BACKWARD")
+    extents = _extents(axes, TILE_FLOATS // (group * lanes), has_scratch)
     tiles = batch * math.prod(ceil_div(axis.y_size, n) for axis, n in zip(axes, extents, strict=True))
     parts = tiles if isinstance(problem, Conv) else launch.parts(tiles, groups, work)
-    ahead = AHEAD * launch.outgrows_cache(images)
+    prefetches = launch.outgrows_cache(images)
     return launch.kernel(
         "tiles.cpp",
         {"PASS": name, **(_variant(images, axes[2], in_place) if specialised else _FOR_EVERY_PROBLEM)},
         work_per_item=work // (parts * groups),
         activation=None if isinstance(problem, WeightGrad) else problem.activation,
         slope=0 if isinstance(problem, WeightGrad) else problem.negative_slope,
-        plan=(batch, channels, *(field for axis in axes for field in axis), *extents, ahead, group, parts),
+        plan=(
+            batch,
+            channels,
+            *(field for axis in axes for field in axis),
+            *extents,
+            prefetches,
+            group,
+            parts,
+        ),
         tensors=tensors,
     )
 
@@ -134,7 +151,9 @@ def plan(problem: Depthwise) -> Launch:
         tensors = [p.input, as_weight(p.weight), as_sample(p.bias), p.residual, p.output]
         return _kernel(p, "ADJOINT" if p.transposed else "FORWARD", tensors)
     if isinstance(p, WeightGrad):
-        run = _kernel(p, "BACKWARD", [p.grad_output, p.input, None, None, None, as_weight(p.grad_weight), None])
+        run = _kernel(
+            p, "BACKWARD", [p.grad_output, p.input, None, None, None, as_weight(p.grad_weight), None]
+        )
         return lambda x, y, grad_weight: run(y, x, None, None, None, grad_weight, None)
     tensors = [p.grad_output, p.input, as_weight(p.weight), as_sample(p.bias)]
     tensors += [p.grad_input, as_weight(p.grad_weight), as_sample(p.grad_bias)]

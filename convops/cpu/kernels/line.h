@@ -31,7 +31,7 @@ struct TapeInPlace {
   INLINE void prefetch(Int token, int vectors) const {
     constexpr int APART = ALONG_TIME ? CACHE_LINE / (LANES * sizeof(Element)) : 1;
     UNROLL for (int r = 0; r < vectors; r += APART) {
-      if (ahead) __builtin_prefetch(at(token + ahead + r * TOKENS_PER_VECTOR), 0, 2);
+      if (ahead) ::prefetch(at(token + ahead + r * TOKENS_PER_VECTOR));
     }
   }
 };
@@ -43,7 +43,7 @@ INLINE void move_along_time(const Tensor& tensor, Int offset, Int count, float* 
   tensor.at(offset, [&](auto* elements) INLINE_LAMBDA {
     if (step == 1 && count >= LANES) {  // the last vector overlaps the one before
       auto one = [&](Int i) INLINE_LAMBDA {
-        __builtin_prefetch(elements + count + i, 0, 2);
+        prefetch(elements + count + i);
         if constexpr (DIRECTION == READ) store(tape + i, load(elements + i));
         else store(elements + i, load(tape + i));
       };

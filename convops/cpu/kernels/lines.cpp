@@ -121,9 +121,10 @@ struct Lines {
   // The inputs of some tokens, and zeros to the end of the last vector.
   OUT_OF_LINE Tape read(const Sequence& sequence, Line line, Range tokens, Floats* memory) const {
     Tape tape(memory, tokens.begin);
-    Range before = tokens.within({tokens.begin, 0});
-    if (initial_state && before.size()) line.move<READ>(initial_state, sequence.number, plan.taps.span(), before, tape);
-    else tape.clear(before);
+    const Int history = initial_state ? plan.taps.span() : 0;
+    const Range remembered = tokens.within({-history, 0});
+    tape.clear(tokens.within({tokens.begin, -history}));
+    if (remembered.size()) line.move<READ>(initial_state, sequence.number, history, remembered, tape);
     line.move<READ>(input, sequence.row, sequence.start, tokens.within(sequence.x), tape);
     tape.clear({max(tokens.begin, min(tokens.end, sequence.x.end)), tokens.end + TOKENS_PER_VECTOR - 1});
     return tape;

@@ -52,7 +52,7 @@ struct Strip {
   template <int LENGTH>
   INLINE void prefetch(Int block, Int row = 0) const {
     if (!ahead || block % ceil_div(CACHE_LINE, LANES * sizeof(Element))) return;
-    walk<LENGTH>(of(block) + row + ahead, step, Mask(), [](int) {}, [](int, Element* at) INLINE_LAMBDA { __builtin_prefetch(at, 0, 2); });
+    walk<LENGTH>(of(block) + row + ahead, step, Mask(), [](int) {}, [](int, Element* at) INLINE_LAMBDA { ::prefetch(at); });
   }
 };
 
@@ -62,14 +62,14 @@ struct View {
   Element* data;
   Box box;
   Int origin, stride[3], block_stride, last_block;
-  Int ahead;  // runs by which to prefetch
+  bool prefetches;
 
   INLINE Int row(Int d, Int h) const { return d * stride[DEPTH] + h * stride[HEIGHT]; }
 
   // `length` is how far the next run is from this one, in vectors.
   INLINE Strip<Element> strip(Int row, Int w, Int spacing, Int length) const {
     Int step = spacing * stride[WIDTH];
-    return {data + (origin + row + w * stride[WIDTH]), step, block_stride, last_block, ahead * length * step};
+    return {data + (origin + row + w * stride[WIDTH]), step, block_stride, last_block, prefetches ? length * step : 0};
   }
 
   template <int LENGTH>

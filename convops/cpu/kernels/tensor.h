@@ -91,9 +91,9 @@ OUT_OF_LINE void move_squares(const Tensor tensor, Int offset, Int lanes, Int co
     Int first = min(position, count - LANES);  // the last square overlaps the one before
     Floats square[LANES];
     tensor.at(offset + first, [&](auto* corner) INLINE_LAMBDA {
-#ifdef SQ
-      UNROLL for (int i = 0; i < LANES; i++) __builtin_prefetch(corner + rows[i] + SQ, 0, 2);
-#endif
+      if (count >= 64 * LANES) {  // long rows are as many streams, more than the processor prefetches well
+        UNROLL for (int i = 0; i < LANES; i++) prefetch((char*)(corner + rows[i]) + 4 * CACHE_LINE);
+      }
       UNROLL for (int i = 0; i < LANES; i++) square[i] = DIRECTION == READ ? load(corner + rows[i]) : vectors[first + i];
     });
     transpose(square);

@@ -30,7 +30,7 @@ struct Plan {
   Int batch, channels;
   Axis axes[3];
   Int extent[3];  // of a tile, in positions of y
-  Int ahead;      // runs by which to prefetch, or 0
+  Int prefetches;
   Int group;      // blocks in a tile
   Int parts;      // into which the backward cuts the sums of a group
 
@@ -92,7 +92,7 @@ class Tile {
   View<Type> blank(const Box& box) {
     Int row = box.along[WIDTH].size() * LANES, plane = box.along[HEIGHT].size() * row;
     Int block = box.volume() * LANES;
-    View<Type> view{(Type*)take(room(box)), box, 0, {plane, row, LANES}, block, blocks_.end * block, 0};
+    View<Type> view{(Type*)take(room(box)), box, 0, {plane, row, LANES}, block, blocks_.end * block, false};
     view.origin = -blocks_.begin * block;
     for (int dim = DEPTH; dim <= WIDTH; dim++) view.origin -= box.along[dim].begin * view.stride[dim];
     return view;
@@ -103,7 +103,7 @@ class Tile {
     if (tensor && !in_place(tensor)) return blank<Element>(box);
     const Int* stride = tensor.stride;
     return {(Element*)tensor.data, box, sample_ * tensor.batch_stride, {stride[0], stride[1], stride[2]}, LANES,
-            plan_.channels - LANES, plan_.ahead};
+            plan_.channels - LANES, bool(plan_.prefetches)};
   }
 
   void close(const Tensor& tensor, const View<Element>& view) const { copy<WRITE>(tensor, view); }

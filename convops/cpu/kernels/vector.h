@@ -40,6 +40,12 @@ INLINE constexpr Int max(Int a, Int b) { return a > b ? a : b; }
 INLINE constexpr Int floor_div(Int a, Int b) { return a / b - (a % b < 0); }
 INLINE constexpr Int ceil_div(Int a, Int b) { return a / b + (a % b > 0); }
 
+#ifndef LOC
+#define LOC 2
+#endif
+// Into the second-level cache.
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, LOC); }
+
 INLINE Floats splat(float value) { return value - Floats{}; }
 
 INLINE Ints lane_numbers() { return Ints{EACH_LANE(int)}; }
@@ -56,19 +62,17 @@ INLINE void store(float* to, Floats values) { *(UnalignedFloats*)to = values; }
 
 // On x86 the conversions are spelled as instructions, since GCC splits the generic forms in halves.
 INLINE Floats load(const BFloat16* from) {
-#if defined(__AVX512BF16__)
+#if defined(__AVX512BF16__) && !defined(__clang__)
   // One permutation in place of a widening and a shift; it is fast on all processors that have BF16.
   Floats values;
   asm("vpermw %g1, %2, %0%{%3%}%{z%}" : "=v"(values) : "v"(*(const Shorts*)from), "v"(lane_numbers() << 16), "Yk"(0xaaaaaaaa));
   return values;
-#else
-#if defined(__AVX2__) && !defined(__clang__)
+#elif defined(__AVX2__) && !defined(__clang__)
   Bits wide;
   asm("vpmovzxwd %1, %0" : "=v"(wide) : "m"(*(const Shorts*)from));
-#else
-  Bits wide = __builtin_convertvector(*(const Shorts*)from, Bits);
-#endif
   return (Floats)(wide << 16);
+#else
+  return (Floats)(__builtin_convertvector(*(const Shorts*)from, Bits) << 16);
 #endif
 }
 
