@@ -15,7 +15,7 @@ import triton.language as tl
 
 from convops.activations import DEFAULT_SLOPE
 from convops.cuda.causal import sequences
-from convops.cuda.depthwise1d.taps import offset_of, revealed
+from convops.cuda.depthwise1d.taps import offset_of, revealed, zeros
 from convops.cuda.epilogue import activate, activation_gradient
 
 SLOPE = tl.constexpr(DEFAULT_SLOPE)
@@ -130,7 +130,7 @@ def causal_by_place(
     if output is not None:
         if ENDS:
             mask = sequences.owns_tokens(cu_seqlens, place, extents) & (position < length)
-        z = tl.zeros((TILE.places, TILE.channels), tl.float32)
+        z = zeros(TILE.places, TILE.channels)
         if bias is not None:
             z += tl.load(bias + offset_of((channel,), strides.filter[2:]), in_channels, 0.0)
         for back in tl.range(0, taps, loop_unroll_factor=2):  # in depthwise1d's order, for the same rounding
@@ -184,7 +184,7 @@ def causal_gradients_by_place(
 
     part = (first_part + block).to(tl.int64) * channel_count + channel
     value = _input_at(input, initial_state, strides, place, channels, position, mask, span)
-    total = tl.zeros((TILE.places, TILE.channels), tl.float32)
+    total = zeros(TILE.places, TILE.channels)
     grad = total
     for k in range(taps):
         output = position + span - k * dilation

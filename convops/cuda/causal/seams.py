@@ -55,7 +55,7 @@ def causal_seam_gradients(
         weight, bias, taps.revealed(strides.filter, tl.int64), channel, in_channels, FILTER
     )
     writes = sequences.owns_tokens(cu_seqlens, place, extents) & in_channels
-    zeros = (tl.zeros((TILE.places, TILE.channels), tl.float32),) * SPAN
+    zeros = (taps.zeros(TILE.places, TILE.channels),) * SPAN
     absent = (tl.zeros_like(mask),) * SPAN
 
     if initial_state is not None:
@@ -79,7 +79,7 @@ def causal_seam_gradients(
                 pointer = general.element(grad_input, strides.result, row, channel, start + (i - SPAN))
                 tl.store(pointer, grad, writes & (i - SPAN < length))
         # The bulk has summed every later output.
-        sums, heads = taps.zero_sums((TILE.places, TILE.channels), FILTER), absent + marks[:SPAN] + absent
+        sums, heads = taps.zero_sums(TILE.places, TILE.channels, FILTER), absent + marks[:SPAN] + absent
         sums = taps.add_to_sums(sums, state + inputs[:SPAN], grads, heads, FILTER, bias_parts is not None)
         part = (first_part + block).to(tl.int64) * channel_count + channel
         taps.store_sums(weight_parts, bias_parts, sums, part, in_channels, 0)

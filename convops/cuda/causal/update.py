@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 from convops.cuda.causal.general import SLOPE
+from convops.cuda.depthwise1d.taps import zeros
 from convops.cuda.epilogue import activate
 from convops.cuda.launch import KernelLaunch
 from convops.family import Launch
@@ -80,7 +81,7 @@ def causal_update(
 
     for first in range(0, tokens, TILE.tokens):
         token = first + tl.arange(0, TILE.tokens)[None, :].to(tl.int64)
-        z = tl.zeros((TILE.channels, TILE.tokens), tl.float32)
+        z = zeros(TILE.channels, TILE.tokens)
         if bias is not None:
             z += tl.load(bias + channel * of_bias[0], in_channels, 0.0)
         # Newest tap first, as in the forward, so that decoding gives the same bits as one call.

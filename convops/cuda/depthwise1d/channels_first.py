@@ -281,7 +281,7 @@ def gradients_channels_first(
     channel = tl.program_id(0).to(TILE.index) * TILE.rows + tl.arange(0, TILE.rows)[:, None]
     in_channels = channel < channels
     terms = taps.load_filter(weight, bias, filter_strides, channel, in_channels, FILTER)
-    sums = taps.zero_sums((TILE.rows, TILE.runs), FILTER)
+    sums = taps.zero_sums(TILE.rows, TILE.runs, FILTER)
     part, parts = tl.program_id(1).to(TILE.index), tl.num_programs(1).to(TILE.index)
     for batch in range(tl.program_id(2), batches, tl.num_programs(2)):
         start, count = _body(sizes, strides, batch, channel, TILE)

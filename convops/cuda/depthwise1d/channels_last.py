@@ -126,7 +126,7 @@ def _load_grads(at_grad, at_marks, COUNT: tl.constexpr, TILE: tl.constexpr):
         token_marks = taps.dead_unless(token_marks, loaded_marks)
     grads = ()
     for i in tl.static_range(COUNT):
-        grads += (tl.broadcast_to(loaded[i], (TILE.segments, TILE.channels)),)
+        grads += (tl.broadcast_to(loaded[i], TILE.segments, TILE.channels),)
     return at_grad, at_marks, grads, token_marks
 
 
@@ -154,7 +154,7 @@ def gradients_channels_last(
     channels, input_length, length, segments, _, chunk = taps.revealed(sizes, TILE.index)
     channel, in_channels = _channels(sizes, TILE)
     terms = taps.load_filter(weight, bias, filter_strides, channel, in_channels, FILTER)
-    sums = taps.zero_sums((TILE.segments, TILE.channels), FILTER)
+    sums = taps.zero_sums(TILE.segments, TILE.channels, FILTER)
     group, groups = tl.program_id(1).to(TILE.index), tl.num_programs(1).to(TILE.index)
     for first in range(group * TILE.segments, segments, groups * TILE.segments):
         place = _place(first, channel, in_channels, sizes, TILE)

@@ -152,14 +152,15 @@ def _pre_activation(window, terms, marks, FILTER: tl.constexpr, ZERO_IF_DEAD: tl
 @triton.jit
 def outputs(inputs, residuals, marks, terms, slope, FILTER: tl.constexpr):
     """The outputs of a window of inputs, which is longer by the span. The next two windows may be empty."""
+    ACTIVATION: tl.constexpr = FILTER.activation
     # A select at the very end is moved past the rounding, where it takes the packed results apart again.
-    EARLY: tl.constexpr = len(marks) > 0 and (FILTER.activation is None or FILTER.activation == "silu")
+    EARLY: tl.constexpr = len(marks) > 0 and (ACTIVATION is None or ACTIVATION == "silu")
     results = ()
     for o in tl.static_range(len(inputs) - FILTER.span):
         z = _pre_activation(inputs[o : o + FILTER.span + 1], terms, marks[o : o + 1], FILTER, EARLY)
         if len(residuals) > 0:
             z += residuals[o]
-        y = activate(z, FILTER.activation, slope)
+        y = activate(z, ACTIVATION, slope)
         if len(marks) > 0 and not EARLY:
             y = tl.where(_counts(marks[o], FILTER.taps - 1), y, 0.0)
         results += (y,)
@@ -169,13 +170,14 @@ def outputs(inputs, residuals, marks, terms, slope, FILTER: tl.constexpr):
 @triton.jit
 def through_activation(grads, inputs, marks, terms, slope, FILTER: tl.constexpr):
     """The gradients of some pre-activations, which are recomputed, from those of their outputs. 0 if dead."""
+    ACTIVATION: tl.constexpr = FILTER.activation
     results = ()
     for o in tl.static_range(len(grads)):
         grad = grads[o]
-        if FILTER.activation is not None:
+        if ACTIVATION is not None:
             z = _pre_activation(inputs[o : o + FILTER.span + 1], terms, (marks[o],), FILTER)
-            grad *= activation_gradient(z, FILTER.activation, slope)
-        if FILTER.activation is not None or not marks[o].dtype.is_int1():
+            grad *= activation_gradient(z, ACTIVATION, slope)
+        if ACTIVATION is not None or not marks[o].dtype.is_int1():
             grad = tl.where(_counts(marks[o], FILTER.taps - 1), grad, 0.0)
         results += (grad,)
     return results
@@ -199,8 +201,14 @@ def input_gradients(grads, marks, terms, FILTER: tl.constexpr):
 
 
 @triton.jit
-def zero_sums(SHAPE: tl.constexpr, FILTER: tl.constexpr):
-    return (tl.zeros(SHAPE, tl.float32),) * (FILTER.taps + 1)
+def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Triton 3.6 cannot put a field of a constant, such as a tile's size, in a tuple by itself."""
+    return tl.zeros((ROWS, COLUMNS), tl.float32)
+
+
+@triton.jit
+def zero_sums(ROWS: tl.constexpr, COLUMNS: tl.constexpr, FILTER: tl.constexpr):
+    return (zeros(ROWS, COLUMNS),) * (FILTER.taps + 1)
 
 
 @triton.jit
