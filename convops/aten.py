@@ -40,32 +40,45 @@ def frame(length: int, windows: int, span: int, stride: int, offset: int) -> Fra
     return Frame(padding, offset - padding, after + slack - padding, slack)
 
 
-def relation(problem: Conv | WeightGrad) -> tuple[Spec, Spec, Spec]:
-    return problem.xwy
-
-
 def frames(problem: Conv | WeightGrad) -> list[Frame]:
-    x, w, y = relation(problem)
+    x, w, y = problem.xwy
     dims = zip(
         x.shape[2:], y.shape[2:], w.shape[2:], problem.dilation, problem.stride, problem.offset, strict=True
     )
     return [frame(length, n, geometry.span(k, d), s, offset) for length, n, k, d, s, offset in dims]
 
 
+def framed_size(problem: Conv | WeightGrad) -> Ints:
+    """The spatial size of x as ATen sees it."""
+    return tuple(
+        n + f.before + f.after for n, f in zip(problem.xwy[0].shape[2:], frames(problem), strict=True)
+    )
+
+
 def wants_channels_last(problem: Conv | WeightGrad) -> bool:
     """Whether the caller works channels-last, so that ATen doing the same would save copies."""
-    x, _, y = relation(problem)
+    x, _, y = problem.xwy
     return layout.is_channels_last(x) or layout.is_channels_last(y)
 
 
 def _channels_last_is_safe_on_cpu(problem: Conv | WeightGrad) -> bool:
     """The classes of problem in which `make fuzz` finds no wrong value.
 
-    ATen's faults need a third spatial dimension, a single channel, or a tensor of a single position.
+    ATen's faults need a third spatial dimension, a single channel, or a tensor of a single column.
     """
-    x, _, y = relation(problem)
-    framed = [n + f.before + f.after for n, f in zip(x.shape[2:], frames(problem), strict=True)]
-    return problem.rank < 3 and min(x.shape[1], y.shape[1], max(framed), max(y.shape[2:])) > 1
+    x, _, y = problem.xwy
+    return problem.rank < 3 and min(x.shape[1], y.shape[1], framed_size(problem)[-1], y.shape[-1]) > 1
+
+
+def _is_safe_in_16_bits_on_cpu(problem: Conv | WeightGrad, dtype: torch.dtype) -> bool:
+    """Without oneDNN, ATen keeps partial sums in 16 bits, and is slower than in fp32.
+
+    With it, a weight gradient reads unwritten memory if it pads a dimension shorter than a window or a stride.
+    """
+    taps = problem.xwy[1].shape[2:]
+    dims = zip(frames(problem), framed_size(problem), taps, problem.dilation, problem.stride, strict=True)
+    short = any(frame.padding and n < max(geometry.span(k, d) + 1, s) for frame, n, k, d, s in dims)
+    return torch_private.onednn_supports(dtype) and not short
 
 
 @dataclass(frozen=True)
@@ -98,17 +111,15 @@ class _Call:
     """A problem in real numbers, worked out for ATen. 1d runs as 2d, which alone has channels-last."""
 
     def __init__(self, problem: Conv | WeightGrad, policy: Policy) -> None:
-        x, w, y = relation(problem)
+        x, w, y = problem.xwy
         self.problem, self.policy = problem, policy
         self.channels_last = policy.channels_last(problem)
         self.dtype = torch.promote_types(x.dtype, w.dtype).to_real()
         self.device = problem.device
         if self.device.type == "cpu":  # also where the CPU stands in for another device
             self.channels_last &= _channels_last_is_safe_on_cpu(problem)
-            # Without oneDNN, ATen keeps partial sums in 16 bits, and is slower than in fp32.
-            if self.dtype in (torch.float16, torch.bfloat16) and not torch_private.onednn_supports(
-                self.dtype
-            ):
+            is_16_bits = self.dtype in (torch.float16, torch.bfloat16)
+            if is_16_bits and not _is_safe_in_16_bits_on_cpu(problem, self.dtype):
                 self.dtype = torch.float32
         if not self.dtype.is_floating_point:  # only the CPU has these, and only in int64 for every op
             self.dtype, self.device, self.channels_last = torch.int64, torch.device("cpu"), False

@@ -26,10 +26,7 @@ def _declines(problem: Conv | WeightGrad) -> str | None:
     if limits.unsupported_dtype(problem):
         return None  # the GEMM could not take over
     x, w, y = problem.xwy
-    framed = [
-        n + frame.before + frame.after for n, frame in zip(x.shape[2:], aten.frames(problem), strict=True)
-    ]
-    sample = max(x.shape[1] * math.prod(framed), math.prod(y.shape[1:]))
+    sample = max(x.shape[1] * math.prod(aten.framed_size(problem)), math.prod(y.shape[1:]))
     if max(sample * x.shape[0], w.numel) >= _INT32_LIMIT:
         return "a tensor would have 2³¹ elements or more, where cuDNN and ATen are unreliable"
     if sample * torch.promote_types(x.dtype, w.dtype).itemsize >= _INT32_LIMIT:

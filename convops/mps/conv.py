@@ -280,7 +280,7 @@ def _plan(problem: Conv | WeightGrad, channels: int) -> Launch:
 
 
 def _not_depthwise(problem: Conv | WeightGrad) -> str | None:
-    _, weight, _ = aten.relation(problem)
+    _, weight, _ = problem.xwy
     multiplies_channels = weight.shape[1] == 1 and problem.groups > 1
     return unsupported_dtype(problem) if problem.depthwise or multiplies_channels else "it is not depthwise"
 

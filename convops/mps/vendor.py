@@ -23,12 +23,11 @@ _MOST_TAPS, _LARGEST_BATCH, _LARGEST_DIMENSION, _MOST_ELEMENTS = 255, 2**16 - 1,
 
 
 def _fault(problem: Conv | WeightGrad) -> str | None:
-    x, w, y = aten.relation(problem)
+    x, w, y = problem.xwy
     dtype = torch.promote_types(x.dtype, w.dtype).to_real()
     if not dtype.is_floating_point:
         return None  # the ATen route computes integers on the CPU
-    sizes = (n + f.before + f.after for n, f in zip(x.shape[2:], aten.frames(problem), strict=True))
-    framed = x._replace(shape=(*x.shape[:2], *sizes))
+    framed = x._replace(shape=(*x.shape[:2], *aten.framed_size(problem)))
     if (taps := max(w.shape[2:])) > _MOST_TAPS:
         return (
             f"MPSGraph has given wrong values for a filter dimension above {_MOST_TAPS}, and this has {taps}"

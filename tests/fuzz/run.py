@@ -3,8 +3,10 @@
 import argparse
 import collections
 import concurrent.futures
+import ctypes
 import json
 import os
+import platform
 import random
 import subprocess
 import sys
@@ -30,6 +32,8 @@ def _child(target, seeds):
     from convops import dispatch, settings
     from tests.fuzz.cases import check
 
+    if platform.libc_ver()[0] == "glibc":  # fill new memory with NaNs, so that reading it unwritten shows
+        ctypes.CDLL(None).mallopt(-6, 256)  # M_PERTURB
     reached, execute = collections.Counter(), dispatch._execute
 
     def counting(plan, choice, *rest):
