@@ -14,11 +14,11 @@ from torch import Tensor
 from convops import layout
 from convops.cuda.depthwise import arguments, stencil
 from convops.cuda.depthwise.patches import accumulate, digits, load_patch, store_patch
-from convops.cuda.depthwise.scalars import decode, fixed, varying
 from convops.cuda.depthwise.stencil import Axis, Patch, Terms
 from convops.cuda.depthwise.tiling import Tiling, columns_of, multiplier, spatial
 from convops.cuda.epilogue import activate
 from convops.cuda.launch import KernelLaunch, scratch
+from convops.cuda.scalars import decode, fixed, varying
 from convops.family import Launch
 from convops.problem import Conv, Spec
 

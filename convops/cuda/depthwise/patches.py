@@ -9,17 +9,14 @@ shared memory. Accesses are wide along channels when a lane has several, and alo
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def unsigned(index):
-    return index.to(tl.uint64 if index.dtype == tl.int64 else tl.uint32)
+from convops.cuda.scalars import unsigned
 
 
 @triton.jit
 def digits(index, radices):
     """An index in a mixed radix, fastest digit first. There is one digit more than there are radices."""
     found = ()
-    rest = unsigned(index)  # signed division costs half as much again
+    rest = unsigned(index)
     for i in tl.static_range(len(radices)):
         radix = radices[i].to(rest.dtype)
         quotient = rest // radix

@@ -14,12 +14,12 @@ from torch import Tensor
 from convops import layout
 from convops.cuda.depthwise import arguments, stencil
 from convops.cuda.depthwise.patches import accumulate, digits, load_patch, stack, store_patch, unstack
-from convops.cuda.depthwise.scalars import decode, fixed, varying
 from convops.cuda.depthwise.stencil import Axis, Patch, Terms
 from convops.cuda.depthwise.tiling import Tiling, columns_of, multiplier, spatial
 from convops.cuda.launch import KernelLaunch, scratch
 from convops.cuda.limits import MULTIPROCESSORS
 from convops.cuda.reduction import plan_sum
+from convops.cuda.scalars import decode, fixed, varying
 from convops.family import Launch
 from convops.problem import Spec, WeightGrad
 

@@ -29,12 +29,11 @@ from convops.cuda.gemm.indexing import (
     load,
     locate,
     multiply_add,
-    reveal,
     store,
     unravel,
     whole_runs,
-    within,
 )
+from convops.cuda.scalars import Scalar, decode, within
 from convops.problem import Ints
 
 
@@ -59,10 +58,10 @@ class Tile(NamedTuple):
 
 
 class PerTensor(NamedTuple):
-    input: Access | Ints
-    weight: Access | Ints
-    residual: Access | Ints
-    output: Access | Ints
+    input: Access | tuple[Scalar, ...]
+    weight: Access | tuple[Scalar, ...]
+    residual: Access | tuple[Scalar, ...]
+    output: Access | tuple[Scalar, ...]
 
 
 class Repair(NamedTuple):
@@ -170,10 +169,10 @@ def convolve(
     INDEX: tl.constexpr,
 ):
     RANK: tl.constexpr = len(AXES)
-    rows, offsets = reveal(rows, INDEX), reveal(offsets, INDEX)
-    input_strides, weight_strides = reveal(strides.input, INDEX), reveal(strides.weight, INDEX)
+    rows, offsets = decode(rows, INDEX), decode(offsets, INDEX)
+    input_strides, weight_strides = decode(strides.input, INDEX), decode(strides.weight, INDEX)
     # Programs that read the same inputs are neighbours, so that all but the first find them in L2.
-    program = unravel(tl.program_id(0).to(INDEX), reveal(programs, INDEX))
+    program = unravel(tl.program_id(0).to(INDEX), decode(programs, INDEX))
     first_row, bundle, first_channel = program[0] * TILE.rows, program[1], program[-1] * TILE.channels
     bundle_input, bundle_output = bundle * channels.input, bundle * channels.output
     output_width = tl.minimum(channels.all_outputs - bundle_output, channels.output)
@@ -200,7 +199,7 @@ def convolve(
         filter_start += first_tap[dim] * weight_strides[2 + dim]
     extents = extents + (tl.minimum(channels.all_inputs - bundle_input, channels.input).to(INDEX),)
 
-    windows = (input, input_strides, reveal(input_sizes, INDEX), window_start, window_corner)
+    windows = (input, input_strides, decode(input_sizes, INDEX), window_start, window_corner)
     filters = (weight, weight_strides, filter_start, first_tap, channel)
     lanes = unravel(tl.arange(0, TILE.depth), TILE.box)
     total = _sum_over_windows(windows, filters, extents, lanes, TILE.box, AXES, TILE, ACCESS, None)
@@ -222,7 +221,7 @@ def convolve(
         unravel(unfolded % TILE.phases, TILE.fold),
     )
     position, position_exists = (row[0],), row[0] < rows[0]
-    output_sizes, shifts = reveal(output_sizes, INDEX), reveal(shifts, INDEX)
+    output_sizes, shifts = decode(output_sizes, INDEX), decode(shifts, INDEX)
     for dim in tl.static_range(RANK):
         coordinate = row[1 + dim]
         if AXES[dim].upsample > 1:
@@ -237,10 +236,10 @@ def convolve(
     if bias is not None:
         total += tl.load(bias + channel * bias_stride, channel_exists, 0.0).to(tl.float32)[None, :]
     if residual is not None:
-        steps = reveal(strides.residual, INDEX)
+        steps = decode(strides.residual, INDEX)
         total += load(residual, locate(position, steps), channel * steps[-1], exists, ACCESS.residual).to(
             tl.float32
         )
-    steps = reveal(strides.output, INDEX)
+    steps = decode(strides.output, INDEX)
     total = activate(total, ACTIVATION, slope)
     store(output, locate(position, steps), channel * steps[-1], total, exists, ACCESS.output)

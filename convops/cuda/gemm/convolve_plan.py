@@ -11,9 +11,10 @@ from torch import Tensor
 
 from convops.cuda.gemm import tiling
 from convops.cuda.gemm.convolve import Axis, PerTensor, Repair, Tile, convolve
-from convops.cuda.gemm.indexing import VECTOR, Access, conceal, constant
+from convops.cuda.gemm.indexing import VECTOR, Access, constant
 from convops.cuda.gemm.repack import Prepare, plan_repack, unchanged
 from convops.cuda.launch import KernelLaunch
+from convops.cuda.scalars import Scalar, encode
 from convops.family import Launch
 from convops.problem import Conv, Ints, Spec
 
@@ -136,7 +137,7 @@ def choose_tile(problem: Conv, gemm: Gemm) -> Tile:
     return _tile(problem, gemm, width // 2, 128)
 
 
-def _plan_weight(problem: Conv, gemm: Gemm, tile: Tile) -> tuple[Ints, Access, Prepare]:
+def _plan_weight(problem: Conv, gemm: Gemm, tile: Tile) -> tuple[tuple[Scalar, ...], Access, Prepare]:
     """The strides of the weight as the kernel takes them, copying it if that gives longer runs."""
     (outputs, inputs, *taps), (output_stride, *strides), dtype = problem.weight
     shape = (problem.groups, outputs // problem.groups, inputs, *taps)
@@ -158,7 +159,7 @@ def _plan_weight(problem: Conv, gemm: Gemm, tile: Tile) -> tuple[Ints, Access, P
         runs, fastest = possible, max(possible, key=lambda dim: possible[dim])
         weight, prepare = plan_repack(weight, fastest, shape[fastest] * bundle, gemm.index_type, bundle)
     steps = (weight.strides[0] * bundle, weight.strides[kept], *weight.strides[3:], weight.strides[summed])
-    return conceal(steps), Access(fastest == summed, runs[fastest]), prepare
+    return encode(steps), Access(fastest == summed, runs[fastest]), prepare
 
 
 def _result_access(spec: Spec, gemm: Gemm, tile: Tile) -> Access:
@@ -181,12 +182,12 @@ def _plan(problem: Conv, gemm: Gemm, tile: Tile) -> Launch:
     repair = Repair((1,) * len(tile.box), singly, gemm.grouping.group)
     programs = gemm.programs(tile)
     arguments = {
-        "programs": conceal(programs),
-        "rows": conceal(gemm.rows),
-        "input_sizes": conceal(input.shape[2:]),
-        "output_sizes": conceal(problem.output.shape[2:]),
-        "offsets": conceal(gemm.offsets),
-        "shifts": conceal(gemm.shifts),
+        "programs": encode(programs),
+        "rows": encode(gemm.rows),
+        "input_sizes": encode(input.shape[2:]),
+        "output_sizes": encode(problem.output.shape[2:]),
+        "offsets": encode(gemm.offsets),
+        "shifts": encode(gemm.shifts),
         "channels": gemm.channels,
         "strides": PerTensor(
             tiling.channel_strides_last(input), weight_strides, *map(tiling.channel_strides_last, results)

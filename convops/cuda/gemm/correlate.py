@@ -20,12 +20,11 @@ from convops.cuda.gemm.indexing import (
     load,
     locate,
     multiply_add,
-    reveal,
     store,
     unravel,
     whole_runs,
-    within,
 )
+from convops.cuda.scalars import decode, within
 from convops.problem import Ints
 
 LAYER = tl.constexpr(16)  # the volume of the boxes that are stacked to make a step
@@ -72,11 +71,11 @@ def correlate(
     INDEX: tl.constexpr,
 ):
     RANK: tl.constexpr = len(offsets)
-    positions, box = reveal(positions, INDEX), reveal(box, INDEX)
-    input_sizes, offsets = reveal(input_sizes, INDEX), reveal(offsets, INDEX)
-    input_strides, grad_strides = reveal(strides.input, INDEX), reveal(strides.grad_output, INDEX)
+    positions, box = decode(positions, INDEX), decode(box, INDEX)
+    input_sizes, offsets = decode(input_sizes, INDEX), decode(offsets, INDEX)
+    input_strides, grad_strides = decode(strides.input, INDEX), decode(strides.grad_output, INDEX)
     # Programs that read the same positions are neighbours, so that all but the first find them in L2.
-    part, bundle, column_tile, row_tile = unravel(tl.program_id(0).to(INDEX), reveal(programs, INDEX))
+    part, bundle, column_tile, row_tile = unravel(tl.program_id(0).to(INDEX), decode(programs, INDEX))
 
     row = row_tile * TILE.rows + tl.arange(0, TILE.rows)
     output_channel = bundle * channels.output + row
@@ -132,7 +131,7 @@ def correlate(
     if TILE.transposed:
         total = tl.trans(total)
 
-    result_strides = reveal(strides.result, INDEX)
+    result_strides = decode(strides.result, INDEX)
     result_rows = locate((part, output_channel), result_strides)
     exists = (row < output_width)[:, None] & (tap_exists & (input_channel < channels.all_inputs))[None, :]
     if GROUP is not None:

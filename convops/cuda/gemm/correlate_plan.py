@@ -12,9 +12,10 @@ from convops import layout
 from convops.cuda import limits
 from convops.cuda.gemm import tiling
 from convops.cuda.gemm.correlate import LAYER, PerTensor, Tile, Window, correlate
-from convops.cuda.gemm.indexing import VECTOR, Access, conceal, constant
+from convops.cuda.gemm.indexing import VECTOR, Access, constant
 from convops.cuda.launch import KernelLaunch, scratch
 from convops.cuda.reduction import plan_sum
+from convops.cuda.scalars import encode
 from convops.family import Launch
 from convops.problem import Ints, Spec, WeightGrad
 
@@ -97,17 +98,17 @@ def plan(problem: WeightGrad, tile: Tile | None = None) -> Launch:
     result = tiling.squeezed(partials if parts > 1 else Spec((1, *shape), (0, *strides), grad_weight.dtype))
     result_access = Access(False, tiling.channel_run(result, len(shape)))
     arguments = {
-        "programs": conceal((parts, *tiles)),
-        "positions": conceal(positions),
-        "box": conceal(box),
+        "programs": encode((parts, *tiles)),
+        "positions": encode(positions),
+        "box": encode(box),
         "steps": steps,
         "steps_per_part": triton.cdiv(steps, parts),
-        "input_sizes": conceal(input.shape[2:]),
-        "offsets": conceal(problem.offset),
+        "input_sizes": encode(input.shape[2:]),
+        "offsets": encode(problem.offset),
         "window": window,
         "channels": channels,
         "strides": PerTensor(
-            tiling.channel_strides_last(input), tiling.channel_strides_last(grad), conceal(result.strides)
+            tiling.channel_strides_last(input), tiling.channel_strides_last(grad), encode(result.strides)
         ),
         "TILE": constant(tile),
         "ACCESS": constant(PerTensor(input_access, grad_access, result_access)),

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from convops.problem import Ints
+from convops.cuda.scalars import unsigned
 
 VECTOR = 8  # 16-bit elements in a 128-bit access
 
@@ -44,34 +44,12 @@ def constant(value: Any) -> Any:
     return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
 
 
-def conceal(values: Iterable[int]) -> Ints:
-    """Encode sizes or strides for `reveal`.
-
-    Triton compiles anew whenever a member of a tuple becomes 1 or a multiple of 16, whatever
-    `do_not_specialize` says. 4n + 3 is neither.
-    """
-    return tuple(4 * value + 3 for value in values)
-
-
-@triton.jit
-def reveal(concealed, INDEX: tl.constexpr):
-    values = ()
-    for dim in tl.static_range(len(concealed)):
-        values = values + ((concealed[dim] >> 2).to(INDEX),)
-    return values
-
-
-@triton.jit
-def _unsigned(value):
-    return value.to(tl.uint64 if value.dtype == tl.int64 else tl.uint32)
-
-
 @triton.jit
 def unravel(index, sizes):
     """The coordinates of a row-major index. The first is left unbounded, so that it shows an overhang."""
     coordinates = ()
     for dim in tl.static_range(len(sizes) - 1, 0, -1):
-        quotient = (_unsigned(index) // _unsigned(tl.cast(sizes[dim], index.dtype))).to(index.dtype)
+        quotient = (unsigned(index) // unsigned(tl.cast(sizes[dim], index.dtype))).to(index.dtype)
         coordinates = (index - quotient * sizes[dim],) + coordinates
         index = quotient
     return (index,) + coordinates
@@ -95,12 +73,6 @@ def advance(corner, box, sizes):
         carry = coordinate >= sizes[dim]
         moved = (tl.where(carry, 0, coordinate),) + moved
     return moved
-
-
-@triton.jit
-def within(coordinate, size):
-    """0 ≤ coordinate < size, in one comparison."""
-    return _unsigned(coordinate) < _unsigned(size)
 
 
 @triton.jit

@@ -16,8 +16,9 @@ from torch import Tensor
 
 from convops import layout
 from convops.cuda.gemm import indexing
-from convops.cuda.gemm.indexing import Access, load, locate, reveal, store, unravel, within
+from convops.cuda.gemm.indexing import Access, load, locate, store, unravel
 from convops.cuda.launch import KernelLaunch, scratch
+from convops.cuda.scalars import decode, encode, within
 from convops.problem import Ints, Spec
 
 Prepare = Callable[[Tensor], Tensor]
@@ -43,7 +44,7 @@ def repack(
     Rows are `width` long and padded with zeros. With a BUNDLE they hold that many blocks of channels, and
     the first coordinate says which block is filled.
     """
-    sizes, strides = reveal(sizes, INDEX), reveal(strides, INDEX)
+    sizes, strides = decode(sizes, INDEX), decode(strides, INDEX)
     channels, width = tl.cast(channels, INDEX), tl.cast(width, INDEX)
     tile = unravel(tl.program_id(0).to(INDEX), (0, (width + COLUMNS - 1) // COLUMNS))
     row = tile[0] * ROWS + tl.arange(0, ROWS)
@@ -86,8 +87,8 @@ def plan_repack(source: Spec, dim: int, width: int, index: tl.dtype, bundle: int
     run = indexing.run_length(strides[-1], (sizes[-1], *strides[:-1], channel_stride))
     columns = min(triton.next_power_of_2(width), 64)
     arguments = {
-        "sizes": indexing.conceal(sizes),
-        "strides": indexing.conceal((*strides, channel_stride)),
+        "sizes": encode(sizes),
+        "strides": encode((*strides, channel_stride)),
         "channels": channels,
         "width": width,
         "BUNDLE": bundle,

@@ -15,6 +15,7 @@ from convops.cuda import limits
 from convops.cuda.gemm import indexing
 from convops.cuda.gemm.indexing import VECTOR, Access
 from convops.cuda.gemm.repack import Prepare, merged, plan_repack, unchanged
+from convops.cuda.scalars import Scalar, encode
 from convops.problem import Conv, Ints, Spec, WeightGrad
 
 # Two programs on a multiprocessor let one's prologue and stores overlap the other's products.
@@ -126,9 +127,9 @@ def flattened(spec: Spec) -> Spec:
     return Spec((spec.shape[0], *sizes), (spec.strides[0], *strides), spec.dtype) if len(sizes) == 2 else spec
 
 
-def channel_strides_last(spec: Spec) -> Ints:
+def channel_strides_last(spec: Spec) -> tuple[Scalar, ...]:
     """The strides of (batch, *positions, channel), as the kernels take them."""
-    return indexing.conceal((spec.strides[0], *spec.strides[2:], spec.strides[1]))
+    return encode((spec.strides[0], *spec.strides[2:], spec.strides[1]))
 
 
 class Operand(NamedTuple):

@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""Tuples of integers of which the compiler knows exactly what the plan tells it.
+"""Integers in kernels: tuples of which the compiler knows exactly what the plan tells it, and bounds.
 
 Triton specialises each element of a tuple argument on being 1 and on being a multiple of 16, whatever
 `do_not_specialize` says, so sizes and strides passed plainly would compile a kernel for almost every
@@ -9,6 +9,7 @@ is never either.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import triton
@@ -23,6 +24,11 @@ def varying(value: int, multiple: int = 1) -> Scalar:
     return 4 * (value // multiple) + 2, tl.constexpr(multiple)
 
 
+def encode(values: Iterable[int]) -> tuple[Scalar, ...]:
+    """The compiler learns nothing of any of them."""
+    return tuple(map(varying, values))
+
+
 def fixed(value: int) -> Scalar:
     """The compiler learns the value."""
     return tl.constexpr(4 * 1 + 2), tl.constexpr(value)
@@ -34,3 +40,15 @@ def decode(scalars, INDEX: tl.constexpr):
     for i in tl.static_range(len(scalars)):
         values += (tl.cast(scalars[i][0] >> 2, INDEX) * scalars[i][1],)
     return values
+
+
+@triton.jit
+def unsigned(index):
+    """Unsigned division costs a third less, and a negative coordinate becomes one that is too large."""
+    return index.to(tl.uint64 if index.dtype == tl.int64 else tl.uint32)
+
+
+@triton.jit
+def within(coordinate, size):
+    """0 ≤ coordinate < size, in one comparison."""
+    return unsigned(coordinate) < unsigned(size)
