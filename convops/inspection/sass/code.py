@@ -25,7 +25,8 @@ from convops.inspection.walk import (
     pack_parameters,
 )
 
-_LINE = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@(!?U?P\w+)\s+)?([A-Z][\w.]*)\s*([^;]*);")
+# Some disassemblers end a line with notes on scheduling, each of which starts with & or ?.
+_LINE = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@(!?U?P\w+)\s+)?([A-Z][\w.]*)\s*([^;&?]*)[^;]*;")
 _REGISTER = re.compile(r"(U?[RP])(\d+|Z|T)\b(.*)")
 _PREFIX = re.compile(r"([-~!]?)(\|?)([^|]*)\|?(.*)")
 
