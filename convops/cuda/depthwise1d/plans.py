@@ -199,6 +199,7 @@ class Plan:
     def __init__(self, task: Task, scale: float = 1.0) -> None:
         inner = inner_dimension(task.anchor)
         self._input, self._second = Relayout(task.input, inner), Relayout(task.second, inner)
+        assert self._input.spec is not None
         task = task._replace(input=self._input.spec, second=self._second.spec)
         tiling = (_tile_channels_last if inner == 1 else _tile_channels_first)(task, scale)
         weight_strides = (task.weight.strides[0], task.weight.strides[-1]) if task.weight else (0, 0)
