@@ -172,9 +172,10 @@ def _tile_channels_first(task: Task, scale: float) -> Tiling:
     low, high = (0, task.positions) if whole else _body(task, access)
     most = max(high - low, 0) // run
     fewest = most if whole else max(high - low - run + 1, 0) // run
+    stacked = 8 if task.second or task.marks else 16  # one operand alone needs more rows in flight
     # Two runs for each thread of a warp, or one on AMD: in one row, unless that leaves a sixth of them idle.
-    one_row, several = 64 * channels * cdiv(most, 64), 64 * cdiv(channels, 8) * cdiv(most, 8)
-    rows, runs = (1, 64) if most >= 64 and 5 * one_row <= 6 * several else (8, 8)
+    one_row, several = 64 * channels * cdiv(most, 64), 8 * stacked * cdiv(channels, stacked) * cdiv(most, 8)
+    rows, runs = (1, 64) if most >= 64 and 5 * one_row <= 6 * several else (stacked, 8)
     edge = 0 if whole else runs if task.gradients else min(runs, 32)
     tile = channels_first.Tile(rows, runs, run, edge, access, _index(task))
 
