@@ -71,7 +71,9 @@ def _digest(content: bytes) -> str:
 
 @functools.cache
 def _sources_digest() -> str:
-    return _digest(b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.*"))))
+    return _digest(
+        b"".join(path.read_bytes() for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")]))
+    )
 
 
 def _cache_folder() -> Path | None:

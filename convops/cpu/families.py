@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from typing import Any
 
 from convops import aten, family, halves, layout
 from convops.cpu import causal, launch, lines, tiles, update
 from convops.family import Family, Launch
-from convops.problem import Backward, Causal, CausalBackward, Conv, WeightGrad
+from convops.problem import Backward, Causal, CausalBackward, Conv, Spec, WeightGrad
 
 NAME = "vector"
 
@@ -32,7 +34,20 @@ def _defers_convolution(problem: tiles.Depthwise) -> str | None:
     return None
 
 
+def _without_unit_width(problem: tiles.Depthwise) -> tiles.Depthwise:
+    """The kernels run along the last dimension, so one that only holds a single position is dropped."""
+    p = problem
+    if p.rank == 1 or tiles.axes_of(p)[2]._replace(stride=1, dilation=1) != tiles.Axis():
+        return p
+    changes: dict[str, Any] = {name: getattr(p, name)[:-1] for name in ("stride", "offset", "dilation")}
+    for name, spec in zip(p.OPERANDS + p.RESULTS, p.operands + p.results, strict=True):
+        if spec is not None and len(spec.shape) > 1:
+            changes[name] = Spec(spec.shape[:-1], spec.strides[:-1], spec.dtype)
+    return _without_unit_width(dataclasses.replace(p, **changes))
+
+
 def _plan_convolution(problem: tiles.Depthwise) -> Launch:
+    problem = _without_unit_width(problem)
     if not isinstance(problem, WeightGrad) and lines.suits(problem):
         return lines.plan_convolution(problem)
     return tiles.plan(problem)

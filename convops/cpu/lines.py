@@ -115,5 +115,5 @@ def plan_convolution(problem: Conv | Backward) -> Launch:
         weight = as_weight(p.weight._replace(strides=(*p.weight.strides[:2], -p.weight.strides[2])))
     run = _kernel(p, axis, (p.input, weight, bias, *no_seams, p.residual, p.output, None))
     return lambda x, w, bias, residual, output: run(
-        x, w[..., -1:] if p.transposed else w, bias, *no_seams, residual, output, None
+        x, w[:, :, -1:] if p.transposed else w, bias, *no_seams, residual, output, None
     )

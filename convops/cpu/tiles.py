@@ -17,13 +17,12 @@ from convops.problem import Backward, Conv, Spec, WeightGrad
 Depthwise = Conv | WeightGrad | Backward
 
 # The floats of x in a tile. With its y, it stays in the second-level cache.
-TILE_FLOATS = 1 << 16
+TILE_FLOATS = 1 << 15
 # The floats of a group's filters, or of its copies of small images, which stay in the first-level cache.
 GROUP_FLOATS = 1 << 13
 # A run's window must fit a 64-bit mask.
 _MOST_TAPS, _MOST_STRIDE = 32, 4
 _LONGEST_RUN = 16
-ALIAS = 1024
 
 
 class Axis(NamedTuple):
@@ -63,9 +62,9 @@ def _run_shape(width: Axis) -> tuple[int, int]:
 
 def _variant(images: Sequence[Spec], width: Axis, in_place: bool) -> dict[str, int | str]:
     taps, stride = _run_shape(width)
-    # Vectors that are a multiple of 1 KB apart fall in a few sets of the cache, which a long run overfills.
+    # Vectors that are a multiple of 512 bytes apart fall in a few cache sets, which a long run overfills.
     aliased = in_place and all(
-        spec.strides[-1] * width.dilation * spec.dtype.itemsize % ALIAS == 0 for spec in images
+        spec.strides[-1] * width.dilation * spec.dtype.itemsize % 512 == 0 for spec in images
     )
     return {
         "ELEMENT": launch.ELEMENTS[images[0].dtype if in_place else torch.float32],

@@ -33,6 +33,7 @@ def cache(tmp_path, monkeypatch, restart):
     monkeypatch.setenv("CONVOPS_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setattr(selection, "_warned", set())
+    monkeypatch.setattr(compiler, "FLAGS", (*compiler.FLAGS, "-O0"))  # these tests compile often
     return tmp_path / "cache" / "cpu"
 
 

@@ -14,6 +14,9 @@ from convops.cpu import compiler
 from tests.cpu import sweep
 
 CLANG = shutil.which("clang++-19") or shutil.which("clang++") or "clang++"
+QUICKER_TO_COMPILE = (
+    "-fno-sanitize-address-use-after-scope --param=asan-instrumentation-with-call-threshold=0"
+)
 on_linux_x86 = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs an x86-64 processor"
 )
@@ -24,14 +27,14 @@ def test_avx2_under_address_sanitizer():
     asked = subprocess.run(["g++", "-print-file-name=libasan.so"], capture_output=True, text=True, check=True)
     environment = {
         "ATEN_CPU_CAPABILITY": "avx2",
-        "CXX": "g++ -fsanitize=address -fno-sanitize-address-use-after-scope --param=asan-instrumentation-with-call-threshold=0",
+        "CXX": f"g++ -fsanitize=address {QUICKER_TO_COMPILE}",
         "LD_PRELOAD": f"{asked.stdout.strip()} libstdc++.so.6",
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=8",
     }
     script = (
         "from convops.cpu import compiler; from tests.cpu import sweep;"
         "assert compiler.instruction_set() == compiler.AVX2;"
-        "compiler.FLAGS += ('-O1',); sweep.sweep_each_source()"
+        "compiler.FLAGS += ('-O0',); sweep.sweep_each_source()"
     )
     root, environment = Path(__file__).parents[2], os.environ | environment
     done = subprocess.run(

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import convops
-from convops import dispatch
+from convops import dispatch, settings
 from convops.activations import ACTIVATIONS
 from convops.cpu import compiler
 from convops.testing import reference
@@ -45,7 +45,7 @@ def test_random_calls_match_the_reference(kind):
 
 @pytest.mark.parametrize(
     ("width", "dtype", "layout"),
-    [((3, 1), torch.float32, None), ((2, 3), torch.float16, "channels_last"), ((34, 1), torch.float32, None)],
+    [((3, 1), torch.float32, None), ((2, 3), torch.float16, "channels_last"), ((35, 1), torch.float32, None)],
     ids=["three taps", "taps fewer than the stride", "a split row"],
 )
 def test_variants_for_one_filter_width_match_the_reference(width, dtype, layout):
@@ -144,6 +144,21 @@ def test_offsets_pass_2_to_the_31(strides):
     w = torch.randn(16, 1, 3).bfloat16()
     assert_matches_reference(convops.conv1d, (x, w), {"groups": 16, "stride": 2})
     assert_matches_reference(convops.causal_conv1d, (x, w), {"dilation": 2})
+
+
+@both_layouts
+@pytest.mark.parametrize("op", [convops.conv2d, convops.conv_transpose2d], ids=lambda op: op.__name__)
+def test_an_image_of_one_column_runs_along_its_height(layout, op):
+    x, w = LAYOUTS[layout](torch.randn(2, 19, 70, 1)), torch.randn(19, 1, 5, 1)
+    assert_matches_reference(op, (x, w, torch.randn(19)), {"groups": 19, "padding": (2, 0)})
+
+
+def test_few_channels_defer_to_onednn_only_where_it_wins():
+    x, w = LAYOUTS["channels_last"](torch.randn(1, 3, 128, 128)), torch.randn(3, 1, 3, 3)
+    with settings.changed(kernel=None):
+        steps = convops.explain(convops.conv2d, x, w, groups=3).steps
+        assert [step.family for step in steps] == ["aten", "vector"]
+        assert convops.explain(convops.conv2d, x.contiguous(), w, groups=3).steps[0].family == "vector"
 
 
 def test_a_dilation_far_beyond_the_input_needs_no_memory():

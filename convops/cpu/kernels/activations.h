@@ -17,7 +17,8 @@ INLINE Floats magnitude(Floats x) { return (Floats)((Bits)x & 0x7fffffff); }
 // 2ᵗ = 2ⁿ × 2ᶠ, with n the nearest integer. Beyond the range it is exactly 0 or infinite.
 INLINE Floats exp2(Floats t) {
   auto of_fraction = [](Floats f) {  // a fit with a relative error of 1e-7
-    return 1 + f * (0.693146856f + f * (0.240222379f + f * (0.0555089306f + f * (0.00967170723f + f * 0.00132186773f))));
+    return 1 + f * (0.693146856f +
+                    f * (0.240222379f + f * (0.0555089306f + f * (0.00967170723f + f * 0.00132186773f))));
   };
 #if defined(__AVX512DQ__)
   Floats fraction, power;
@@ -148,7 +149,8 @@ INLINE void activate(const Activation& activation, Floats (&z)[COUNT]) {
 }
 
 template <int COUNT>
-INLINE void activate_backward(const Activation& activation, const Floats (&z)[COUNT], Floats (&grads)[COUNT]) {
+INLINE void activate_backward(const Activation& activation, const Floats (&z)[COUNT],
+                              Floats (&grads)[COUNT]) {
   if (activation.kind == Activation::SILU) {
     UNROLL for (int i = 0; i < COUNT; i++) grads[i] = silu_backward(z[i], grads[i]);
   } else {

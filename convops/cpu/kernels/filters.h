@@ -9,7 +9,10 @@ class Filters {
   const Int pitch;  // vectors per block
 
   Filters(const Blocks& blocks, const Box& taps, Int copies = 1)
-      : taps(taps), pitch(taps.volume() + 1), blocks_(blocks), copies_(copies),
+      : taps(taps),
+        pitch(taps.volume() + 1),
+        blocks_(blocks),
+        copies_(copies),
         vectors_(memory_.reserve(copies * blocks.end * pitch)) {}
 
   explicit operator bool() const { return vectors_; }

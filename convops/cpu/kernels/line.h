@@ -75,10 +75,11 @@ struct Line {
   OUT_OF_LINE void move(const Tensor& tensor, Int row, Int origin, Range tokens, const Tape& tape) const {
     Int first = offset(tensor, row, origin + tokens.begin);
     if constexpr (ALONG_TIME) {
-      move_along_time<DIRECTION>(tensor, first + channel() * tensor.channel_stride, tokens.size(), tape.at(tokens.begin));
+      move_along_time<DIRECTION>(tensor, first + channel() * tensor.channel_stride, tokens.size(),
+                                 tape.at(tokens.begin));
     } else {
-      ::move<DIRECTION>(tensor, Blocks(channels, false).group(block, 1), first, tensor.stride[WIDTH], tokens.size(),
-                        (Floats*)tape.at(tokens.begin), 0);
+      ::move<DIRECTION>(tensor, Blocks(channels, false).group(block, 1), first, tensor.stride[WIDTH],
+                        tokens.size(), (Floats*)tape.at(tokens.begin), 0);
     }
   }
 
@@ -103,4 +104,6 @@ INLINE Ints per_lane(const int* values, Int token) {
   return ALONG_TIME ? *(const UnalignedInts*)(values + token) : Ints{} + values[token];
 }
 
-INLINE Ints is_before(Int token, Int end) { return (ALONG_TIME ? lane_numbers() : Ints{}) < int(end - token); }
+INLINE Ints is_before(Int token, Int end) {
+  return (ALONG_TIME ? lane_numbers() : Ints{}) < int(end - token);
+}

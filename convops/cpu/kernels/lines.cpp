@@ -49,9 +49,13 @@ struct Lines {
   const Sequences sequences;
   Filters filters;
 
-  Lines(const Call& call, void* input, void* weight, void* bias, void* initial_state, void* cu_seqlens, void* seq_idx)
-      : plan(call.plan), input(call.input, input), initial_state(call.initial_state, initial_state),
-        sequences(plan.extents, {call.cu_seqlens, cu_seqlens}, {call.seq_idx, seq_idx}, plan.taps.span(), plan.taps.dilation),
+  Lines(const Call& call, void* input, void* weight, void* bias, void* initial_state, void* cu_seqlens,
+        void* seq_idx)
+      : plan(call.plan),
+        input(call.input, input),
+        initial_state(call.initial_state, initial_state),
+        sequences(plan.extents, {call.cu_seqlens, cu_seqlens}, {call.seq_idx, seq_idx}, plan.taps.span(),
+                  plan.taps.dilation),
         filters(plan.blocks(), plan.filter()) {
     if (filters) filters.read({call.weight, weight}, {call.bias, bias});
   }
@@ -65,7 +69,8 @@ struct Lines {
   template <class Function>
   INLINE void each_line(const Blocks& blocks, Function function) const {
     for (Int block = blocks.begin; block < blocks.end; block++) {
-      for (Int lane = 0; lane < (ALONG_TIME ? blocks.lanes(block) : 1); lane++) function(Line{block, lane, plan.channels});
+      for (Int lane = 0; lane < (ALONG_TIME ? blocks.lanes(block) : 1); lane++)
+        function(Line{block, lane, plan.channels});
     }
   }
 
@@ -95,11 +100,14 @@ struct Lines {
     };
     if constexpr (ALONG_TIME) {
       each_line(blocks, [&](Line line) {
-        along_the_stretch([&](const Sequence& sequence, Range tokens, bool inside) { function(sequence, line, tokens, inside); });
+        along_the_stretch([&](const Sequence& sequence, Range tokens, bool inside) {
+          function(sequence, line, tokens, inside);
+        });
       });
     } else {
       along_the_stretch([&](const Sequence& sequence, Range tokens, bool inside) {
-        each_line(blocks, [&](Line line) { function(sequence, line, tokens, inside && line.fills_vectors()); });
+        each_line(blocks,
+                  [&](Line line) { function(sequence, line, tokens, inside && line.fills_vectors()); });
       });
     }
   }
@@ -108,12 +116,14 @@ struct Lines {
   template <class Function>
   Status each_state(Int tapes, Function function) const {
     constexpr Int VALUES_PER_THREAD = 4096;
-    Threads threads{plan.threads.parallel_for, ceil_div(VALUES_PER_THREAD, plan.group * LANES * plan.taps.span())};
+    Threads threads{plan.threads.parallel_for,
+                    ceil_div(VALUES_PER_THREAD, plan.group * LANES * plan.taps.span())};
     return in_parallel(threads, plan.extents.sequences * plan.groups(), [&](Int item, Scratch& scratch) {
       Floats* memory = scratch.reserve(tapes * plan.tape_vectors());
       if (!memory) return false;
       const Sequence sequence = sequences[item / plan.groups()];
-      each_line(plan.blocks().group(item % plan.groups(), plan.group), [&](Line line) { function(sequence, line, memory); });
+      each_line(plan.blocks().group(item % plan.groups(), plan.group),
+                [&](Line line) { function(sequence, line, memory); });
       return true;
     });
   }
@@ -140,7 +150,8 @@ struct Lines {
 
 #if !BACKWARD
 
-static Status forward(const Lines& lines, const Tensor residual, const Tensor output, const Tensor final_state) {
+static Status forward(const Lines& lines, const Tensor residual, const Tensor output,
+                      const Tensor final_state) {
   const Plan& plan = lines.plan;
   const Int room = plan.tape_vectors(), groups = plan.groups();
 
@@ -157,22 +168,25 @@ static Status forward(const Lines& lines, const Tensor residual, const Tensor ou
     Floats* memory = scratch.reserve(2 * room);
     if (!memory) return false;
     Blocks blocks = plan.blocks().group(item % groups, plan.group);
-    lines.each_piece(item / groups, blocks, [&](const Sequence& sequence, Line line, Range tokens, bool in_place) {
-      if (!in_place) return on_tapes(sequence, line, tokens.within(sequence.y), memory);
-      TapeInPlace x = lines.in_place(lines.input, sequence, line), y = lines.in_place(output, sequence, line);
-      lines.piece(sequence, line).forward(x, tokens, y, false);
-    });
+    lines.each_piece(item / groups, blocks,
+                     [&](const Sequence& sequence, Line line, Range tokens, bool in_place) {
+                       if (!in_place) return on_tapes(sequence, line, tokens.within(sequence.y), memory);
+                       TapeInPlace x = lines.in_place(lines.input, sequence, line),
+                                   y = lines.in_place(output, sequence, line);
+                       lines.piece(sequence, line).forward(x, tokens, y, false);
+                     });
     return true;
   });
   if (status != DONE || !final_state) return status;
   return lines.each_state(1, [&](const Sequence& sequence, Line line, Floats* memory) {
     Range newest = lines.newest(sequence);
-    line.move<WRITE>(final_state, sequence.number, -newest.begin, newest, lines.read(sequence, line, newest, memory));
+    line.move<WRITE>(final_state, sequence.number, -newest.begin, newest,
+                     lines.read(sequence, line, newest, memory));
   });
 }
 
-EXPORT Status run(const Call& call, void* input, void* weight, void* bias, void* initial_state, void* cu_seqlens,
-                  void* seq_idx, void* residual, void* output, void* final_state) {
+EXPORT Status run(const Call& call, void* input, void* weight, void* bias, void* initial_state,
+                  void* cu_seqlens, void* seq_idx, void* residual, void* output, void* final_state) {
   Lines lines(call, input, weight, bias, initial_state, cu_seqlens, seq_idx);
   if (!lines) return OUT_OF_MEMORY;
   return forward(lines, {call.residual, residual}, {call.output, output}, {call.final_state, final_state});
@@ -186,7 +200,8 @@ struct Backward {
   const Tensor grad_output, grad_final_state, grad_input;
   static constexpr int TAPES = 3;
 
-  INLINE void in_place(const Sequence& sequence, Line line, Range tokens, Floats* memory, Floats* totals) const {
+  INLINE void in_place(const Sequence& sequence, Line line, Range tokens, Floats* memory,
+                       Floats* totals) const {
     const Piece piece = lines.piece(sequence, line);
     const Range readers = piece.taps.readers_of(tokens);
     const TapeInPlace x = lines.in_place(lines.input, sequence, line);
@@ -196,7 +211,8 @@ struct Backward {
     if (grad_input) piece.adjoint(grads, tokens, lines.in_place(grad_input, sequence, line));
   }
 
-  OUT_OF_LINE Tape on_tapes(const Sequence& sequence, Line line, Range tokens, Floats* memory, Floats* totals) const {
+  OUT_OF_LINE Tape on_tapes(const Sequence& sequence, Line line, Range tokens, Floats* memory,
+                            Floats* totals) const {
     const Piece piece = lines.piece(sequence, line);
     const Int room = lines.plan.tape_vectors();
     const Range readers = piece.taps.readers_of(tokens), y = readers.within(sequence.y);
@@ -213,7 +229,8 @@ struct Backward {
       const Tape terms(memory, kept.begin);
       line.move<READ>(grad_final_state, sequence.number, -newest.begin, kept, terms);
       terms.clear({kept.end, kept.end + TOKENS_PER_VECTOR - 1});
-      for (Int t = kept.begin; t < kept.end; t += TOKENS_PER_VECTOR) store(result.at(t), load(result.at(t)) + load(terms.at(t)));
+      for (Int t = kept.begin; t < kept.end; t += TOKENS_PER_VECTOR)
+        store(result.at(t), load(result.at(t)) + load(terms.at(t)));
     }
     return result;
   }
@@ -222,7 +239,8 @@ struct Backward {
     const Plan& plan = lines.plan;
     Filters sums(plan.blocks(), plan.filter(), plan.parts);
     if (!sums) return OUT_OF_MEMORY;
-    const Int groups = plan.groups(), tapes = TAPES * plan.tape_vectors(), lines_per_block = TOKENS_PER_VECTOR;
+    const Int groups = plan.groups(), tapes = TAPES * plan.tape_vectors(),
+              lines_per_block = TOKENS_PER_VECTOR;
     Status status = in_parallel(plan.threads, plan.parts * groups, [&](Int item, Scratch& scratch) {
       const Blocks blocks = plan.blocks().group(item % groups, plan.group);
       const Int count = blocks.size() * lines_per_block * sums.pitch;
@@ -234,16 +252,19 @@ struct Backward {
       };
       const Range share = Range{0, plan.extents.batch * plan.stretches()}.share(item / groups, plan.parts);
       for (Int stretch = share.begin; stretch < share.end; stretch++) {
-        lines.each_piece(stretch, blocks, [&](const Sequence& sequence, Line line, Range tokens, bool inside) {
-          Floats* totals = grad_weight || grad_bias ? totals_of(line) : nullptr;
-          if (inside) return in_place(sequence, line, tokens, memory, totals);
-          Tape result = on_tapes(sequence, line, tokens, memory, totals);
-          if (grad_input) line.move<WRITE>(grad_input, sequence.row, sequence.start, tokens.within(sequence.x), result);
-        });
+        lines.each_piece(
+            stretch, blocks, [&](const Sequence& sequence, Line line, Range tokens, bool inside) {
+              Floats* totals = grad_weight || grad_bias ? totals_of(line) : nullptr;
+              if (inside) return in_place(sequence, line, tokens, memory, totals);
+              Tape result = on_tapes(sequence, line, tokens, memory, totals);
+              if (grad_input)
+                line.move<WRITE>(grad_input, sequence.row, sequence.start, tokens.within(sequence.x), result);
+            });
       }
       clear(sums.of(blocks.begin, item / groups), blocks.size() * sums.pitch);
       lines.each_line(blocks, [&](Line line) {
-        for (Int k = 0; k < sums.pitch; k++) line.collect(totals_of(line)[k], sums.of(line.block, item / groups)[k]);
+        for (Int k = 0; k < sums.pitch; k++)
+          line.collect(totals_of(line)[k], sums.of(line.block, item / groups)[k]);
       });
       return true;
     });
@@ -256,20 +277,26 @@ struct Backward {
     return lines.each_state(TAPES, [&](const Sequence& sequence, Line line, Floats* memory) {
       for (Int t = -span; t < 0; t += piece) {
         Range tokens{t, min(t + piece, 0)};
-        line.move<WRITE>(grad_initial_state, sequence.number, span, tokens, on_tapes(sequence, line, tokens, memory, nullptr));
+        line.move<WRITE>(grad_initial_state, sequence.number, span, tokens,
+                         on_tapes(sequence, line, tokens, memory, nullptr));
       }
     });
   }
 };
 
-EXPORT Status run(const Call& call, void* input, void* weight, void* bias, void* initial_state, void* cu_seqlens,
-                  void* seq_idx, void* grad_output, void* grad_final_state, void* grad_input, void* grad_weight,
-                  void* grad_bias, void* grad_initial_state) {
+EXPORT Status run(const Call& call, void* input, void* weight, void* bias, void* initial_state,
+                  void* cu_seqlens, void* seq_idx, void* grad_output, void* grad_final_state,
+                  void* grad_input, void* grad_weight, void* grad_bias, void* grad_initial_state) {
   Lines lines(call, input, weight, bias, initial_state, cu_seqlens, seq_idx);
   if (!lines) return OUT_OF_MEMORY;
-  Backward backward{lines, {call.grad_output, grad_output}, {call.grad_final_state, grad_final_state}, {call.grad_input, grad_input}};
+  Backward backward{lines,
+                    {call.grad_output, grad_output},
+                    {call.grad_final_state, grad_final_state},
+                    {call.grad_input, grad_input}};
   Status status = backward.of_tokens({call.grad_weight, grad_weight}, {call.grad_bias, grad_bias});
-  return status == DONE && grad_initial_state ? backward.of_states({call.grad_initial_state, grad_initial_state}) : status;
+  return status == DONE && grad_initial_state
+             ? backward.of_states({call.grad_initial_state, grad_initial_state})
+             : status;
 }
 
 #endif

@@ -64,7 +64,8 @@ struct Piece {
 
   // The gradient of the pre-activation, which is recomputed.
   template <class AnyTape>
-  INLINE void before_activation(const AnyTape x, const AnyTape grad_output, Range tokens, const Tape grads) const {
+  INLINE void before_activation(const AnyTape x, const AnyTape grad_output, Range tokens,
+                                const Tape grads) const {
     each_run(tokens, [&](Int token, auto& values) INLINE_LAMBDA {
       if (activation.kind == Activation::NONE) {
         load_run(grad_output, token, values);
@@ -113,7 +114,8 @@ struct Piece {
 
  private:
   template <class AnyTape, int LENGTH>
-  INLINE void convolve(const AnyTape& source, Int token, Int shift, Int step, Floats start, Floats (&sums)[LENGTH]) const {
+  INLINE void convolve(const AnyTape& source, Int token, Int shift, Int step, Floats start,
+                       Floats (&sums)[LENGTH]) const {
     UNROLL for (Floats& sum : sums) sum = start;
     for (Int k = 0; k < taps.count; k++, shift += step) {
       Floats weight = line.spread(filter[k]);
@@ -132,6 +134,8 @@ struct Piece {
   // Zeroes the tokens whose id is negative.
   template <int LENGTH>
   INLINE void drop_padding(Int token, Floats (&vectors)[LENGTH]) const {
-    each_vector(token, vectors, [&](Int t, Floats& vector) INLINE_LAMBDA { vector = sequence.if_linked(t, t, vector, Floats{}); });
+    each_vector(token, vectors, [&](Int t, Floats& vector) INLINE_LAMBDA {
+      vector = sequence.if_linked(t, t, vector, Floats{});
+    });
   }
 };

@@ -52,14 +52,17 @@ INLINE void walk(Element* element, Int step, Mask present, Prepare prepare, Func
     } else if (present.ends_before(first)) {
       return;
     } else if (SHARED > 1) {
-      each([&](int j, Element* at) INLINE_LAMBDA { if (present.has(j)) function(j, at); });
+      each([&](int j, Element* at) INLINE_LAMBDA {
+        if (present.has(j)) function(j, at);
+      });
     }
   }
 }
 
 // As many sums as fit the registers beside the weights that are in use and a few temporaries, and no
 // more than keep the window within a mask.
-constexpr int RUN = min(min(LONGEST_RUN, max(REGISTERS - 3 - TAPS, REGISTERS / 2 - 1)), (63 - TAPS) / STRIDE + 1);
+constexpr int RUN =
+    min(min(LONGEST_RUN, max(REGISTERS - 3 - TAPS, REGISTERS / 2 - 1)), (63 - TAPS) / STRIDE + 1);
 
 // y from x.
 struct Forward {
@@ -76,12 +79,6 @@ struct Adjoint {
   static constexpr int tap(int j, int r) { return r - (j - BEFORE) * STRIDE; }
 };
 
-template <class Element>
-INLINE void advance(Element*& pointer, Int step) {
-  pointer += step;
-  asm("" : "+r"(pointer));
-}
-
 template <class Pass, class Element>
 INLINE void convolve_run(const Element* window, Int step, Mask present, const Floats* weights,
                          Floats (&sums)[Pass::LENGTH]) {
@@ -94,7 +91,9 @@ INLINE void convolve_run(const Element* window, Int step, Mask present, const Fl
   walk<Pass::WINDOW>(
       window, step, present,
       [&](int j) INLINE_LAMBDA {
-        each_tap(j, [&](int r, int k) INLINE_LAMBDA { if (r < (Pass::TRANSPOSED ? STRIDE : 1)) held[k] = weights[k]; });
+        each_tap(j, [&](int r, int k) INLINE_LAMBDA {
+          if (r < (Pass::TRANSPOSED ? STRIDE : 1)) held[k] = weights[k];
+        });
       },
       [&](int j, const Element* at) INLINE_LAMBDA {
         Floats value = load(at);
@@ -122,12 +121,14 @@ INLINE void correlate_run(const Element* row, Int step, Mask present, const Floa
     UNROLL for (int k = 0; k < COUNT; k++) {
       int j = r * STRIDE + k;
       if (r == 0 || k + STRIDE >= COUNT) {
-        advance(window, (j - loaded) * step), loaded = j;
+        window += (j - loaded) * step, loaded = j;
+        asm("" : "+r"(window));  // as in `walk`
         x[j] = present.has(FIRST + j) ? load(window) : Floats{};
       }
       sums[r % CHAINS][k] += y[r] * x[j];
     }
   }
-  UNROLL for (int k = 0; k < COUNT; k++) totals[FIRST + k] += CHAINS == 1 ? sums[0][k] : sums[0][k] + sums[CHAINS - 1][k];
+  UNROLL for (int k = 0; k < COUNT; k++)
+    totals[FIRST + k] += CHAINS == 1 ? sums[0][k] : sums[0][k] + sums[CHAINS - 1][k];
   if constexpr (FIRST + COUNT < TAPS) correlate_run<FIRST + COUNT>(row, step, present, y, in_y, totals);
 }

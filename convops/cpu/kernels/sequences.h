@@ -25,7 +25,10 @@ struct Extents {
 class Sequences {
  public:
   Sequences(const Extents& extents, const Tensor& cu_seqlens, const Tensor& seq_idx, Int span, Int dilation)
-      : extents_(extents), cu_seqlens_(cu_seqlens), span_(span), pitch_(extents.x_length + 2 * span + 2 * LANES) {
+      : extents_(extents),
+        cu_seqlens_(cu_seqlens),
+        span_(span),
+        pitch_(extents.x_length + 2 * span + 2 * LANES) {
     if (MASKED) labels_ = (int*)memory_.reserve(ceil_div(extents.batch * pitch_, LANES));
     for (Int row = 0; labels_ && row < extents.batch; row++) label(seq_idx, row, dilation);
   }
@@ -33,7 +36,8 @@ class Sequences {
   explicit operator bool() const { return !MASKED || labels_; }
 
   INLINE Sequence operator[](Int number) const {
-    if (!cu_seqlens_) return {number, number, 0, {0, extents_.x_length}, {0, extents_.y_length}, labels_of(number)};
+    if (!cu_seqlens_)
+      return {number, number, 0, {0, extents_.x_length}, {0, extents_.y_length}, labels_of(number)};
     Int start = cu_seqlens_.index(0, number), length = cu_seqlens_.index(0, number + 1) - start;
     return {number, 0, start, {0, length}, {0, length}, nullptr};
   }

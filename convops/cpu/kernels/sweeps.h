@@ -15,7 +15,8 @@ struct Axis {
     return (Range{y.begin * stride, (y.end - 1) * stride + span() + 1} - offset).within({0, x_size});
   }
   Range readers_of(Range x) const {
-    return Range{ceil_div(x.begin + offset - span(), stride), ceil_div(x.end + offset, stride)}.within({0, y_size});
+    return Range{ceil_div(x.begin + offset - span(), stride), ceil_div(x.end + offset, stride)}.within(
+        {0, y_size});
   }
 
   // The position that tap k links with this one, or −1 where the adjoint's stride steps over it.
@@ -52,7 +53,8 @@ struct Strip {
   template <int LENGTH>
   INLINE void prefetch(Int block, Int row = 0) const {
     if (!ahead || block % ceil_div(CACHE_LINE, LANES * sizeof(Element))) return;
-    walk<LENGTH>(of(block) + row + ahead, step, Mask(), [](int) {}, [](int, Element* at) INLINE_LAMBDA { ::prefetch(at); });
+    auto one = [](int, Element* at) INLINE_LAMBDA { ::prefetch(at); };
+    walk<LENGTH>(of(block) + row + ahead, step, Mask(), [](int) {}, one);
   }
 };
 
@@ -69,11 +71,14 @@ struct View {
   // `length` is how far the next run is from this one, in vectors.
   INLINE Strip<Element> strip(Int row, Int w, Int spacing, Int length) const {
     Int step = spacing * stride[WIDTH];
-    return {data + (origin + row + w * stride[WIDTH]), step, block_stride, last_block, prefetches ? length * step : 0};
+    return {data + (origin + row + w * stride[WIDTH]), step, block_stride, last_block,
+            prefetches ? length * step : 0};
   }
 
   template <int LENGTH>
-  INLINE Strip<Element> strip(const Run& run) const { return strip(row(run.d, run.h), run.w, run.spacing, LENGTH); }
+  INLINE Strip<Element> strip(const Run& run) const {
+    return strip(row(run.d, run.h), run.w, run.spacing, LENGTH);
+  }
 };
 
 // One row of the filter, and the row of the source that it reads.
@@ -110,7 +115,8 @@ struct Sweep {
 
   // Calls `function(run, rows, end of rows)` for the runs of a box, the first of each row from `start`.
   template <class Pass, class Element, class Function>
-  INLINE void each_run(const View<Element>& source, const Box& box, Int start, Int spacing, Function function) const {
+  INLINE void each_run(const View<Element>& source, const Box& box, Int start, Int spacing,
+                       Function function) const {
     const Range columns = box.along[WIDTH];
     for (Int d = box.along[DEPTH].begin; d < box.along[DEPTH].end; d++) {
       for (Int h = box.along[HEIGHT].begin; h < box.along[HEIGHT].end; h++) {
@@ -126,7 +132,8 @@ struct Sweep {
 
   // For each run of the box, `finisher(run)` gives a function that takes a block and its sums.
   template <class Pass, bool BIASED, class Element, class Finisher>
-  OUT_OF_LINE void convolve(const View<Element> source, const Filters& filters, const Box box, Finisher finisher) const {
+  OUT_OF_LINE void convolve(const View<Element> source, const Filters& filters, const Box box,
+                            Finisher finisher) const {
     constexpr bool TRANSPOSED = Pass::TRANSPOSED;
     constexpr int ADVANCE = TRANSPOSED ? Pass::LENGTH / STRIDE : Pass::LENGTH * STRIDE;
     const Axis axis = axes[WIDTH];
@@ -140,7 +147,8 @@ struct Sweep {
 
     each_run<Pass>(source, box, start, spacing, [&](Run run, auto* begin, auto* end) INLINE_LAMBDA {
       // The first tap that reaches this run, the distance to the next that does, and the same in the source.
-      Int first_tap = 0, tap_step = TAPS, first = axis.linked<Forward>(run.w, 0), shift = TAPS * axis.dilation;
+      Int first_tap = 0, tap_step = TAPS, first = axis.linked<Forward>(run.w, 0),
+          shift = TAPS * axis.dilation;
       if constexpr (TRANSPOSED) {
         first = (run.w + axis.offset) / STRIDE - Pass::BEFORE * source_spacing, shift = -shift;
         if (TAPS == 1 && spacing > 1) {
@@ -161,7 +169,8 @@ struct Sweep {
           Mask present = SPLIT ? Mask(first + moved, source_spacing, Pass::WINDOW, inside) : whole_row;
           const Element* window = windows.of(block) + moved * source.stride[WIDTH];
           for (const FilterRow* row = begin; row < end; row++) {
-            convolve_run<Pass>(window + row->source, windows.step, present, filter + row->first_tap + k, sums);
+            convolve_run<Pass>(window + row->source, windows.step, present, filter + row->first_tap + k,
+                               sums);
           }
         }
         finish(block, sums);
@@ -171,34 +180,37 @@ struct Sweep {
 
   // Adds the box's share of the gradients of weight and bias to `totals`, which is laid out as `Filters`.
   template <class Element, class Gradient>
-  OUT_OF_LINE void correlate(const View<Element> x, const View<Gradient> y, const Box box, Floats* totals, Int pitch) const {
+  OUT_OF_LINE void correlate(const View<Element> x, const View<Gradient> y, const Box box, Floats* totals,
+                             Int pitch) const {
     constexpr int LENGTH = Correlation::LENGTH;
     const Axis axis = axes[WIDTH];
     const Int spacing = x_spacing(), taps = row_taps();
     const Range inside = x.box.along[WIDTH], blocks = this->blocks;
 
-    each_run<Correlation>(x, box, box.along[WIDTH].begin, y_spacing(), [&](Run run, auto* begin, auto* end) INLINE_LAMBDA {
-      const Int first = axis.linked<Forward>(run.w, 0);
-      const Mask whole_row(first, spacing, Correlation::WINDOW, inside);
-      const Strip<Element> windows = x.strip(0, first, spacing, LENGTH * STRIDE);
-      const Strip<Gradient> grads = y.template strip<LENGTH>(run);
-      Floats* total = totals;
-      for (Int block = blocks.begin; block < blocks.end; block++, total += pitch) {
-        if (begin < end) windows.template prefetch<LENGTH * STRIDE>(block, end[-1].source);
-        Floats held[LENGTH] = {}, sums[2] = {};
-        grads.template each<LENGTH>(block, run.present, [&](int r, const Gradient* at) INLINE_LAMBDA {
-          sums[r % 2] += held[r] = load(at);
-        });
-        total[pitch - 1] += sums[0] + sums[1];
-        for (Int k = 0; k < taps; k += TAPS) {
-          Int moved = k * axis.dilation;
-          Mask present = SPLIT ? Mask(first + moved, spacing, Correlation::WINDOW, inside) : whole_row;
-          const Element* window = windows.of(block) + moved * x.stride[WIDTH];
-          for (const FilterRow* row = begin; row < end; row++) {
-            correlate_run(window + row->source, windows.step, present, held, run.present, total + row->first_tap + k);
+    each_run<Correlation>(
+        x, box, box.along[WIDTH].begin, y_spacing(), [&](Run run, auto* begin, auto* end) INLINE_LAMBDA {
+          const Int first = axis.linked<Forward>(run.w, 0);
+          const Mask whole_row(first, spacing, Correlation::WINDOW, inside);
+          const Strip<Element> windows = x.strip(0, first, spacing, LENGTH * STRIDE);
+          const Strip<Gradient> grads = y.template strip<LENGTH>(run);
+          Floats* total = totals;
+          for (Int block = blocks.begin; block < blocks.end; block++, total += pitch) {
+            if (begin < end) windows.template prefetch<LENGTH * STRIDE>(block, end[-1].source);
+            Floats held[LENGTH] = {}, sums[2] = {};
+            grads.template each<LENGTH>(block, run.present, [&](int r, const Gradient* at) INLINE_LAMBDA {
+              sums[r % 2] += held[r] = load(at);
+            });
+            total[pitch - 1] += sums[0] + sums[1];
+            for (Int k = 0; k < taps; k += TAPS) {
+              Int moved = k * axis.dilation;
+              Mask present = SPLIT ? Mask(first + moved, spacing, Correlation::WINDOW, inside) : whole_row;
+              const Element* window = windows.of(block) + moved * x.stride[WIDTH];
+              for (const FilterRow* row = begin; row < end; row++) {
+                correlate_run(window + row->source, windows.step, present, held, run.present,
+                              total + row->first_tap + k);
+              }
+            }
           }
-        }
-      }
-    });
+        });
   }
 };

@@ -13,7 +13,9 @@ struct Range {
   INLINE Range operator-(Int shift) const { return *this + -shift; }
   // Piece i of `size` elements, and piece i of `count` nearly equal ones.
   INLINE Range piece(Int i, Int size) const { return (Range{0, size} + (begin + i * size)).within(*this); }
-  INLINE Range share(Int i, Int count) const { return Range{size() * i / count, size() * (i + 1) / count} + begin; }
+  INLINE Range share(Int i, Int count) const {
+    return Range{size() * i / count, size() * (i + 1) / count} + begin;
+  }
 };
 
 // Every problem has three spatial dimensions here; those that it lacks come first, with a size of 1.
@@ -38,7 +40,9 @@ struct Blocks : Range {
     (Range&)some = piece(i, size);
     return some;
   }
-  INLINE Int first(Int block) const { return overlaps ? min(block * LANES, channels - LANES) : block * LANES; }
+  INLINE Int first(Int block) const {
+    return overlaps ? min(block * LANES, channels - LANES) : block * LANES;
+  }
   INLINE Int lanes(Int block) const { return min(channels - first(block), LANES); }
 };
 
@@ -94,7 +98,8 @@ OUT_OF_LINE void move_squares(const Tensor tensor, Int offset, Int lanes, Int co
       if (count >= 64 * LANES) {  // long rows are as many streams, more than the processor prefetches well
         UNROLL for (int i = 0; i < LANES; i++) prefetch((char*)(corner + rows[i]) + 4 * CACHE_LINE);
       }
-      UNROLL for (int i = 0; i < LANES; i++) square[i] = DIRECTION == READ ? load(corner + rows[i]) : vectors[first + i];
+      UNROLL for (int i = 0; i < LANES; i++)
+        square[i] = DIRECTION == READ ? load(corner + rows[i]) : vectors[first + i];
     });
     transpose(square);
     tensor.at(offset + first, [&](auto* corner) INLINE_LAMBDA {
@@ -131,8 +136,8 @@ OUT_OF_LINE void move_short_rows(const Tensor& tensor, Int offset, Int count, Fl
 // Copies `count` positions, `step` elements apart from `offset` on, of some blocks of channels, whatever
 // the strides. The vectors of a block lie side by side, and `pitch` after those of the block before.
 template <Direction DIRECTION>
-OUT_OF_LINE void move(const Tensor tensor, const Blocks& blocks, Int offset, Int step, Int count, Floats* vectors,
-                      Int pitch) {
+OUT_OF_LINE void move(const Tensor tensor, const Blocks& blocks, Int offset, Int step, Int count,
+                      Floats* vectors, Int pitch) {
   if (count <= 0) return;
   for (Int block = blocks.begin; block < blocks.end; block++, vectors += pitch) {
     Int start = offset + blocks.first(block) * tensor.channel_stride, lanes = blocks.lanes(block);
@@ -170,7 +175,8 @@ OUT_OF_LINE void move(const Tensor& tensor, const Blocks& blocks, Int sample, co
   }
   // Rows that follow each other in memory go as one, so that narrow ones still fill the squares.
   Int step = tensor.stride[WIDTH];
-  for (int dim = HEIGHT; dim >= DEPTH && (size[dim] == 1 || tensor.stride[dim] == size[WIDTH] * step); dim--) {
+  for (int dim = HEIGHT; dim >= DEPTH && (size[dim] == 1 || tensor.stride[dim] == size[WIDTH] * step);
+       dim--) {
     size[WIDTH] *= size[dim], size[dim] = 1;
   }
   for (Int d = 0; d < size[DEPTH]; d++) {

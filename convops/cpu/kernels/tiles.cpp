@@ -31,8 +31,8 @@ struct Plan {
   Axis axes[3];
   Int extent[3];  // of a tile, in positions of y
   Int prefetches;
-  Int group;      // blocks in a tile
-  Int parts;      // into which the backward cuts the sums of a group
+  Int group;  // blocks in a tile
+  Int parts;  // into which the backward cuts the sums of a group
 
   Blocks blocks() const { return Blocks(channels, true); }
   Int groups() const { return ceil_div(blocks().end, group); }
@@ -102,8 +102,13 @@ class Tile {
   View<Element> open(const Tensor& tensor, const Box& box) {
     if (tensor && !in_place(tensor)) return blank<Element>(box);
     const Int* stride = tensor.stride;
-    return {(Element*)tensor.data, box, sample_ * tensor.batch_stride, {stride[0], stride[1], stride[2]}, LANES,
-            plan_.channels - LANES, bool(plan_.prefetches)};
+    return {(Element*)tensor.data,
+            box,
+            sample_ * tensor.batch_stride,
+            {stride[0], stride[1], stride[2]},
+            LANES,
+            plan_.channels - LANES,
+            bool(plan_.prefetches)};
   }
 
   void close(const Tensor& tensor, const View<Element>& view) const { copy<WRITE>(tensor, view); }
@@ -148,26 +153,32 @@ struct Call {
 };
 
 template <class Pass>
-static Status convolve(const Plan& plan, Tensor input, Tensor weight, Tensor bias, Tensor residual, Tensor output) {
+static Status convolve(const Plan& plan, Tensor input, Tensor weight, Tensor bias, Tensor residual,
+                       Tensor output) {
   Filters filters(plan.blocks(), plan.taps());
   if (!filters) return OUT_OF_MEMORY;
   filters.read(weight, bias);
   Int tiles = plan.tiles(), groups = plan.groups();
   return in_parallel(plan.threads, plan.batch * groups * tiles, [&](Int item, Scratch& scratch) {
-    Tile tile(plan, plan.blocks().group(item / tiles % groups, plan.group), item / tiles / groups, item % tiles);
-    Box from = Pass::TRANSPOSED ? tile.readers() : tile.read_by(tile.y), to = Pass::TRANSPOSED ? tile.x : tile.y;
+    Tile tile(plan, plan.blocks().group(item / tiles % groups, plan.group), item / tiles / groups,
+              item % tiles);
+    Box from = Pass::TRANSPOSED ? tile.readers() : tile.read_by(tile.y),
+        to = Pass::TRANSPOSED ? tile.x : tile.y;
     if (!tile.reserve(scratch, tile.room(input, from) + tile.room(residual, to) + tile.room(output, to))) {
       return false;
     }
-    View<Element> source = tile.read(input, from), addend = tile.read(residual, to), target = tile.open(output, to);
+    View<Element> source = tile.read(input, from), addend = tile.read(residual, to),
+                  target = tile.open(output, to);
     const bool adds = bool(residual);
     tile.sweep().convolve<Pass, true>(source, filters, to, [=, &plan](const Run& run) INLINE_LAMBDA {
       constexpr int LENGTH = Pass::LENGTH;
-      Strip<Element> terms = adds ? addend.strip<LENGTH>(run) : Strip<Element>{}, results = target.strip<LENGTH>(run);
+      Strip<Element> terms = adds ? addend.strip<LENGTH>(run) : Strip<Element>{},
+                     results = target.strip<LENGTH>(run);
       return [=, &plan](Int block, Floats(&sums)[LENGTH]) INLINE_LAMBDA {
         if (adds) {
           terms.prefetch<LENGTH>(block);
-          terms.each<LENGTH>(block, run.present, [&](int r, const Element* at) INLINE_LAMBDA { sums[r] += load(at); });
+          terms.each<LENGTH>(block, run.present,
+                             [&](int r, const Element* at) INLINE_LAMBDA { sums[r] += load(at); });
         }
         activate(plan.activation, sums);
         store_run(results, block, run.present, sums);
@@ -202,17 +213,19 @@ static auto before_activation(const Plan& plan, Tile& tile, const View<Element>&
                               const View<Element>& input, const Filters& filters) {
   if constexpr (ACTIVATED) {
     View<float> result = tile.blank(grad_output.box);
-    tile.sweep().convolve<Forward, true>(input, filters, result.box, [=, &plan](const Run& run) INLINE_LAMBDA {
-      Strip<Element> given = grad_output.strip<RUN>(run);
-      Strip<float> results = result.strip<RUN>(run);
-      return [=, &plan](Int block, Floats(&sums)[RUN]) INLINE_LAMBDA {
-        Floats grads[RUN] = {};
-        given.prefetch<RUN>(block);
-        given.each<RUN>(block, run.present, [&](int r, const Element* at) INLINE_LAMBDA { grads[r] = load(at); });
-        activate_backward(plan.activation, sums, grads);
-        store_run(results, block, run.present, grads);
-      };
-    });
+    tile.sweep().convolve<Forward, true>(
+        input, filters, result.box, [=, &plan](const Run& run) INLINE_LAMBDA {
+          Strip<Element> given = grad_output.strip<RUN>(run);
+          Strip<float> results = result.strip<RUN>(run);
+          return [=, &plan](Int block, Floats(&sums)[RUN]) INLINE_LAMBDA {
+            Floats grads[RUN] = {};
+            given.prefetch<RUN>(block);
+            given.each<RUN>(block, run.present,
+                            [&](int r, const Element* at) INLINE_LAMBDA { grads[r] = load(at); });
+            activate_backward(plan.activation, sums, grads);
+            store_run(results, block, run.present, grads);
+          };
+        });
     return result;
   } else {
     return grad_output;
@@ -238,6 +251,7 @@ static Status backward(const Plan& plan, Tensor grad_output, Tensor input, Tenso
       if (!tile.reserve(scratch, room + (ACTIVATED ? tile.room(y) : 0) + count)) return false;
       View<Element> source = tile.read(input, x);
       auto grads = before_activation(plan, tile, tile.read(grad_output, y), source, filters);
+      source.prefetches &= !ACTIVATED;  // it is in the cache by now
       if (grad_input) {
         View<Element> target = tile.open(grad_input, tile.x);
         tile.sweep().convolve<Adjoint, false>(grads, filters, tile.x, [=](const Run& run) INLINE_LAMBDA {
@@ -261,8 +275,8 @@ static Status backward(const Plan& plan, Tensor grad_output, Tensor input, Tenso
   return status;
 }
 
-EXPORT Status run(const Call& call, void* grad_output, void* input, void* weight, void* bias, void* grad_input,
-                  void* grad_weight, void* grad_bias) {
+EXPORT Status run(const Call& call, void* grad_output, void* input, void* weight, void* bias,
+                  void* grad_input, void* grad_weight, void* grad_bias) {
   return backward(call.plan, {call.grad_output, grad_output}, {call.input, input}, {call.weight, weight},
                   {call.bias, bias}, {call.grad_input, grad_input}, {call.grad_weight, grad_weight},
                   {call.grad_bias, grad_bias});

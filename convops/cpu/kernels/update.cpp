@@ -4,9 +4,9 @@
 // block, with channels across the lanes; the outputs and the new state are read off those tapes.
 //
 // The common step, one token into a short rolled state, has a variant that stays in registers:
-//   STATE_COLUMNS, TAPS    of the state and the filter; STATE_COLUMNS is 0 in the variant that serves every step
-//   ELEMENT, STATE   the types of the input and the state
-//   INTERLEAVED      1 if a channel's columns are side by side in the state, 0 if a column's channels are
+//   STATE_COLUMNS, TAPS    of the state and the filter; STATE_COLUMNS is 0 in the variant that serves every
+//   step ELEMENT, STATE   the types of the input and the state INTERLEAVED      1 if a channel's columns are
+//   side by side in the state, 0 if a column's channels are
 #include "activations.h"
 #include "filters.h"
 
@@ -44,7 +44,8 @@ struct Step {
       UNROLL for (int k = 0; k < TAPS; k++) sum += filter[k] * tape[STATE_COLUMNS + 1 - TAPS + k];
       *results++ = sum;
       if (INTERLEAVED) transpose<STATE_COLUMNS, LANES>(tape + 1, stored);
-      UNROLL for (int i = 0; i < STATE_COLUMNS; i++) store(first + i * step, INTERLEAVED ? stored[i] : tape[i + 1]);
+      UNROLL for (int i = 0; i < STATE_COLUMNS; i++)
+        store(first + i * step, INTERLEAVED ? stored[i] : tape[i + 1]);
     }
   }
 #else
@@ -60,7 +61,8 @@ struct Step {
     auto column = [&](Int token) { return cache_seqlens ? (position + columns + token) % columns : 0; };
     Floats* tapes = results + plan.group * tokens;
     move_columns<READ>(blocks, state_row, column(-history()), history(), tapes, pitch);
-    move<READ>(input, blocks, row * input.batch_stride, input.stride[WIDTH], tokens, tapes + history(), pitch);
+    move<READ>(input, blocks, row * input.batch_stride, input.stride[WIDTH], tokens, tapes + history(),
+               pitch);
     for (Int i = 0; i < blocks.size(); i++) {
       const Floats *filter = filters.of(blocks.begin + i), *window = tapes + i * pitch + history() - span();
       for (Int t = 0; t < tokens; t++) {
@@ -75,7 +77,8 @@ struct Step {
   // Moves `count` columns of a row of the state from `first` on, and wraps round at its end.
   template <Direction DIRECTION>
   void move_columns(const Blocks& blocks, Int row, Int first, Int count, Floats* tapes, Int pitch) const {
-    Int offset = row * state.batch_stride, step = state.stride[WIDTH], straight = min(count, plan.columns - first);
+    Int offset = row * state.batch_stride, step = state.stride[WIDTH],
+        straight = min(count, plan.columns - first);
     move<DIRECTION>(state, blocks, offset + first * step, step, straight, tapes, pitch);
     move<DIRECTION>(state, blocks, offset, step, count - straight, tapes + straight, pitch);
   }
@@ -106,7 +109,12 @@ EXPORT Status run(const Call& call, void* input, void* state, void* weight, void
   Filters filters(blocks, {{{0, 1}, {0, 1}, {0, call.plan.taps}}});
   if (!filters) return OUT_OF_MEMORY;
   filters.read({call.weight, weight}, {call.bias, bias});
-  Step step{call.plan, {call.input, input}, {call.state, state}, {call.state_indices, state_indices},
-            {call.cache_seqlens, cache_seqlens}, {call.output, output}, filters};
+  Step step{call.plan,
+            {call.input, input},
+            {call.state, state},
+            {call.state_indices, state_indices},
+            {call.cache_seqlens, cache_seqlens},
+            {call.output, output},
+            filters};
   return step.run(blocks);
 }

@@ -40,11 +40,8 @@ INLINE constexpr Int max(Int a, Int b) { return a > b ? a : b; }
 INLINE constexpr Int floor_div(Int a, Int b) { return a / b - (a % b < 0); }
 INLINE constexpr Int ceil_div(Int a, Int b) { return a / b + (a % b > 0); }
 
-#ifndef LOC
-#define LOC 2
-#endif
 // Into the second-level cache.
-INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, LOC); }
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 
@@ -65,7 +62,9 @@ INLINE Floats load(const BFloat16* from) {
 #if defined(__AVX512BF16__) && !defined(__clang__)
   // One permutation in place of a widening and a shift; it is fast on all processors that have BF16.
   Floats values;
-  asm("vpermw %g1, %2, %0%{%3%}%{z%}" : "=v"(values) : "v"(*(const Shorts*)from), "v"(lane_numbers() << 16), "Yk"(0xaaaaaaaa));
+  asm("vpermw %g1, %2, %0%{%3%}%{z%}"
+      : "=v"(values)
+      : "v"(*(const Shorts*)from), "v"(lane_numbers() << 16), "Yk"(0xaaaaaaaa));
   return values;
 #elif defined(__AVX2__) && !defined(__clang__)
   Bits wide;
