@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from convops import torch_private
+
 aten = torch.ops.aten
 
 DEFAULT_SLOPE = 0.01
@@ -33,8 +35,8 @@ def _gelu(approximate: str) -> Activation:
 
 
 def _silu_backward(grad: Tensor, z: Tensor) -> Tensor:
-    if not torch.is_grad_enabled():
-        return aten.silu_backward(grad, z)  # has no reverse-mode derivative of its own
+    if not (torch.is_grad_enabled() or torch_private.may_have_tangents((grad, z))):
+        return aten.silu_backward(grad, z)  # has no derivative of its own
     sigmoid = z.sigmoid()
     return grad * sigmoid * (1 + z * (1 - sigmoid))
 

@@ -67,14 +67,16 @@ def _is_depthwise(weight: Tensor, groups: int) -> bool:
     return bool(weight.shape[1] == 1 and weight.shape[0] == groups) and weight.dtype.is_floating_point
 
 
-class Convolution(Function):
+class _Recorded(Function):
+    @staticmethod
+    def forward(run: Run, *args: Any) -> Any:
+        return run(*args)
+
+
+class Convolution(_Recorded):
     """`conv_forward` and `conv_adjoint`. An activation here needs the output alone, or can be recomputed."""
 
     transposed = False
-
-    @staticmethod
-    def forward(run: Run, *args: Any) -> Tensor:
-        return run(*args)
 
     @classmethod
     def setup_context(cls, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -139,11 +141,7 @@ class TransposedConvolution(Convolution):
     transposed = True
 
 
-class WeightGradient(Function):
-    @staticmethod
-    def forward(run: Run, *args: Any) -> Tensor:
-        return run(*args)
-
+class WeightGradient(_Recorded):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         _, x, y, _, *shared, _, _ = inputs
@@ -166,11 +164,7 @@ class WeightGradient(Function):
             return _tangent(ctx, lambda x, y: _correlate(x, y, ctx.w, ctx.shared), dx, dy)
 
 
-class CausalConvolution(Function):
-    @staticmethod
-    def forward(run: Run, *args: Any) -> tuple[Tensor, Tensor]:
-        return run(*args)
-
+class CausalConvolution(_Recorded):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) -> None:
         _, *tensors, ctx.dilation, ctx.activation, ctx.has_final_state = inputs
@@ -195,26 +189,62 @@ class CausalConvolution(Function):
         )
 
 
-_NO_DERIVATIVE = (
+class Activation(_Recorded):
+    """Keeps the pre-activation. ATen's tanh and sigmoid keep the output, which rounds to 1 where they saturate."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, z, ctx.slope, ctx.name = inputs
+        ctx.save_for_backward(z)
+        ctx.save_for_forward(z)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        return (
+            None,
+            activations.ACTIVATIONS[ctx.name].backward(grad, *ctx.saved_tensors, ctx.slope),
+            None,
+            None,
+        )
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, dz: Tensor, *unused: None) -> Tensor:
+        with torch_private.forward_mode_set(True):
+            z = forward_ad.unpack_dual(ctx.saved_tensors[0], level=0).primal
+            return activations.ACTIVATIONS[ctx.name].backward(dz, z, ctx.slope)
+
+
+NO_DERIVATIVE = (
     "causal_conv1d_update: it overwrites its state, and so has no derivative; "
     "train with causal_conv1d(initial_state=..., return_final_state=True)"
 )
 
 
-class CausalUpdate(Function):
+class CausalUpdate(_Recorded):
     @staticmethod
-    def forward(run: Run, *args: Any) -> Tensor:
-        return run(*args)
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.wanted = [
+            (t.shape, t.dtype) if wants else None
+            for t, wants in zip(inputs, ctx.needs_input_grad, strict=True)
+        ]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        # An op raises when it runs. Raising here would also stop torch.compile, which traces every backward.
+        return tuple(form and torch.ops.convops_private.no_derivative(grad, *form) for form in ctx.wanted)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise RuntimeError(NO_DERIVATIVE)
+
+
+class OverwrittenState(CausalUpdate):
+    """Cuts a state off from the graph that made it, which no longer tells how its values came about."""
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        pass
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        raise RuntimeError(_NO_DERIVATIVE)
-
-    jvp = backward
+        CausalUpdate.setup_context(ctx, inputs, output)
+        ctx.mark_dirty(output)
 
 
 def _records(tensors: tuple[Any, ...]) -> bool:
@@ -226,9 +256,9 @@ def _records(tensors: tuple[Any, ...]) -> bool:
 
 
 def _activated_apart(op: Op, args: tuple[Any, ...], name: str) -> Tensor:
-    """ATen applies the activation, and so keeps the pre-activation and has every derivative."""
     z = op(*args[:-2], None, args[-1])
-    output = activations.ACTIVATIONS[name].apply(z, args[-1])
+    apply = activations.ACTIVATIONS[name].apply
+    output = torch_private.apply_function(Activation, lambda z, slope, _: apply(z, slope), z, args[-1], name)
     if all(layout.certainly(a == b) for a, b in zip(output.stride(), z.stride(), strict=True)):
         return output
     return layout.arranged(output, layout.is_channels_last(z))
@@ -247,12 +277,12 @@ def _convolution(function: Any, op: Op, keys: Keys, args: tuple[Any, ...]) -> Te
             activations.output_suffices(name, slope) or (recomputed and _is_depthwise(weight, groups))
         ):
             return _activated_apart(op, args, name)
-    return torch_private.apply_function(function, op, keys, args)
+    return torch_private.apply_op(function, op, keys, args)
 
 
 def _recorded(function: Any, op: Op, keys: Keys, args: tuple[Any, ...], tensors: int) -> Any:
     if _records(args[:tensors]) or torch_private.may_have_tangents(args[:tensors]):
-        return torch_private.apply_function(function, op, keys, args)
+        return torch_private.apply_op(function, op, keys, args)
     return torch_private.below_autograd(op, keys, args)
 
 
@@ -269,6 +299,12 @@ def _fused_backward(name: str, op: Op, keys: Keys, args: tuple[Any, ...], tensor
     return torch_private.below_autograd(op, keys, args)
 
 
+def _update(op: Op, keys: Keys, args: tuple[Any, ...]) -> Tensor:
+    if _records(args[1:2]):
+        torch_private.apply_function(OverwrittenState, lambda state: state, args[1])
+    return _recorded(CausalUpdate, op, keys, args, 4)
+
+
 RULES: dict[str, Callable[[Op, Keys, tuple[Any, ...]], Any]] = {
     family.FORWARD: lambda op, keys, args: _convolution(Convolution, op, keys, args),
     family.ADJOINT: lambda op, keys, args: _convolution(TransposedConvolution, op, keys, args),
@@ -276,5 +312,5 @@ RULES: dict[str, Callable[[Op, Keys, tuple[Any, ...]], Any]] = {
     family.BACKWARD: lambda op, keys, args: _fused_backward(family.BACKWARD, op, keys, args, 4),
     family.CAUSAL: _causal,
     family.CAUSAL_BACKWARD: lambda op, keys, args: _fused_backward(family.CAUSAL_BACKWARD, op, keys, args, 6),
-    family.CAUSAL_UPDATE: lambda op, keys, args: _recorded(CausalUpdate, op, keys, args, 4),
+    family.CAUSAL_UPDATE: _update,
 }

@@ -19,9 +19,13 @@ ops = torch.ops.convops
 
 
 def _with_margins(input: Tensor, margins: Sequence[tuple[int, int]], mode: str) -> Tensor:
-    channels_last = layout.is_channels_last(input)
-    padded = F.pad(layout.arranged(input, channels_last), [n for pair in margins[::-1] for n in pair], mode)
-    return layout.arranged(padded, channels_last)
+    channels_last, amounts = layout.is_channels_last(input), [n for pair in margins[::-1] for n in pair]
+    x = layout.arranged(input, channels_last)
+    # F.pad sums an edge's gradient in the tensor's own dtype, and 16 bits lose count of many copies.
+    many_copies = mode == "replicate" and not all(layout.certainly(n <= 3) for n in amounts)
+    if many_copies and input.requires_grad and input.dtype in (torch.float16, torch.bfloat16):
+        x = x.float()
+    return layout.arranged(F.pad(x, amounts, mode).to(input.dtype), channels_last)
 
 
 def _convolve(
@@ -156,17 +160,27 @@ def causal_conv1d_update(
     )
 
 
+def _cast(tensor: Any, dtype: torch.dtype, unbatched: bool = False) -> Any:
+    if tensor is None or not tensor.is_floating_point() or tensor.dtype in (dtype, torch.float64):
+        return tensor
+    if unbatched:
+        return _cast(tensor.unsqueeze(0), dtype).squeeze(0)
+    if tensor.layout != torch.strided:  # the op refuses it
+        return tensor
+    # `to` orders the dimensions of a view by their strides, which may not be the layout that the rule reads.
+    cast, channels_last = tensor.to(dtype), layout.is_channels_last(tensor)
+    if layout.is_channels_last(cast) == channels_last:
+        return cast
+    return layout.arranged(tensor, channels_last).to(dtype)
+
+
 def under_autocast(op: Any, device_type: str, *args: Any, **kwargs: Any) -> Any:
     """Cast the input and the weight to the active dtype, as stock does: any float but float64."""
-    dtype = torch.get_autocast_dtype(device_type)
-    cast = list(args)
-    for i, argument in enumerate(torch_private.schema(op).arguments[: len(args)]):
-        if (
-            argument.name in ("input", "weight")
-            and args[i].is_floating_point()
-            and args[i].dtype != torch.float64
-        ):
-            cast[i] = args[i].to(dtype)
+    dtype, cast = torch.get_autocast_dtype(device_type), list(args)
+    at = [argument.name for argument in torch_private.schema(op).arguments[:3]].index("weight")
+    input, weight = args[0], args[at]
+    unbatched = at == 1 and input is not None and weight is not None and input.dim() < weight.dim()
+    cast[0], cast[at] = _cast(input, dtype, unbatched), _cast(weight, dtype)
     with torch_private.autocast_disabled():
         return op(*cast, **kwargs)
 

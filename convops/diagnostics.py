@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from convops import dispatch, family, selection, settings, torch_private
+from convops import dispatch, family, formulas, selection, settings, torch_private
 from convops.problem import Problem
 from convops.schemas import PRIMITIVES
 
@@ -23,6 +23,7 @@ def use_kernel(name: str) -> Iterator[None]:
     """
     if name not in (selection.NATIVE, selection.ATEN):
         known = {f.name for backend in dispatch.BACKENDS.values() for f in backend.families()}
+        known.add(formulas.FAMILY.name)
         if name not in known:
             names = ", ".join(sorted(known | {selection.NATIVE}))
             raise RuntimeError(f"use_kernel: {name!r} is not one of {names}")
@@ -96,7 +97,9 @@ class _Recorder(torch_private.TorchDispatchMode):
             "cpu" if device == "meta" and active.emulator else device, active.emulator
         )
         if backend is None:
-            return
+            raise RuntimeError(
+                f"explain: {device} tensors run no kernel; call it inside convops.testing.emulate"
+            )
         plan = dispatch.plan_for(op, backend, args, active)
         choice = (plan.measured if backend.measures() else None) or plan.default
         chosen = choice.family

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from convops import degenerate, formulas, layout, meta, selection, settings, torch_private
-from convops.family import CAUSAL, CAUSAL_BACKWARD, CAUSAL_UPDATE, Backend, Family
+from convops.family import CAUSAL_UPDATE, Backend, Family
 from convops.meta import contents, signature
 from convops.problem import Problem, Spec
 from convops.schemas import PRIMITIVES
@@ -109,15 +109,6 @@ def _measured(plan: Plan, backend: Backend, operands: tuple[Any, ...], active: S
     return plan.measured or plan.default
 
 
-def _check_contents(op: str, operands: tuple[Any, ...], on_cpu: bool) -> None:
-    if op == CAUSAL_UPDATE:
-        contents.check_state_is_apart(operands)
-        if on_cpu:
-            contents.check_rows(operands[1], *operands[4:])
-    elif on_cpu and op in (CAUSAL, CAUSAL_BACKWARD) and operands[-2] is not None:
-        contents.check_offsets(operands[-6], operands[-2])
-
-
 def _returned(results: list[Any], like: Tensor) -> Any:
     """A schema has no optional results, so an absent one is an empty tensor."""
     if len(results) == 1:
@@ -134,7 +125,7 @@ def run(op: str, device_type: str, *args: Any) -> Any:
     assert backend is not None
     plan = plan_for(op, backend, args, active)
     operands = args[: len(plan.problem.OPERANDS)]
-    _check_contents(op, operands, backend.name == "cpu")
+    contents.check(op, operands, indices=backend.name == "cpu")
     choice = plan.default
     if backend.measures() and op != CAUSAL_UPDATE:  # timing an update would repeat its writes
         choice = _measured(plan, backend, operands, active)
@@ -147,7 +138,7 @@ def predict(op: str, *args: Any) -> Any:
     if not isinstance(args[0], torch_private.FakeTensor):
         if backend_for("meta", settings.current().emulator) is not None:
             return run(op, "meta", *args)
-        _check_contents(op, args[:count], on_cpu=False)
+        contents.check(op, args[:count], indices=False)
     problem = meta.describe(op, signature.signatures(args[:count]), signature.frozen(args[count:]))
     results = [None if spec is None else layout.allocate(spec, problem.device) for spec in problem.results]
     return _returned(results, args[0])

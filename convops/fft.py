@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from convops import layout
@@ -16,6 +17,11 @@ def _transform_size(length: int, taps: int) -> int:
     if not isinstance(least, int):
         return 2 * length  # rounding a symbolic length would specialise on it
     return min(odd << max((least - 1) // odd, 0).bit_length() for odd in (1, 3, 5, 9, 15))
+
+
+def _spectrum(signal: Tensor, size: int) -> Tensor:
+    # rfft can pad, but where it need not, its gradient is a strided view. That of F.pad is always dense.
+    return torch.fft.rfft(F.pad(signal, (0, size - signal.shape[-1])))
 
 
 def fft_conv1d(
@@ -36,7 +42,7 @@ def fft_conv1d(
         output = signal * taps[:, :1]
     else:
         size = length if circular else _transform_size(length, weight.shape[1])
-        spectrum = torch.fft.rfft(signal, size) * torch.fft.rfft(taps, size)
+        spectrum = _spectrum(signal, size) * _spectrum(taps, size)
         output = torch.fft.irfft(spectrum, size)[..., :length]
     if post_gate is not None:
         output = output * post_gate.to(dtype)

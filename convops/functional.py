@@ -26,6 +26,8 @@ def _int(op: str, name: str, value: Any) -> Any:
 
 
 def _is_list(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.numel() != 1
     return isinstance(value, (tuple, list, range)) or getattr(value, "ndim", 0) > 0
 
 
@@ -84,7 +86,7 @@ def _call(
         padding = _ints(name, "padding", padding)
     strides, dilations = _ints(name, "stride", stride), _ints(name, "dilation", dilation)
     groups = _int(name, "groups", groups)
-    if output_padding is None:
+    if "transpose" not in name:
         return op(*tensors, strides, padding, dilations, groups, **options)
     extra = _ints(name, "output_padding", output_padding)
     return op(*tensors, strides, padding, extra, groups, dilations, **options)

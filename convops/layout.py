@@ -61,7 +61,8 @@ def arranged(tensor: Tensor, channels_last: bool) -> Tensor:
     """Give a tensor, and the gradient that flows back through it, the dense strides of a layout.
 
     It is for the ATen ops in a composite, which choose strides of their own. Flattening in memory order
-    copies only if it must, and viewing the flat tensor sets every stride, in both directions.
+    copies only if it must, and viewing the flat tensor sets every stride. It does the same for a
+    gradient, provided that that is dense in some order.
     """
     if channels_last and _has_two_layouts(tensor.shape):
         return arranged(tensor.movedim(1, -1), False).movedim(-1, 1)

@@ -71,6 +71,18 @@ def _register_composite(name: str) -> None:
             )
 
 
+def _no_derivative(grad: torch.Tensor, size: list[int], dtype: torch.dtype) -> torch.Tensor:
+    if isinstance(grad, torch_private.FakeTensor):
+        return grad.new_empty(size, dtype=dtype)
+    raise RuntimeError(autograd.NO_DERIVATIVE)
+
+
+# It appears only in the backward graph of an update, which no program can run.
+_private = torch.library.Library("convops_private", "DEF")
+_private.define("no_derivative(Tensor grad, SymInt[] size, ScalarType dtype) -> Tensor")
+_private.impl("no_derivative", _no_derivative, "CompositeExplicitAutograd")
+torch.library.register_fake("convops_private::no_derivative", _no_derivative, lib=_private)
+
 dispatch.BACKENDS.update({backend.name: backend for backend in BACKENDS.values()})
 for _name, _schema in SCHEMAS.items():
     # Layouts choose kernels and the strides of gradients, so Inductor must not change them.

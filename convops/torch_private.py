@@ -144,17 +144,33 @@ def below_version_counting(op: Op, keys: Keys, args: tuple[Any, ...]) -> Any:
         return op.redispatch(keys & _after_ADInplaceOrView_keyset, *args)
 
 
-def apply_function(function: Any, op: Op, keys: Keys, args: tuple[Any, ...]) -> Any:
-    """Record `op` with `function`, whose forward receives a way to run the op, and then `args`."""
+def apply_function(function: Any, work: Callable[..., Any], *args: Any) -> Any:
+    """Record `work(*args)` with `function`, whose forward receives a way to run it, and then `args`."""
     reverse_mode, forward_mode = torch.is_grad_enabled(), _is_fwd_grad_enabled()
 
     def run(*args: Any) -> Any:
         # A Function turns both modes off, which would hide the call from outer torch.func levels.
-        with torch.set_grad_enabled(reverse_mode), _set_fwd_grad_enabled(forward_mode):
-            return below_autograd(op, keys, args)
+        with (
+            torch.set_grad_enabled(reverse_mode),
+            _set_fwd_grad_enabled(forward_mode),
+            _AutoDispatchBelowAutograd(),
+        ):
+            return work(*args)
 
     with enable_single_level_autograd_function():
         return function.apply(run, *args)
+
+
+def apply_op(function: Any, op: Op, keys: Keys, args: tuple[Any, ...]) -> Any:
+    return apply_function(function, functools.partial(op.redispatch, keys & _after_autograd_keyset), *args)
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    """Whether the host can read a CPU tensor: not while it is traced, nor if vmap maps it."""
+    while torch._C._functorch.is_gradtrackingtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    is_plain = type(tensor) is torch.Tensor and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return is_plain and tensor.is_cpu and not torch._C._len_torch_dispatch_stack()
 
 
 def never_compile(function: Callable[..., Any]) -> None:

@@ -39,7 +39,7 @@ MAY_IMPORT = {
     "composite": {"meta", "fft"},
     "autograd": {"formulas"},
     "dispatch": {"meta", "formulas", "degenerate"},
-    "diagnostics": {"dispatch"},
+    "diagnostics": {"dispatch", "formulas"},
     "registry": {"autograd", "batching", "composite", "dispatch", "formulas", *DEVICES},
     "nn": {"functional", "meta"},
 }

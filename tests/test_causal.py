@@ -140,7 +140,9 @@ def test_update(target, layout, ring, rows, tokens, columns, width, dilation):
     state = LAYOUTS[layout](target.randn(3 if rows is None else 5, 5, columns))
     kwargs = {
         "state_indices": None if rows is None else indices(target, rows),
-        "cache_seqlens": indices(target, [0, 7, 2**40 + 1], torch.int64) if ring else None,
+        "cache_seqlens": indices(target, [0, 7 if rows is None else -1, 2**40 + 1], torch.int64)
+        if ring
+        else None,
     }
     target.check(causal_conv1d_update, x, state, w, b, dilation=dilation, activation="silu", **kwargs)
 

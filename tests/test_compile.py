@@ -136,3 +136,12 @@ def test_transforms_compile(backend):
     ]
     for function in [*transformed, torch.func.vmap(f)]:
         assert_near(torch.compile(function, backend=backend, fullgraph=True)(x), function(x))
+
+
+def test_an_update_with_a_trainable_weight_compiles_and_only_its_backward_raises():
+    x, state, w = torch.randn(2, 4), torch.randn(2, 4, 2), torch.nn.Parameter(torch.randn(4, 3))
+    expected, _ = reference("causal_conv1d_update", x, state, w)
+    output = torch.compile(convops.causal_conv1d_update, backend="aot_eager", fullgraph=True)(x, state, w)
+    assert_near(output, expected)
+    with pytest.raises(RuntimeError, match="has no derivative"):
+        output.sum().backward()

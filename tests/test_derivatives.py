@@ -192,3 +192,45 @@ def test_a_backward_that_saved_a_state_notices_an_update():
     convops.causal_conv1d_update(x, state, w.detach())
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+def test_backward_through_an_overwritten_state_raises():
+    x, w = torch.randn(1, 3, 5, requires_grad=True), torch.randn(3, 4)
+    _, state = convops.causal_conv1d(x, w, return_final_state=True)
+    convops.causal_conv1d_update(torch.randn(1, 3), state, w)
+    with pytest.raises(RuntimeError, match="has no derivative"):
+        convops.causal_conv1d(x, w, initial_state=state).sum().backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("activation", ["tanh", "sigmoid"])
+@pytest.mark.parametrize("groups", [1, 8])
+def test_gradients_stay_precise_where_an_activation_saturates(target, groups, activation, dtype):
+    x, w = target.randn(2, 8, 40, dtype=dtype), target.randn(8, 8 // groups, 3, dtype=dtype) / 16
+    target.check(convops.conv1d, x, w, torch.full_like(w[:, 0, 0], 3.0), groups=groups, activation=activation)
+
+
+def test_the_gradient_of_a_much_replicated_edge_is_summed_in_fp32():
+    x, w = torch.ones(1, 1, 8, 8).bfloat16().requires_grad_(), torch.ones(1, 1, 1, 1).bfloat16()
+    convops.conv2d(x, w, padding=24, padding_mode="replicate").sum().backward()
+    assert x.grad[0, 0, 0, 0] == torch.tensor(25.0 * 25).bfloat16()
+
+
+@pytest.mark.parametrize("call", ["depthwise", "causal"])
+def test_transforms_need_no_grad_mode(call):
+    op, weight, kwargs = CALLS[call]
+    tensors = [torch.randn(shape, dtype=torch.float64) for shape in ((1, 2, 4), weight, (2,))]
+    ours, theirs = loss_and_reference(op, kwargs | {"activation": "silu"})
+    expected = func.hessian(theirs)(*tensors)
+    with torch.no_grad():
+        assert_trees_near(func.hessian(ours)(*tensors), expected)
+
+
+def test_wrong_offsets_raise_under_transforms_too():
+    def packed(x):
+        return convops.causal_conv1d(x, torch.ones(4, 3), cu_seqlens=torch.tensor([0, 7, 3, 9]))
+
+    x = torch.randn(1, 4, 9)
+    for transformed in (lambda: func.jvp(packed, (x,), (x,)), lambda: func.vmap(packed)(x[None])):
+        with pytest.raises(RuntimeError, match="cu_seqlens falls"):
+            transformed()

@@ -30,3 +30,13 @@ def test_autocast_costs_no_digits():
     with torch.autocast("cpu", torch.bfloat16):
         inside = fft_conv1d(x, w)
     assert torch.equal(inside, fft_conv1d(x, w))
+
+
+@pytest.mark.parametrize(
+    ("length", "taps", "circular"), [(16, 16, True), (16, 4, True), (1, 1, False), (9, 4, False)]
+)
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_gradients_are_dense(layout, length, taps, circular):
+    x, w = LAYOUTS[layout if length > 1 else "contiguous"](torch.randn(2, 3, length)), torch.randn(3, taps)
+    _, grads = assert_matches_reference(fft_conv1d, (x, w), {"circular": circular})
+    assert [grad.stride() for grad in grads] == [x.stride(), w.stride()]

@@ -9,6 +9,7 @@ from torch.autograd import gradcheck, gradgradcheck
 import convops
 from convops.testing import reference
 from convops.testing.compare import assert_matches_reference, assert_near
+from convops.testing.layouts import LAYOUTS
 
 NAMES = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
 
@@ -60,7 +61,16 @@ def test_opinfo_error_inputs_raise_except_strided_same(op_infos, name):
 
 @pytest.mark.parametrize(
     "value",
-    [2, [2], (2,), [2, 1], torch.Size([2, 1]), np.int64(2), (np.int32(2), np.int64(1)), [torch.tensor(2), 1]],
+    [
+        2,
+        [2],
+        (2,),
+        [2, 1],
+        torch.Size([2, 1]),
+        np.int64(2),
+        (np.int32(2), np.int64(1)),
+        [torch.tensor(2), torch.tensor([1])],
+    ],
     ids=repr,
 )
 @pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
@@ -109,3 +119,17 @@ def test_autocast_leaves_float64_and_states_alone():
         kept = state[..., 1].clone()
         assert convops.causal_conv1d_update(x[..., 0], state, w).dtype == torch.bfloat16
     assert torch.equal(state, torch.stack([kept, x[..., 0].bfloat16().float()], 2))
+
+
+@pytest.mark.parametrize("batch", [slice(None), 0], ids=["batched", "unbatched"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_autocast_changes_no_layout(layout, batch):
+    x, w = (
+        LAYOUTS[layout](torch.randn(2, 4, 9))[batch].requires_grad_(),
+        LAYOUTS[layout](torch.randn(4, 4, 3)),
+    )
+    with torch.autocast("cpu"):
+        cast = convops.conv1d(x, w)
+    plain = convops.conv1d(x, w)
+    assert cast.stride() == plain.stride()
+    assert len({torch.autograd.grad(y.sum(), x)[0].stride() for y in (cast, plain)}) == 1

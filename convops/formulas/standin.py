@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from convops import formulas, layout, meta
-from convops.meta import signature
+from convops import formulas, layout, meta, settings, torch_private
+from convops.meta import contents, signature
 from convops.problem import Spec
 from convops.schemas import PRIMITIVES
 
@@ -23,6 +23,9 @@ def decomposed(op: str, *args: Any) -> Any:
     """What the fused op `op` returns, with the same checks, dtypes and strides."""
     count = len(PRIMITIVES[op].OPERANDS)
     problem = meta.describe(op, signature.signatures(args[:count]), signature.frozen(args[count:]))
+    indices = [t for t in args[:count] if t is not None and not t.is_floating_point()]
+    if settings.current().emulator is None and all(map(torch_private.has_values, indices)):
+        contents.check_indices(op, args[:count])
     made = formulas.FORMULAS[op](*args)
     results = [
         _as_promised(result, spec, args[0]) for result, spec in zip(made, problem.results, strict=True)

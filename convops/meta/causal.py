@@ -221,7 +221,11 @@ def resolve_update(tensors: signature.Signatures, dilation: int, activation: str
     device, (input, state, weight, bias, indices, lengths) = signature.specs(
         op, CausalUpdate.OPERANDS, tensors
     )
-    if len(input.shape) == 2:
+    shape = input.shape
+    check(
+        op, len(shape) in (2, 3), lambda: f"input has shape {shape}, but must be (batch, channels[, tokens])"
+    )
+    if len(shape) == 2:
         input = Spec((*input.shape, 1), (*input.strides, 1), input.dtype)
     return update(device, input, state, _as_matrix(weight), bias, indices, lengths, dilation, activation, op)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convops import torch_private
+from convops import family, torch_private
 from convops.problem import CausalUpdate, Spec
 
 
@@ -30,14 +30,17 @@ def check_offsets(input: Tensor, cu_seqlens: Tensor) -> None:
 
 def check_rows(state: Tensor, state_indices: Tensor | None, cache_seqlens: Tensor | None) -> None:
     op = "causal_conv1d_update"
-    if state_indices is not None:
-        rows = [row for row in state_indices.tolist() if row >= 0]
+    named = None if state_indices is None else state_indices.tolist()
+    if named is not None:
+        rows = [row for row in named if row >= 0]
         if rows and max(rows) >= len(state):
             raise RuntimeError(f"{op}: state_indices holds {max(rows)}, but state has {len(state)} rows")
         if len(set(rows)) < len(rows):
             raise RuntimeError(f"{op}: state_indices names row {Counter(rows).most_common(1)[0][0]} twice")
-    if cache_seqlens is not None and (least := min(cache_seqlens.tolist(), default=0)) < 0:
-        raise RuntimeError(f"{op}: cache_seqlens holds {least}, but must not be negative")
+    if cache_seqlens is not None:
+        positions = [n for b, n in enumerate(cache_seqlens.tolist()) if named is None or named[b] >= 0]
+        if (least := min(positions, default=0)) < 0:
+            raise RuntimeError(f"{op}: cache_seqlens holds {least}, but must not be negative")
 
 
 def _share_bytes(a: Tensor, b: Tensor) -> bool:
@@ -65,3 +68,17 @@ def check_state_is_apart(operands: Sequence[Any]) -> None:
         shared = tensor is not None and name != "state" and torch_private.share_storage(state, tensor)
         if shared and _share_bytes(state, tensor):
             raise RuntimeError(f"causal_conv1d_update: state overlaps {name}, but is written in place")
+
+
+def check_indices(op: str, operands: Sequence[Any]) -> None:
+    if op == family.CAUSAL_UPDATE:
+        check_rows(operands[1], *operands[4:])
+    elif op in (family.CAUSAL, family.CAUSAL_BACKWARD) and operands[-2] is not None:
+        check_offsets(operands[-6], operands[-2])
+
+
+def check(op: str, operands: Sequence[Any], indices: bool) -> None:
+    if op == family.CAUSAL_UPDATE:
+        check_state_is_apart(operands)
+    if indices:
+        check_indices(op, operands)

@@ -25,7 +25,9 @@ def signatures(tensors: Sequence[Tensor | None]) -> Signatures:
             None
             if t is None
             else (t.shape, t.stride(), t.dtype, t.device)
-            if t.layout is _STRIDED
+            if t.layout is _STRIDED and not t.is_nested
+            else "nested"
+            if t.is_nested
             else t.layout
             for t in tensors
         ]
