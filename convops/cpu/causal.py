@@ -45,7 +45,7 @@ def plan(problem: Causal | CausalBackward) -> Launch:
         **operands,
     }
     if isinstance(p, CausalBackward):
-        results = {
+        results: dict[str, Any] = {
             "grad_input": p.grad_input,
             "grad_weight": _as_filters(p.grad_weight),
             "grad_bias": p.grad_bias,

@@ -31,6 +31,8 @@ def _defers_convolution(problem: tiles.Depthwise) -> str | None:
         return None
     if p.groups < launch.lanes():
         return "with fewer channels than a vector has lanes, oneDNN needs no copy of the input"
+    if p.dilation[1] > 1 and math.prod(p.weight.shape[2:]) <= 9:
+        return "dilation shortens the runs, which a small filter has too little work to make up for"
     return None
 
 
