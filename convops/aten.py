@@ -21,6 +21,9 @@ from convops.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, Launch, no_rea
 from convops.problem import Conv, Ints, Spec, WeightGrad
 
 
+_WIDE_PADDING = 16
+
+
 class Frame(NamedTuple):
     """One dimension of x as ATen sees it."""
 
@@ -37,7 +40,11 @@ def frame(length: int, windows: int, span: int, stride: int, offset: int) -> Fra
     padding = max(0, min(offset, after + stride - 1, span, (needed + stride - 2) // 2))
     slack = min(max(padding - after, 0), stride - 1)
     slack = max(slack, 2 * padding + 1 - needed)  # the frame holds at least one element
-    return Frame(padding, offset - padding, after + slack - padding, slack)
+    framed = Frame(padding, offset - padding, after + slack - padding, slack)
+    # oneDNN takes twice as long with wide padding, so where x is copied anyway, the copy holds it all.
+    if (framed.before or framed.after) and _WIDE_PADDING < padding <= length:
+        return Frame(0, offset, after, 0)
+    return framed
 
 
 def frames(problem: Conv | WeightGrad) -> list[Frame]:

@@ -161,6 +161,14 @@ def test_few_channels_defer_to_onednn_only_where_it_wins():
         assert convops.explain(convops.conv2d, x.contiguous(), w, groups=3).steps[0].family == "vector"
 
 
+@pytest.mark.parametrize("op", [convops.conv1d, convops.conv_transpose1d], ids=lambda op: op.__name__)
+@pytest.mark.parametrize("stride", [1, 3])
+def test_wide_uneven_padding_through_aten(op, stride):
+    x, w = LAYOUTS["channels_last"](torch.randn(2, 8, 50)), torch.randn(8, 4, 40)
+    with convops.use_kernel("aten"):
+        assert_matches_reference(op, (x, w), {"groups": 2, "stride": stride, "padding": [(24, 19)]})
+
+
 def test_a_dilation_far_beyond_the_input_needs_no_memory():
     x, w, far = torch.randn(2, 5, 60), torch.randn(5, 1, 3), 2**29
     output = convops.conv1d(x, w, groups=5, dilation=far, padding=far)
