@@ -20,7 +20,6 @@ from convops import activations, geometry, layout, torch_private
 from convops.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, Launch, no_reason
 from convops.problem import Conv, Ints, Spec, WeightGrad
 
-
 _WIDE_PADDING = 16
 
 
