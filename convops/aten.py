@@ -79,7 +79,7 @@ def _channels_last_is_safe_on_cpu(problem: Conv | WeightGrad) -> bool:
 def _is_safe_in_16_bits_on_cpu(problem: Conv | WeightGrad, dtype: torch.dtype) -> bool:
     """Without oneDNN, ATen keeps partial sums in 16 bits, and is slower than in fp32.
 
-    With it, a weight gradient reads unwritten memory if it pads a dimension shorter than a window or a stride.
+    With it, a weight gradient reads unwritten memory if it pads a dimension shorter than a window or stride.
     """
     taps = problem.xwy[1].shape[2:]
     dims = zip(frames(problem), framed_size(problem), taps, problem.dilation, problem.stride, strict=True)

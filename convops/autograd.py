@@ -190,7 +190,7 @@ class CausalConvolution(_Recorded):
 
 
 class Activation(_Recorded):
-    """Keeps the pre-activation. ATen's tanh and sigmoid keep the output, which rounds to 1 where they saturate."""
+    """Keeps the pre-activation. ATen's tanh and sigmoid keep their output, which may round to 1."""
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -148,16 +148,16 @@ def causal_conv1d_update(
     state_indices: Tensor | None = None,
     cache_seqlens: Tensor | None = None,
 ) -> Tensor:
-    others = (bias, state_indices, cache_seqlens)
-    activation = causal.resolve_update(
-        signatures((input, state, weight, *others)), dilation, activation
-    ).activation
-    if input.dim() == 3:
-        return ops.causal_update.default(input, state, _as_matrix(weight), *others, dilation, activation)
-    token = input.unsqueeze(2)
-    return ops.causal_update.default(token, state, _as_matrix(weight), *others, dilation, activation).squeeze(
-        2
-    )
+    rest = (bias, state_indices, cache_seqlens, dilation, activation)
+    try:
+        if input.dim() != 2:
+            return ops.causal_update.default(input, state, _as_matrix(weight), *rest)
+        return ops.causal_update.default(input.unsqueeze(2), state, _as_matrix(weight), *rest).squeeze(2)
+    except (RuntimeError, AttributeError) as error:
+        refusal = error
+    # A step is mostly overhead, so only a failed call is checked again, for an error in its own terms.
+    causal.resolve_update(signatures((input, state, weight, *rest[:3])), dilation, activation)
+    raise refusal
 
 
 def _cast(tensor: Any, dtype: torch.dtype, unbatched: bool = False) -> Any:

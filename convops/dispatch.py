@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from convops import degenerate, formulas, layout, meta, selection, settings, torch_private
 from convops.family import CAUSAL_UPDATE, Backend, Family
@@ -25,7 +26,7 @@ BACKENDS: dict[str, Backend] = {}  # by device type; the registry fills it
 class Plan:
     op: str
     problem: Problem
-    results: tuple[Spec | None, ...]
+    results: tuple[Any, ...]  # a Spec or None each
     families: Sequence[Family]
     default: Choice
     measured: Choice | None = None
@@ -57,9 +58,8 @@ def forget_plans() -> None:
 def plan_for(op: str, backend: Backend, args: tuple[Any, ...], active: Settings) -> Plan:
     count = len(PRIMITIVES[op].OPERANDS)
     strict = active.strict or active.emulator is not None
-    tf32 = backend.tf32()
-    tensors, scalars = signature.signatures(args[:count]), signature.frozen(args[count:])
-    return _plan(op, backend, active.kernel, strict, tf32, tensors, scalars)
+    tensors, scalars = signature.of_dense(args[:count]), signature.frozen(args[count:])
+    return _plan(op, backend, active.kernel, strict, backend.tf32(), tensors, scalars)
 
 
 def backend_for(device_type: str, emulator: Emulator | None) -> Backend | None:
@@ -71,13 +71,14 @@ def backend_for(device_type: str, emulator: Emulator | None) -> Backend | None:
 def _adopt(tensor: Tensor, spec: Spec, operands: Sequence[Tensor | None]) -> Tensor:
     """Take over another library's result if it lies in memory as promised, and copy it otherwise."""
     assert tensor.shape == spec.shape, f"got a result of shape {tensor.shape}, not {spec.shape}"
+    strides = tensor.stride()
     if (
         tensor.dtype == spec.dtype
-        and layout.same_addresses(spec.shape, tensor.stride(), spec.strides)
+        and (strides == spec.strides or layout.same_addresses(spec.shape, strides, spec.strides))
         and tensor.untyped_storage().nbytes() == tensor.nbytes
-        and not any(t is not None and torch_private.share_storage(tensor, t) for t in operands)
+        and not (operands and any(t is not None and torch_private.share_storage(tensor, t) for t in operands))
     ):
-        if tensor.stride() == spec.strides and tensor._base is None:
+        if strides == spec.strides and tensor._base is None:
             return tensor
         return tensor.new_empty(0).set_(tensor.untyped_storage(), 0, spec.shape, spec.strides)
     return layout.allocate(spec, tensor.device).copy_(tensor)
@@ -94,6 +95,8 @@ def _execute(plan: Plan, choice: Choice, operands: tuple[Any, ...], emulator: Em
         return results
     with torch_private.autocast_disabled():
         made = choice.launch(*operands)
+    if kind == "aten":  # one result, which is never a view of an operand
+        return [_adopt(made[0], plan.results[0], ())]
     return [
         None if spec is None else _adopt(t, spec, operands)
         for t, spec in zip(made, plan.results, strict=True)
@@ -127,7 +130,9 @@ def run(op: str, device_type: str, *args: Any) -> Any:
     operands = args[: len(plan.problem.OPERANDS)]
     contents.check(op, operands, indices=backend.name == "cpu")
     choice = plan.default
-    if backend.measures() and op != CAUSAL_UPDATE:  # timing an update would repeat its writes
+    if op == CAUSAL_UPDATE:  # never timed, which would repeat its writes
+        increment_version(args[1])  # so that a backward which saved the state notices
+    elif backend.measures():
         choice = _measured(plan, backend, operands, active)
     return _returned(_execute(plan, choice, operands, active.emulator), args[0])
 

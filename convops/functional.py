@@ -299,16 +299,12 @@ def causal_conv1d_update(
         cache_seqlens: (B,) positions that make the state a ring, written from `cache_seqlens[b] % S`.
             The caller advances them.
     """
-    return ops.causal_conv1d_update.default(
-        input,
-        state,
-        weight,
-        bias,
-        dilation=_int("causal_conv1d_update", "dilation", dilation),
-        activation=activation,
-        state_indices=state_indices,
-        cache_seqlens=cache_seqlens,
-    )
+    op = ops.causal_conv1d_update.default
+    if state_indices is None and cache_seqlens is None and type(dilation) is int and dilation == 1:
+        return op(input, state, weight, bias, activation=activation)  # each keyword costs a look-up
+    indices = {"state_indices": state_indices, "cache_seqlens": cache_seqlens}
+    dilation = _int("causal_conv1d_update", "dilation", dilation)
+    return op(input, state, weight, bias, dilation=dilation, activation=activation, **indices)
 
 
 def fft_conv1d(

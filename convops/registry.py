@@ -33,14 +33,7 @@ def _at_autograd(rule: Callable[..., Any], op: Op, keys: Keys, *args: Any) -> An
     return rule(op, keys, args)
 
 
-def _noting_the_write(op: Op, keys: Keys, *args: Any) -> Any:
-    """Bump the state's version, so that a backward which saved it notices."""
-    output = torch_private.below_version_counting(op, keys, args)
-    torch.autograd.graph.increment_version(args[1])
-    return output
-
-
-def _with_negations_resolved(op: Op, keys: Keys, *args: Any) -> Any:
+def _with_negations_resolved(op: Op, *args: Any) -> Any:
     """torch's fallback for lazily negated views serves only the ops that return what they write."""
     resolved = torch_private.tree_map_only(torch.Tensor, torch.resolve_neg, args)
     output = op(*resolved)
@@ -88,5 +81,6 @@ for _name, _schema in SCHEMAS.items():
     # Layouts choose kernels and the strides of gradients, so Inductor must not change them.
     _library.define(_name + _schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     (_register_primitive if _name in PRIMITIVES else _register_composite)(_name)
-for _key, _kernel in (("ADInplaceOrView", _noting_the_write), ("Negative", _with_negations_resolved)):
-    _implement(family.CAUSAL_UPDATE, _key, functools.partial(_kernel, _op(family.CAUSAL_UPDATE)), True)
+_implement(
+    family.CAUSAL_UPDATE, "Negative", functools.partial(_with_negations_resolved, _op(family.CAUSAL_UPDATE))
+)

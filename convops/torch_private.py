@@ -15,10 +15,8 @@ from torch.autograd import forward_ad
 
 try:
     from torch._C import (  # type: ignore[attr-defined]
-        _after_ADInplaceOrView_keyset,
         _after_autograd_keyset,
         _are_functorch_transforms_active,
-        _AutoDispatchBelowADInplaceOrView,
         _AutoDispatchBelowAutograd,
         _DisableAutocast,
         _get_obj_in_tls,
@@ -137,11 +135,6 @@ def may_have_tangents(tensors: Sequence[torch.Tensor | None]) -> bool:
 def below_autograd(op: Op, keys: Keys, args: tuple[Any, ...]) -> Any:
     with _AutoDispatchBelowAutograd():
         return op.redispatch(keys & _after_autograd_keyset, *args)
-
-
-def below_version_counting(op: Op, keys: Keys, args: tuple[Any, ...]) -> Any:
-    with _AutoDispatchBelowADInplaceOrView():
-        return op.redispatch(keys & _after_ADInplaceOrView_keyset, *args)
 
 
 def apply_function(function: Any, work: Callable[..., Any], *args: Any) -> Any:

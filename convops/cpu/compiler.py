@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import hashlib
 import os
 import platform
 import shlex
@@ -18,6 +17,7 @@ from typing import NamedTuple
 
 import torch
 
+from convops import builds
 from convops.family import KernelUnavailable
 
 SOURCES = Path(__file__).with_name("kernels")
@@ -65,42 +65,17 @@ def arguments(defines: Defines, instructions: InstructionSet) -> list[str]:
     return [*FLAGS, *instructions.flags, *(f"-D{name}={value}" for name, value in defines)]
 
 
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:20]
-
-
 @functools.cache
 def _sources_digest() -> str:
-    return _digest(
+    return builds.digest(
         b"".join(path.read_bytes() for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")]))
     )
 
 
-def _cache_folder() -> Path | None:
-    """None unless it is the user's alone: whoever can write there can run code in this process."""
-    try:
-        if chosen := os.environ.get("CONVOPS_CACHE_DIR"):
-            folder = Path(chosen).expanduser().absolute() / "cpu"
-        else:
-            folder = (
-                Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
-                / "convops"
-                / "cpu"
-            )
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        status = folder.stat()
-    except (OSError, RuntimeError):  # Path.home raises the second for a user without one
-        return None
-    return folder if status.st_uid == os.geteuid() and not status.st_mode & 0o022 else None
-
-
 def _cached(folder: Path, name: str) -> ctypes.CDLL | None:
-    """A file's name ends with the digest of its content, because loading a truncated library can crash."""
-    for path in folder.glob(f"{name}-*.so"):
-        with contextlib.suppress(OSError):
-            if path.stem.endswith(_digest(path.read_bytes())):
-                return ctypes.CDLL(str(path))
-            path.unlink()
+    path = builds.find(folder, name)
+    with contextlib.suppress(OSError):
+        return None if path is None else ctypes.CDLL(str(path))
     return None
 
 
@@ -135,13 +110,12 @@ def _compile(source: str, flags: list[str], output: Path) -> None:
 
 
 def _build(source: str, flags: list[str], name: str, folder: Path | None) -> ctypes.CDLL:
-    """Compile in a folder of its own and rename, so that other processes see a whole file or none."""
     with tempfile.TemporaryDirectory(prefix="convops-", dir=folder) as workshop:
         path = Path(workshop, f"{name}.so")
         _compile(source, flags, path)
         try:
             if folder is not None:
-                path = path.replace(folder / f"{name}-{_digest(path.read_bytes())}.so")
+                path = builds.publish(path, folder, name)
             return ctypes.CDLL(str(path))
         except OSError:
             if folder is not None:  # it may be full, or mounted noexec
@@ -154,8 +128,8 @@ def _build(source: str, flags: list[str], name: str, folder: Path | None) -> cty
 
 def _load(source: str, flags: list[str]) -> ctypes.CDLL:
     identity = (_sources_digest(), flags, os.environ.get("CXX"), sys.platform, platform.machine())
-    name = f"{Path(source).stem}-{_digest(repr(identity).encode())}"
-    if (folder := _cache_folder()) is not None:
+    name = f"{Path(source).stem}-{builds.digest(repr(identity).encode())}"
+    if (folder := builds.folder("cpu")) is not None:
         with contextlib.suppress(OSError):
             return _cached(folder, name) or _build(source, flags, name, folder)
     try:

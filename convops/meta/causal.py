@@ -214,7 +214,6 @@ def resolve_conv(tensors: signature.Signatures, dilation: int, activation: str |
     return forward(device, input, weight, bias, state, cu_seqlens, seq_idx, dilation, activation, final, op)
 
 
-@signature.memoized
 def resolve_update(tensors: signature.Signatures, dilation: int, activation: str | None) -> CausalUpdate:
     """Check a call of the public op, which also takes a Conv1d's weight and a single token."""
     op = "causal_conv1d_update"

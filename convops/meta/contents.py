@@ -64,9 +64,10 @@ def _share_bytes(a: Tensor, b: Tensor) -> bool:
 
 def check_state_is_apart(operands: Sequence[Any]) -> None:
     state = operands[1]
-    for name, tensor in zip(CausalUpdate.OPERANDS, operands, strict=True):
-        shared = tensor is not None and name != "state" and torch_private.share_storage(state, tensor)
+    for i, tensor in enumerate(operands):
+        shared = i != 1 and tensor is not None and torch_private.share_storage(state, tensor)
         if shared and _share_bytes(state, tensor):
+            name = CausalUpdate.OPERANDS[i]
             raise RuntimeError(f"causal_conv1d_update: state overlaps {name}, but is written in place")
 
 

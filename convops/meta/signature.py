@@ -19,19 +19,16 @@ _REQUIRED = ("input", "weight", "grad_output", "state")
 _STRIDED = torch.strided
 
 
+def of_dense(tensors: Sequence[Tensor | None]) -> Signatures:
+    return tuple([None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors])
+
+
 def signatures(tensors: Sequence[Tensor | None]) -> Signatures:
-    return tuple(
-        [
-            None
-            if t is None
-            else (t.shape, t.stride(), t.dtype, t.device)
-            if t.layout is _STRIDED and not t.is_nested
-            else "nested"
-            if t.is_nested
-            else t.layout
-            for t in tensors
-        ]
-    )
+    """The same where the dispatcher has not sorted out other kinds of tensor. Those give their layout."""
+    for t in tensors:
+        if t is not None and (t.layout is not _STRIDED or t.is_nested):
+            return tuple(("nested" if t.is_nested else t.layout) if u is t else () for u in tensors)
+    return of_dense(tensors)
 
 
 def frozen(scalars: Sequence[Any]) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from convops import aten, geometry
+from convops import geometry
 from convops.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, Launch
 from convops.mps.arguments import ACTIVATION_CODES, Cut, Digit, Divisor, Offset, Tiling, ceil_div, digits
 from convops.mps.launch import Kernel, prefers_channels_last, strides_of, tensors_of, unsupported_dtype

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import ctypes
 import functools
-import hashlib
 import os
 import platform
 import shutil
@@ -16,6 +14,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+from convops import builds
 from convops.testing.mps import translate
 
 _HERE = Path(__file__).parent
@@ -61,34 +60,23 @@ def _compiler() -> str:
 
 @functools.cache
 def _cache() -> Path:
-    """A folder that nobody else can write, since its files get loaded. Failing that, a temporary one."""
-    with contextlib.suppress(OSError, RuntimeError):
-        chosen = os.environ.get("CONVOPS_CACHE_DIR")
-        root = chosen or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "convops"
-        folder = Path(root).expanduser().absolute() / "metal"
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        status = folder.stat()
-        if status.st_uid == os.geteuid() and status.st_mode & 0o722 == 0o700:
-            return folder
+    """The user's cache or, failing that, a temporary folder."""
+    if (folder := builds.folder("metal")) is not None and os.access(folder, os.W_OK):
+        return folder
     folder = Path(tempfile.mkdtemp(prefix="convops-metal-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
 
 
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:24]
-
-
 def _cached(suffix: str, key: str, make: Callable[[Path], None]) -> Path:
     """The file that `make` writes for this key. It appears whole or not at all, and is remade if damaged."""
     own = [path.read_bytes() for path in sorted(_HERE.glob("*.*"))]
-    name = _digest(repr((key, own, _compiler(), platform.system(), platform.machine())).encode())
-    for path in _cache().glob(f"{name}-*"):
-        if path.stem.endswith(_digest(path.read_bytes())):
-            return path
+    name = builds.digest(repr((key, own, _compiler(), platform.system(), platform.machine())).encode())
+    if (path := builds.find(_cache(), name)) is not None:
+        return path
     with tempfile.TemporaryDirectory(dir=_cache()) as workshop:
         make(made := Path(workshop) / f"made{suffix}")
-        return made.replace(_cache() / f"{name}-{_digest(made.read_bytes())}{suffix}")
+        return builds.publish(made, _cache(), name)
 
 
 def _compile_runtime(target: Path) -> None:
