@@ -200,12 +200,8 @@ class Activation(_Recorded):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        return (
-            None,
-            activations.ACTIVATIONS[ctx.name].backward(grad, *ctx.saved_tensors, ctx.slope),
-            None,
-            None,
-        )
+        (z,) = ctx.saved_tensors
+        return None, activations.ACTIVATIONS[ctx.name].backward(grad, z, ctx.slope), None, None
 
     @staticmethod
     def jvp(ctx: Any, _: None, dz: Tensor, *unused: None) -> Tensor:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -123,7 +123,7 @@ def _rule(op: str, _: type, overload: Any, types: Any, args: tuple[Any, ...], kw
         for name, tensor in tensors.items():
             placements = _placed(_role(name), splits)
             if tensor.placements != placements:
-                tensor = tensor.detach().redistribute(placements=placements)
+                tensor = cast(DTensor, tensor.detach()).redistribute(placements=placements)
             arguments[name] = tensor.to_local()
         made = overload(*arguments.values())
         pieces = zip(torch_private.tree_leaves(made), whole.results, _RESULTS[op], strict=True)

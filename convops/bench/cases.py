@@ -122,9 +122,13 @@ def packed(row: Workload, device: torch.device, dtype: torch.dtype, sequences: i
     offsets = torch.tensor(edges, dtype=torch.int32, device=device)
     kwargs: dict[str, Any] = {"activation": row.activation, "cu_seqlens": offsets}
     alone = _stock_convolution(row)
+
+    def stock(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return torch.cat([alone(part, weight, bias) for part in x.split(lengths, 2)], 2)
+
     contenders: dict[str, Function] = {
         OURS: lambda *tensors: functional.causal_conv1d(*tensors, **kwargs),
-        STOCK: lambda x, w, b: torch.cat([alone(part, w, b) for part in x.split(lengths, 2)], 2),
+        STOCK: stock,
     }
     if device.type == "cuda" and (cuda := _installed("causal_conv1d", "causal_conv1d_fn")):
         ids = torch.repeat_interleave(offsets.diff())[None].int()

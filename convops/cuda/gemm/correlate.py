@@ -24,7 +24,7 @@ from convops.cuda.gemm.indexing import (
     unravel,
     whole_runs,
 )
-from convops.cuda.scalars import decode, within
+from convops.cuda.scalars import Scalar, decode, within
 from convops.problem import Ints
 
 LAYER = tl.constexpr(16)  # the volume of the boxes that are stacked to make a step
@@ -45,9 +45,9 @@ class Tile(NamedTuple):
 
 
 class PerTensor(NamedTuple):
-    input: Access | Ints
-    grad_output: Access | Ints
-    result: Access | Ints
+    input: Access | tuple[Scalar, ...]
+    grad_output: Access | tuple[Scalar, ...]
+    result: Access | tuple[Scalar, ...]
 
 
 @triton.jit(do_not_specialize=["steps", "steps_per_part"])
