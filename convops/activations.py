@@ -35,7 +35,7 @@ def _gelu(approximate: str) -> Activation:
 
 
 def _silu_backward(grad: Tensor, z: Tensor) -> Tensor:
-    if not (torch.is_grad_enabled() or torch_private.may_have_tangents((grad, z))):
+    if not (torch.is_grad_enabled() or torch_private.in_dual_level()):
         return aten.silu_backward(grad, z)  # has no derivative of its own
     sigmoid = z.sigmoid()
     return grad * sigmoid * (1 + z * (1 - sigmoid))

@@ -18,7 +18,7 @@ import convops
 from convops import machine
 from convops.testing import emulate
 
-_TOLERANCE = 1e-2  # allows for TF32, which both twins may use on CUDA
+_TOLERANCE = 1e-3
 
 
 class Stock(nn.Module):
@@ -112,6 +112,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--steps", type=int, choices=range(1, 1001), metavar="N", default=10)
     steps, device = parser.parse_args(argv).steps, machine.devices()[0]
     torch.manual_seed(0)
+    # TF32 would blur the comparison.
+    torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
     stock, ours = Stock().to(device), Ours().to(device)
     ours.load_state_dict(stock.state_dict())
     print(f"Training on {device} under torch.compile, which first takes a moment. The kernels:")

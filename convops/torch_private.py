@@ -120,15 +120,20 @@ def thread_state_set(key: str, value: Any) -> Iterator[None]:
 _dual_level_was_compiled = False
 
 
+def in_dual_level() -> bool:
+    return bool(forward_ad._current_level >= 0)
+
+
 def may_have_tangents(tensors: Sequence[torch.Tensor | None]) -> bool:
-    """Whether forward mode may be differentiating these tensors. Asking each costs a view, so it is rare."""
+    """At the Autograd key, whether forward mode may be differentiating these. Asking each costs a view."""
     global _dual_level_was_compiled
     if forward_ad._current_level >= 0:
         _dual_level_was_compiled |= isinstance(tensors[0], FakeTensor)
         return True
     # A captured graph enters its dual level without telling the Python module.
     if _dual_level_was_compiled or _are_functorch_transforms_active():
-        return any(t is not None and torch._unpack_dual(t, 0)[1] is not None for t in tensors)  # type: ignore[attr-defined]
+        tracked = (t for t in tensors if t is not None and not t.is_inference())
+        return any(torch._unpack_dual(t, 0)[1] is not None for t in tracked)  # type: ignore[attr-defined]
     return False
 
 

@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 
 import convops
 from convops.testing import reference
-from convops.testing.compare import assert_near
+from convops.testing.compare import assert_matches_reference, assert_near
 from convops.testing.layouts import LAYOUTS
 
 
@@ -145,3 +145,13 @@ def test_an_update_with_a_trainable_weight_compiles_and_only_its_backward_raises
     assert_near(output, expected)
     with pytest.raises(RuntimeError, match="has no derivative"):
         output.sum().backward()
+
+
+def test_a_compiled_dual_level_leaves_later_calls_working(monkeypatch):
+    monkeypatch.setattr(convops.torch_private, "_dual_level_was_compiled", True)
+    with torch.inference_mode():
+        bias = torch.randn(3)
+    x, w = torch.randn(2, 3, 8, requires_grad=True), torch.randn(3, 1, 3)
+    assert_near(convops.conv1d(x.detach(), w, bias, groups=3), reference("conv1d", x, w, bias, groups=3))
+    with convops.use_kernel("aten"):
+        assert_matches_reference(convops.conv1d, (x, w), {"groups": 3, "activation": "silu"})
