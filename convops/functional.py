@@ -31,21 +31,39 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, (tuple, list, range)) or getattr(value, "ndim", 0) > 0
 
 
-def _ints(op: str, name: str, value: Any) -> list[int]:
+def _ints(op: str, name: str, value: Any) -> Any:
+    # The usual spellings call nothing: after a large kernel, each call runs from a cold cache.
     if type(value) is int:
-        return [value]
+        return (value,)
+    if type(value) is tuple:
+        for item in value:
+            if type(item) is not int:
+                break
+        else:
+            return value
     return [_int(op, name, item) for item in value] if _is_list(value) else [_int(op, name, value)]
 
 
-def _pair(op: str, padding: Any, item: Any) -> list[int]:
-    amounts = _ints(op, "padding", item)
-    if not _is_list(item):
-        if amounts[0] < 0:
-            raise RuntimeError(f"{op}: {negative_padding(padding)}")
-        return amounts * 2
-    if len(amounts) != 2:
-        raise RuntimeError(f"{op}: padding is {padding}, but a pair must be (before, after)")
-    return amounts
+def _sides(op: str, padding: Any) -> tuple[Any, list[int] | None]:
+    """The amounts before and, if there is a pair among them, those after."""
+    for item in padding if _is_list(padding) else ():
+        if type(item) is not int and _is_list(item):
+            break
+    else:
+        return _ints(op, "padding", padding), None
+    if len(padding) not in (1, int(op[-2])):
+        raise RuntimeError(f"{op}: padding is {padding}, but must have one pair per spatial dimension")
+    before, after = [], []
+    for item in padding:
+        amounts = _ints(op, "padding", item)
+        if len(amounts) != 2:
+            if _is_list(item):
+                raise RuntimeError(f"{op}: padding is {padding}, but a pair must be (before, after)")
+            if amounts[0] < 0:
+                raise RuntimeError(f"{op}: {negative_padding(padding)}")
+        before.append(amounts[0])
+        after.append(amounts[-1])
+    return before, after
 
 
 def _call(
@@ -76,14 +94,11 @@ def _call(
         options["channels_last"] = channels_last
 
     packet = getattr(ops, name)
-    op = packet.padding if isinstance(padding, str) else packet.default
-    if _is_list(padding) and any(_is_list(item) for item in padding):
-        if len(padding) not in (1, int(name[-2])):
-            raise RuntimeError(f"{name}: padding is {padding}, but must have one pair per spatial dimension")
-        pairs = [_pair(name, padding, item) for item in padding]
-        padding, options["padding_after"] = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-    elif not isinstance(padding, str):
-        padding = _ints(name, "padding", padding)
+    op = packet.padding
+    if not isinstance(padding, str):
+        op, (padding, after) = packet.default, _sides(name, padding)
+        if after is not None:
+            options["padding_after"] = after
     strides, dilations = _ints(name, "stride", stride), _ints(name, "dilation", dilation)
     groups = _int(name, "groups", groups)
     if "transpose" not in name:

@@ -63,20 +63,24 @@ def rotating(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def ceilings(device: torch.device, dtype: torch.dtype, budget: float) -> dict[str, float]:
-    """Bytes a second of a copy (read plus written), and operations a second of a square matrix product."""
+    """Bytes a second of a copy, read plus written, and operations a second of a large matrix product.
+
+    BLAS and the convolution library are tuned for different processors, so the product is run by both, the
+    second time as a dense 3×3 convolution, and the faster counts.
+    """
     source = torch.ones((2**27 if device.type == "cpu" else 2**30) // 4, device=device)
-    target, side = torch.empty_like(source), 1024 if device.type == "cpu" else 4096
-    a = torch.randn(side, side, device=device).to(dtype)
-    # BLAS and the convolution library are tuned for different processors, so the better one counts.
-    image, filters = a[None, :, None].permute(0, 3, 1, 2), a[:, :, None, None]
+    target, batch = torch.empty_like(source), 2 if device.type == "cpu" else 128
+    image = torch.randn(batch, 34, 34, 256, device=device).to(dtype).permute(0, 3, 1, 2)
+    filters = torch.randn(512, 3, 3, 256, device=device).to(dtype)
+    rows = torch.randn(batch * 32 * 32, 9 * 256, device=device).to(dtype)
     works = {
         "copy": lambda: target.copy_(source),
-        "blas": lambda: a @ a,
-        "1x1": lambda: torch.conv2d(image, filters),
+        "blas": lambda: rows @ filters.flatten(1).T,
+        "conv": lambda: torch.conv2d(image, filters.permute(0, 3, 1, 2)),
     }
     seconds = medians(works, device, budget)
-    product = min(seconds["blas"], seconds["1x1"])
-    return {"bytes_per_second": 2 * source.nbytes / seconds["copy"], "flops": 2 * side**3 / product}
+    flops = 2 * rows.numel() * len(filters) / min(seconds["blas"], seconds["conv"])
+    return {"bytes_per_second": 2 * source.nbytes / seconds["copy"], "flops": flops}
 
 
 def peak_bytes(work: Work, device: torch.device) -> int | None:
