@@ -19,8 +19,9 @@ _PEER_SLACK = 10  # peers round more often than we do; the check is for wrong re
 class _Runner:
     def __init__(self, case: Case, mode: str) -> None:
         self.case, self.training = case, mode == TRAINING
+        tracked = self.training and not case.parameters(OURS)  # a model's images need no gradient
         self.tensors: list[Any] = [
-            t if t is None else t.detach().requires_grad_(self.training) for t in case.tensors
+            t if t is None else t.detach().requires_grad_(tracked) for t in case.tensors
         ]
         with torch.no_grad():
             self.output = case.contenders[OURS](*self._fresh())
