@@ -115,9 +115,8 @@ def main():
                 reached += routes
                 print(*found, sep="\n", end="\n" * bool(found), flush=True)
         missed = _unreached(_TARGETS[name], reached) if int(count) >= 1000 else []
-        print(
-            f"{name}: {count} cases, {len(failures)} failed; never reached: {', '.join(missed) or 'nothing'}"
-        )
+        unreached = f"; never reached: {', '.join(missed)}" if missed else ""
+        print(f"{name}: {count} cases, {len(failures)} failed{unreached}")
         print("  " + ", ".join(f"{route} {n}" for route, n in sorted(reached.items())), flush=True)
         status, start = status | bool(failures or missed), end
     return status
