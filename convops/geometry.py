@@ -29,6 +29,10 @@ def at_least(value: int, floor: int) -> int:
     return cast(int, torch.sym_max(value, floor))
 
 
+def ceil_div(n: int, divisor: int) -> int:
+    return -(-n // divisor)
+
+
 def span(taps: int, dilation: int) -> int:
     return dilation * (taps - 1)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from convops import activations, torch_private
 from convops.cpu import compiler
 from convops.family import KernelUnavailable, Launch
+from convops.geometry import ceil_div
 from convops.problem import Ints, Problem, Spec
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -28,10 +29,6 @@ CACHED_BYTES = 1 << 23
 WORK_PER_THREAD = 1 << 17
 # A backward pass has about this many items, enough for the threads of a large machine.
 BACKWARD_ITEMS = 64
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def unsupported(problem: Problem) -> str | None:

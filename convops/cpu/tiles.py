@@ -10,8 +10,9 @@ import torch
 
 from convops import geometry
 from convops.cpu import launch
-from convops.cpu.launch import as_sample, as_weight, ceil_div, images_of
+from convops.cpu.launch import as_sample, as_weight, images_of
 from convops.family import Launch
+from convops.geometry import ceil_div
 from convops.problem import Backward, Conv, Spec, WeightGrad
 
 Depthwise = Conv | WeightGrad | Backward

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from convops.cpu import launch
-from convops.cpu.launch import as_indices, as_sample, ceil_div
+from convops.cpu.launch import as_indices, as_sample
 from convops.family import Launch
+from convops.geometry import ceil_div
 from convops.problem import CausalUpdate
 
 # The floats on the tapes of an item, which stay in the first-level cache.

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, NamedTuple
 
 from convops.activations import ACTIVATIONS
+from convops.geometry import ceil_div
 
 Offset = Annotated[int, "always 64 bits"]
 
@@ -55,10 +56,6 @@ def words(arguments: tuple[Any, ...]) -> Iterator[int]:
             yield _float_bits(value) if field is float else int(value)
         else:
             yield from words(value)
-
-
-def ceil_div(n: int, divisor: int) -> int:
-    return -(-n // divisor)
 
 
 class Divisor(NamedTuple):

@@ -11,7 +11,8 @@ from torch import Tensor
 from convops import layout
 from convops.activations import DEFAULT_SLOPE
 from convops.family import CAUSAL, CAUSAL_BACKWARD, CAUSAL_UPDATE, Family, Launch
-from convops.mps.arguments import ACTIVATION_CODES, Cut, Digit, Offset, Tiling, ceil_div, digits
+from convops.geometry import ceil_div
+from convops.mps.arguments import ACTIVATION_CODES, Cut, Digit, Offset, Tiling, digits
 from convops.mps.launch import (
     THREADS,
     Kernel,

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from convops import geometry
 from convops.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, Launch
-from convops.mps.arguments import ACTIVATION_CODES, Cut, Digit, Divisor, Offset, Tiling, ceil_div, digits
+from convops.geometry import ceil_div
+from convops.mps.arguments import ACTIVATION_CODES, Cut, Digit, Divisor, Offset, Tiling, digits
 from convops.mps.launch import Kernel, prefers_channels_last, strides_of, tensors_of, unsupported_dtype
 from convops.mps.reduction import Partials, Reduction, plan_reduction
 from convops.problem import Conv, Spec, WeightGrad

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from convops import layout, settings
 from convops.family import KernelUnavailable
-from convops.mps.arguments import ACTIVATION_CODES, Tiling, ceil_div, declarations, words
+from convops.geometry import ceil_div
+from convops.mps.arguments import ACTIVATION_CODES, Tiling, declarations, words
 from convops.problem import Problem, Spec
 
 # Four SIMD groups: enough to share a reduction, and well below the limit of a kernel with many registers.

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from convops import layout
-from convops.mps.arguments import Digit, ceil_div, digits
+from convops.geometry import ceil_div
+from convops.mps.arguments import Digit, digits
 from convops.mps.launch import THREADS, Kernel
 from convops.problem import Spec
 
