@@ -204,12 +204,12 @@ class _Call:
         y, x, w = self._exactly(y, self.y), self._in_frame(x), layout.allocate(self.w, self.device)
         mask = (False, True, False)
         return self._result(
-            torch.ops.aten.convolution_backward(y, x, w, None, *self.arguments(False), mask)[1]
+            torch.ops.aten.convolution_backward.default(y, x, w, None, *self.arguments(False), mask)[1]
         )
 
 
-def runs_channels_last(problem: Conv | WeightGrad) -> bool:
-    return _Call(problem, Policy()).channels_last
+def runs_channels_last(problem: Conv | WeightGrad, policy: Policy) -> bool:
+    return _Call(problem, policy).channels_last
 
 
 def _complex(product: Callable[..., Tensor], a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -223,9 +223,10 @@ def _plan(problem: Conv | WeightGrad, policy: Policy) -> Launch:
     product: Callable[..., Tensor] = call.weight_grad
     if isinstance(problem, Conv):
         product = call.adjoint if problem.transposed else call.forward
-        if call.takes_as_given():  # after a large kernel, each line of Python runs from a cold cache
+        if call.takes_as_given() and problem.residual is None and problem.activation is None:
+            # After a large kernel, each line of Python runs from a cold cache.
             arguments = call.arguments(problem.transposed)
-            product = lambda input, weight, bias: torch.convolution(input, weight, bias, *arguments)  # noqa: E731
+            return lambda input, weight, bias, _: (torch.convolution(input, weight, bias, *arguments),)
     if problem.input.dtype.is_complex:
         product = functools.partial(_complex, product)
     if isinstance(problem, WeightGrad):

@@ -10,6 +10,7 @@ torch.func.grad raises and torch.func.jvp returns zeros.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,14 +18,17 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from convops import activations, family, layout, settings, torch_private
+from convops import activations, family, layout, settings, shortcut, torch_private
 from convops.formulas.conv import bias_gradient
 from convops.formulas.standin import decomposed
 from convops.problem import Ints
-from convops.torch_private import Function, Keys, Op
+from convops.settings import Settings
+from convops.shortcut import Run, Values
+from convops.torch_private import Function
 
-ops = torch.ops.convops
-Run = Callable[..., Any]
+# Takes a function that runs the op below autograd, a call's tensors and its other arguments. Gives a
+# function that runs the op on tensors like those, and records it if need be.
+Rule = Callable[[Run, Values, Values], Run]
 
 
 class _Form(NamedTuple):
@@ -39,22 +43,23 @@ class _Form(NamedTuple):
         return cls(tuple(tensor.shape[2:]), layout.is_channels_last(tensor), tensor.dtype)
 
 
-def _convolve(
-    transposed: bool, input: Tensor, weight: Tensor, form: _Form, shared: tuple[Any, ...]
-) -> Tensor:
-    op = ops.conv_adjoint.default if transposed else ops.conv_forward.default
-    return op(input, weight, None, None, form.size, *shared, form.channels_last, None, 0.0)
+def _convolve(transposed: bool, input: Tensor, weight: Tensor, form: _Form, shared: Values) -> Tensor:
+    op = family.ADJOINT if transposed else family.FORWARD
+    return shortcut.call(op, (input, weight, None, None), (form.size, *shared, form.channels_last, None, 0.0))
 
 
-def _correlate(x: Tensor, y: Tensor, form: _Form, shared: tuple[Any, ...]) -> Tensor:
-    return ops.conv_weight_grad.default(x, y, form.size, *shared, form.channels_last, form.dtype)
+def _correlate(x: Tensor, y: Tensor, form: _Form, shared: Values) -> Tensor:
+    return shortcut.call(family.WEIGHT_GRAD, (x, y), (form.size, *shared, form.channels_last, form.dtype))
 
 
-def _as_in_forward(ctx: Any) -> contextlib.AbstractContextManager[None]:
+_UNCHANGED = contextlib.nullcontext()
+
+
+def _as_in_forward(active: Settings) -> contextlib.AbstractContextManager[None]:
     """`use_kernel` and emulation hold for the backward of calls made inside them."""
-    if ctx.settings is settings.DEFAULT:
-        return contextlib.nullcontext()
-    return settings.changed(**{name: value for name, value in ctx.settings._asdict().items() if value})
+    if active is settings.DEFAULT:
+        return _UNCHANGED
+    return settings.changed(**{name: value for name, value in active._asdict().items() if value})
 
 
 def _tangent(ctx: Any, product: Callable[[Tensor, Tensor], Tensor], da: Tensor, db: Tensor) -> Tensor:
@@ -64,110 +69,119 @@ def _tangent(ctx: Any, product: Callable[[Tensor, Tensor], Tensor], da: Tensor, 
 
 
 def _is_depthwise(weight: Tensor, groups: int) -> bool:
-    return bool(weight.shape[1] == 1 and weight.shape[0] == groups) and weight.dtype.is_floating_point
+    is_real = weight.dim() > 2 and weight.dtype.is_floating_point
+    return is_real and bool(weight.shape[1] == 1 and weight.shape[0] == groups)
 
 
 class _Recorded(Function):
+    """Its inputs are a function of the tensors, the facts that the derivatives need, and the tensors."""
+
     @staticmethod
-    def forward(run: Run, *args: Any) -> Any:
-        return run(*args)
+    def forward(run: Run, facts: Any, *tensors: Any) -> Any:
+        return run(*tensors)
+
+
+class _Convolved(NamedTuple):
+    """The facts of a convolution."""
+
+    transposed: bool
+    shared: Values  # stride, offset, dilation and groups
+    activation: str | None
+    slope: float
+    from_output: bool  # whether the output suffices for the activation's derivative
+    fused: bool  # whether `conv_backward` gives the gradients, and recomputes for any other activation
+    input: _Form
+    weight: _Form
+    output: _Form
+    bias_dtype: Any
+    residual_dtype: Any
+    settings: Settings
 
 
 class Convolution(_Recorded):
-    """`conv_forward` and `conv_adjoint`. An activation here needs the output alone, or can be recomputed."""
+    """`conv_forward` and `conv_adjoint`."""
 
-    transposed = False
-
-    @classmethod
-    def setup_context(cls, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _, input, weight, bias, residual, _, *shared, _, activation, ctx.slope = inputs
-        ctx.shared, ctx.settings = tuple(shared), settings.current()
-        ctx.activation = activations.canonical(activation)
-        ctx.input, ctx.weight, ctx.output = _Form.of(input), _Form.of(weight), _Form.of(output)
-        ctx.dtypes = [None if t is None else t.dtype for t in (bias, residual)]
-        wants_input, wants_weight = ctx.needs_input_grad[1:3]
-        from_output = activations.output_suffices(ctx.activation, ctx.slope)
-        ctx.fused = (ctx.activation is not None and not from_output) or (
-            wants_input and wants_weight and not cls.transposed and _is_depthwise(weight, shared[-1])
-        )
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Values, output: Tensor) -> None:
+        _, facts, input, weight, bias, _ = inputs
+        ctx.facts, (wants_input, wants_weight) = facts, ctx.needs_input_grad[2:4]
         ctx.save_for_backward(
-            input if wants_weight or ctx.fused else None,
-            weight if wants_input or ctx.fused else None,
-            bias if ctx.fused else None,
-            output if from_output else None,
+            input if wants_weight or facts.fused else None,
+            weight if wants_input or facts.fused else None,
+            bias if facts.fused else None,
+            output if facts.from_output else None,
         )
         ctx.save_for_forward(input, weight)  # released as soon as the call returns
 
-    @classmethod
-    def backward(cls, ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Values:
         input, weight, bias, output = ctx.saved_tensors
-        wanted, activation = ctx.needs_input_grad[1:5], ctx.activation
-        if output is not None:
-            grad, activation = activations.ACTIVATIONS[activation].backward(grad, output, ctx.slope), None
-        grads: list[Any] = [None] * 13
-        with _as_in_forward(ctx):
-            if ctx.fused:
-                epilogue = (activation, ctx.slope, wanted[:3])
-                made = ops.conv_backward.default(grad, input, weight, bias, *ctx.shared, *epilogue)
-                grads[1:4] = [result if wants else None for result, wants in zip(made, wanted, strict=False)]
+        facts, wanted = ctx.facts, ctx.needs_input_grad[2:]
+        shared, activation = facts.shared, facts.activation
+        if facts.from_output:
+            grad, activation = activations.ACTIVATIONS[activation].backward(grad, output, facts.slope), None
+        grads: list[Any] = [None] * 4
+        with _as_in_forward(facts.settings):
+            if facts.fused:
+                scalars = (*shared, activation, facts.slope, wanted[:3])
+                made = shortcut.call(family.BACKWARD, (grad, input, weight, bias), scalars)
+                grads[:3] = [result if wants else None for result, wants in zip(made, wanted, strict=False)]
             else:
+                is_complex = facts.input.dtype.is_complex
                 if wanted[0]:
-                    grads[1] = _convolve(not cls.transposed, grad, weight.conj(), ctx.input, ctx.shared)
+                    weight = weight.conj() if is_complex else weight
+                    grads[0] = _convolve(not facts.transposed, grad, weight, facts.input, shared)
                 if wanted[1]:
-                    x, y = (grad, input.conj()) if cls.transposed else (input.conj(), grad)
-                    grads[2] = _correlate(x, y, ctx.weight, ctx.shared)
+                    input = input.conj() if is_complex else input
+                    x, y = (grad, input) if facts.transposed else (input, grad)
+                    grads[1] = _correlate(x, y, facts.weight, shared)
                 if wanted[2]:
-                    grads[3] = bias_gradient(grad, ctx.dtypes[0])
+                    grads[2] = bias_gradient(grad, facts.bias_dtype)
         if wanted[3]:
-            grads[4] = grad.to(ctx.dtypes[1])
-        return tuple(grads)
+            grads[3] = grad.to(facts.residual_dtype)
+        return None, None, *grads
 
-    @classmethod
-    def jvp(
-        cls, ctx: Any, _: None, dx: Tensor, dw: Tensor, dbias: Any, dresidual: Any, *unused: None
-    ) -> Tensor:
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        facts, (dx, dw, dbias, dresidual) = ctx.facts, tangents[2:]
         with torch_private.forward_mode_set(True):
             tangent = _tangent(
-                ctx, lambda x, w: _convolve(cls.transposed, x, w, ctx.output, ctx.shared), dx, dw
+                ctx, lambda x, w: _convolve(facts.transposed, x, w, facts.output, facts.shared), dx, dw
             )
             if dbias is not None:
                 tangent = tangent + dbias.view(-1, *[1] * (tangent.dim() - 2))
             if dresidual is not None:
                 tangent = tangent + dresidual
-            return tangent.to(ctx.output.dtype)
-
-
-class TransposedConvolution(Convolution):
-    transposed = True
+            return tangent.to(facts.output.dtype)
 
 
 class WeightGradient(_Recorded):
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _, x, y, _, *shared, _, _ = inputs
-        ctx.shared, ctx.settings = tuple(shared), settings.current()
+    def setup_context(ctx: Any, inputs: Values, output: Tensor) -> None:
+        _, ctx.shared, x, y = inputs
+        ctx.settings = settings.current()
         ctx.x, ctx.y, ctx.w = _Form.of(x), _Form.of(y), _Form.of(output)
-        ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, y if ctx.needs_input_grad[1] else None)
+        ctx.save_for_backward(x if ctx.needs_input_grad[3] else None, y if ctx.needs_input_grad[2] else None)
         ctx.save_for_forward(x, y)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, grad: Tensor) -> Values:
         x, y = ctx.saved_tensors
-        with _as_in_forward(ctx):
+        with _as_in_forward(ctx.settings):
             grad_x = None if y is None else _convolve(True, y.conj(), grad, ctx.x, ctx.shared)
             grad_y = None if x is None else _convolve(False, x.conj(), grad, ctx.y, ctx.shared)
-        return None, grad_x, grad_y, *[None] * 7
+        return None, None, grad_x, grad_y
 
     @staticmethod
-    def jvp(ctx: Any, _: None, dx: Tensor, dy: Tensor, *unused: None) -> Tensor:
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
         with torch_private.forward_mode_set(True):
-            return _tangent(ctx, lambda x, y: _correlate(x, y, ctx.w, ctx.shared), dx, dy)
+            return _tangent(ctx, lambda x, y: _correlate(x, y, ctx.w, ctx.shared), *tangents[2:])
 
 
 class CausalConvolution(_Recorded):
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) -> None:
-        _, *tensors, ctx.dilation, ctx.activation, ctx.has_final_state = inputs
+    def setup_context(ctx: Any, inputs: Values, outputs: tuple[Tensor, Tensor]) -> None:
+        _, (ctx.dilation, ctx.activation, ctx.has_final_state), *tensors = inputs
         ctx.settings = settings.current()
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
@@ -175,39 +189,36 @@ class CausalConvolution(_Recorded):
             ctx.mark_non_differentiable(outputs[1])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, grad_final_state: Tensor | None) -> tuple[Any, ...]:
+    def backward(ctx: Any, grad: Tensor | None, grad_final_state: Tensor | None) -> Values:
         tensors = ctx.saved_tensors
         grad = torch.zeros_like(tensors[0]) if grad is None else grad
-        grad_final_state = grad_final_state if ctx.has_final_state else None
-        with _as_in_forward(ctx):
-            made = ops.causal_backward.default(grad, grad_final_state, *tensors, ctx.dilation, ctx.activation)
-        wanted = ctx.needs_input_grad[1:5]
-        return (
-            None,
-            *(result if wants else None for result, wants in zip(made, wanted, strict=True)),
-            *[None] * 5,
-        )
+        operands = (grad, grad_final_state if ctx.has_final_state else None, *tensors)
+        with _as_in_forward(ctx.settings):
+            made = shortcut.call(family.CAUSAL_BACKWARD, operands, (ctx.dilation, ctx.activation))
+        wanted = ctx.needs_input_grad[2:6]
+        grads = [result if wants else None for result, wants in zip(made, wanted, strict=True)]
+        return None, None, *grads, None, None
 
 
 class Activation(_Recorded):
     """Keeps the pre-activation. ATen's tanh and sigmoid keep their output, which may round to 1."""
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _, z, ctx.slope, ctx.name = inputs
+    def setup_context(ctx: Any, inputs: Values, output: Tensor) -> None:
+        _, (ctx.name, ctx.slope), z = inputs
         ctx.save_for_backward(z)
         ctx.save_for_forward(z)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, grad: Tensor) -> Values:
         (z,) = ctx.saved_tensors
-        return None, activations.ACTIVATIONS[ctx.name].backward(grad, z, ctx.slope), None, None
+        return None, None, activations.ACTIVATIONS[ctx.name].backward(grad, z, ctx.slope)
 
     @staticmethod
-    def jvp(ctx: Any, _: None, dz: Tensor, *unused: None) -> Tensor:
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
         with torch_private.forward_mode_set(True):
             z = forward_ad.unpack_dual(ctx.saved_tensors[0], level=0).primal
-            return activations.ACTIVATIONS[ctx.name].backward(dz, z, ctx.slope)
+            return activations.ACTIVATIONS[ctx.name].backward(tangents[2], z, ctx.slope)
 
 
 NO_DERIVATIVE = (
@@ -218,14 +229,14 @@ NO_DERIVATIVE = (
 
 class CausalUpdate(_Recorded):
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(ctx: Any, inputs: Values, output: Tensor) -> None:
         ctx.wanted = [
             (t.shape, t.dtype) if wants else None
             for t, wants in zip(inputs, ctx.needs_input_grad, strict=True)
         ]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, grad: Tensor) -> Values:
         # An op raises when it runs. Raising here would also stop torch.compile, which traces every backward.
         return tuple(form and torch.ops.convops_private.no_derivative(grad, *form) for form in ctx.wanted)
 
@@ -238,12 +249,12 @@ class OverwrittenState(CausalUpdate):
     """Cuts a state off from the graph that made it, which no longer tells how its values came about."""
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(ctx: Any, inputs: Values, output: Tensor) -> None:
         CausalUpdate.setup_context(ctx, inputs, output)
         ctx.mark_dirty(output)
 
 
-def _records(tensors: tuple[Any, ...]) -> bool:
+def _records(tensors: Values) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
@@ -251,62 +262,88 @@ def _records(tensors: tuple[Any, ...]) -> bool:
     return False
 
 
-def _activated_apart(op: Op, args: tuple[Any, ...], name: str) -> Tensor:
-    z = op(*args[:-2], None, args[-1])
-    apply = activations.ACTIVATIONS[name].apply
-    output = torch_private.apply_function(Activation, lambda z, slope, _: apply(z, slope), z, args[-1], name)
+def _is_differentiated(tensors: Values) -> bool:
+    return _records(tensors) or torch_private.may_have_tangents(tensors)
+
+
+def _recording(function: Any, below: Run, facts: Any) -> Run:
+    return functools.partial(torch_private.apply_function, function, below, facts)
+
+
+def _activated_apart(op: str, scalars: Values, name: Any, *tensors: Any) -> Tensor:
+    slope, apply = scalars[-1], activations.ACTIVATIONS[name].apply
+    z = shortcut.call(op, tensors, (*scalars[:-2], None, slope))
+    output = torch_private.apply_function(Activation, lambda z: apply(z, slope), (name, slope), z)
     if all(layout.certainly(a == b) for a, b in zip(output.stride(), z.stride(), strict=True)):
         return output
     return layout.arranged(output, layout.is_channels_last(z))
 
 
-def _convolution(function: Any, op: Op, keys: Keys, args: tuple[Any, ...]) -> Tensor:
-    tangents = torch_private.may_have_tangents(args[:4])
-    if not (tangents or _records(args[:4])):
-        return torch_private.below_autograd(op, keys, args)
-    _, weight, _, residual, *_, groups, _, activation, slope = args
+def _convolution(op: str, below: Run, tensors: Values, scalars: Values) -> Run:
+    tangents = torch_private.may_have_tangents(tensors)
+    if not (tangents or _records(tensors)) or tensors[0] is None or tensors[1] is None:
+        return below
+    (input, weight, bias, residual), transposed = tensors, op == family.ADJOINT
+    size, *shared, channels_last, activation, slope = scalars
     name = activations.canonical(activation)
-    if name in activations.ACTIVATIONS and args[0].dtype.is_floating_point:
-        # Recomputing is cheaper than a saved tensor only for a depthwise filter, in the fused backward.
-        recomputed = not function.transposed and residual is None and weight.dim() > 2
-        if tangents or not (
-            activations.output_suffices(name, slope) or (recomputed and _is_depthwise(weight, groups))
-        ):
-            return _activated_apart(op, args, name)
-    return torch_private.apply_op(function, op, keys, args)
+    from_output = activations.output_suffices(name, slope)
+    may_fuse = not transposed and _is_depthwise(weight, shared[-1])
+    # Recomputing is cheaper than a saved tensor only for a depthwise filter, in the fused backward.
+    recomputed = may_fuse and residual is None and name is not None and not from_output
+    is_activated = name in activations.ACTIVATIONS and input.dtype.is_floating_point
+    if is_activated and (tangents or not (from_output or recomputed)):
+        return functools.partial(_activated_apart, op, scalars, name)
+    facts = _Convolved(
+        transposed=transposed,
+        shared=tuple(shared),
+        activation=name,
+        slope=slope,
+        from_output=from_output,
+        fused=recomputed or (may_fuse and input.requires_grad and weight.requires_grad),
+        input=_Form.of(input),
+        weight=_Form.of(weight),
+        output=_Form(size, channels_last, input.dtype),
+        bias_dtype=None if bias is None else bias.dtype,
+        residual_dtype=None if residual is None else residual.dtype,
+        settings=settings.current(),
+    )
+    return _recording(Convolution, below, facts)
 
 
-def _recorded(function: Any, op: Op, keys: Keys, args: tuple[Any, ...], tensors: int) -> Any:
-    if _records(args[:tensors]) or torch_private.may_have_tangents(args[:tensors]):
-        return torch_private.apply_op(function, op, keys, args)
-    return torch_private.below_autograd(op, keys, args)
+def _weight_grad(below: Run, tensors: Values, scalars: Values) -> Run:
+    return _recording(WeightGradient, below, scalars[1:-2]) if _is_differentiated(tensors) else below
 
 
-def _causal(op: Op, keys: Keys, args: tuple[Any, ...]) -> Any:
-    if torch_private.may_have_tangents(args[:4]):
-        return decomposed(family.CAUSAL, *args)
-    return _recorded(CausalConvolution, op, keys, args, 4)
+def _formula(op: str, scalars: Values) -> Run:
+    return lambda *tensors: decomposed(op, *tensors, *scalars)
 
 
-def _fused_backward(name: str, op: Op, keys: Keys, args: tuple[Any, ...], tensors: int) -> Any:
+def _causal(below: Run, tensors: Values, scalars: Values) -> Run:
+    if torch_private.may_have_tangents(tensors[:4]):
+        return _formula(family.CAUSAL, scalars)
+    return _recording(CausalConvolution, below, scalars) if _records(tensors[:4]) else below
+
+
+def _fused_backward(op: str, below: Run, tensors: Values, scalars: Values) -> Run:
     """One pass gives first derivatives only; the formula has the rest."""
-    if _records(args[:tensors]) or torch_private.may_have_tangents(args[:tensors]):
-        return decomposed(name, *args)
-    return torch_private.below_autograd(op, keys, args)
+    return _formula(op, scalars) if _is_differentiated(tensors[:6]) else below
 
 
-def _update(op: Op, keys: Keys, args: tuple[Any, ...]) -> Tensor:
-    if _records(args[1:2]):
-        torch_private.apply_function(OverwrittenState, lambda state: state, args[1])
-    return _recorded(CausalUpdate, op, keys, args, 4)
+def _update(below: Run, tensors: Values, scalars: Values) -> Run:
+    def recorded(*tensors: Any) -> Tensor:
+        if _records(tensors[1:2]):
+            torch_private.apply_function(OverwrittenState, lambda state: state, None, tensors[1])
+        return torch_private.apply_function(CausalUpdate, below, None, *tensors)
+
+    return recorded if _is_differentiated(tensors[:4]) else below
 
 
-RULES: dict[str, Callable[[Op, Keys, tuple[Any, ...]], Any]] = {
-    family.FORWARD: lambda op, keys, args: _convolution(Convolution, op, keys, args),
-    family.ADJOINT: lambda op, keys, args: _convolution(TransposedConvolution, op, keys, args),
-    family.WEIGHT_GRAD: lambda op, keys, args: _recorded(WeightGradient, op, keys, args, 2),
-    family.BACKWARD: lambda op, keys, args: _fused_backward(family.BACKWARD, op, keys, args, 4),
+RULES: dict[str, Rule] = {
+    family.FORWARD: functools.partial(_convolution, family.FORWARD),
+    family.ADJOINT: functools.partial(_convolution, family.ADJOINT),
+    family.WEIGHT_GRAD: _weight_grad,
+    family.BACKWARD: functools.partial(_fused_backward, family.BACKWARD),
     family.CAUSAL: _causal,
-    family.CAUSAL_BACKWARD: lambda op, keys, args: _fused_backward(family.CAUSAL_BACKWARD, op, keys, args, 6),
+    family.CAUSAL_BACKWARD: functools.partial(_fused_backward, family.CAUSAL_BACKWARD),
     family.CAUSAL_UPDATE: _update,
 }

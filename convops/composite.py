@@ -10,12 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convops import fft, layout, torch_private
+from convops import family, fft, layout, shortcut, torch_private
 from convops.activations import DEFAULT_SLOPE
 from convops.meta import causal, public
 from convops.meta.signature import signatures
-
-ops = torch.ops.convops
+from convops.shortcut import Run, Values
 
 
 def _with_margins(input: Tensor, margins: Sequence[tuple[int, int]], mode: str) -> Tensor:
@@ -65,9 +64,21 @@ def _convolve(
         input, residual = input[None], None if residual is None else residual[None]
     if margins is not None:
         input = _with_margins(input, margins, padding_mode)
-    op = ops.conv_forward.default if output_padding is None else ops.conv_adjoint.default
-    output = op(input, weight, bias, residual, size, *shared, channels_last, activation, negative_slope)
+    op = family.FORWARD if output_padding is None else family.ADJOINT
+    scalars = (size, *shared, channels_last, activation, negative_slope)
+    output = shortcut.call(op, (input, weight, bias, residual), scalars)
     return output if batched else output.squeeze(0)
+
+
+def _bind_convolution(name: str, rank: int, tensors: Values, scalars: Values) -> Run | None:
+    """`scalars` are the arguments of `public.resolve`, and then the slope."""
+    if any(torch.is_tensor(scalar) for scalar in scalars):  # its value may change
+        return None
+    call = public.resolve(name, rank, signatures(tensors), *scalars[:-1])
+    if not call.batched or call.margins is not None:
+        return None
+    bind = shortcut.BINDERS[family.ADJOINT if "transpose" in name else family.FORWARD]
+    return bind(tensors, (call.size, *call.geometry, call.channels_last, call.activation, float(scalars[-1])))
 
 
 # The dispatcher leaves out trailing arguments that equal the schema's defaults, hence those here.
@@ -124,17 +135,22 @@ def causal_conv1d(
     call = causal.resolve_conv(tensors, dilation, activation, return_final_state)
     if initial_state is not None and (unused := initial_state.shape[2] - call.span) > 0:
         initial_state = layout.arranged(initial_state, layout.is_channels_last(initial_state))[..., unused:]
-    return ops.causal_forward.default(
-        input,
-        _as_matrix(weight),
-        bias,
-        initial_state,
-        cu_seqlens,
-        seq_idx,
-        dilation,
-        call.activation,
-        return_final_state,
-    )
+    operands = (input, _as_matrix(weight), bias, initial_state, cu_seqlens, seq_idx)
+    return shortcut.call(family.CAUSAL, operands, (dilation, call.activation, return_final_state))
+
+
+def _step(primitive: Run, input: Tensor, state: Tensor, weight: Tensor, *others: Tensor | None) -> Tensor:
+    if input.dim() != 2:
+        return primitive(input, state, _as_matrix(weight), *others)
+    return primitive(input.unsqueeze(2), state, _as_matrix(weight), *others).squeeze(2)
+
+
+def _bind_step(tensors: Values, scalars: Values) -> Run:
+    input, state, weight, *others = tensors
+    operands = (input.unsqueeze(2) if input.dim() == 2 else input, state, _as_matrix(weight), *others)
+    primitive = shortcut.BINDERS[family.CAUSAL_UPDATE](operands, scalars)
+    assert primitive is not None
+    return functools.partial(_step, primitive)
 
 
 def causal_conv1d_update(
@@ -148,15 +164,13 @@ def causal_conv1d_update(
     state_indices: Tensor | None = None,
     cache_seqlens: Tensor | None = None,
 ) -> Tensor:
-    rest = (bias, state_indices, cache_seqlens, dilation, activation)
+    tensors, scalars = (input, state, weight, bias, state_indices, cache_seqlens), (dilation, activation)
     try:
-        if input.dim() != 2:
-            return ops.causal_update.default(input, state, _as_matrix(weight), *rest)
-        return ops.causal_update.default(input.unsqueeze(2), state, _as_matrix(weight), *rest).squeeze(2)
+        return _step(lambda *operands: shortcut.call(family.CAUSAL_UPDATE, operands, scalars), *tensors)
     except (RuntimeError, AttributeError) as error:
         refusal = error
     # A step is mostly overhead, so only a failed call is checked again, for an error in its own terms.
-    causal.resolve_update(signatures((input, state, weight, *rest[:3])), dilation, activation)
+    causal.resolve_update(signatures(tensors), *scalars)
     raise refusal
 
 
@@ -190,6 +204,9 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "causal_conv1d_update": causal_conv1d_update,
     "fft_conv1d": fft.fft_conv1d,
 }
+# For the shortcut: the calls that need nothing of the composite but its decisions, or a view.
+BINDERS: dict[str, Callable[[Values, Values], Run | None]] = {"causal_conv1d_update": _bind_step}
 for _rank in (1, 2, 3):
     for _name, _body in ((f"conv{_rank}d", conv), (f"conv_transpose{_rank}d", conv_transpose)):
         COMPOSITES[_name] = COMPOSITES[f"{_name}.padding"] = functools.partial(_body, _name, _rank)
+        BINDERS[_name] = functools.partial(_bind_convolution, _name, _rank)

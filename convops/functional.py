@@ -9,7 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from convops import shortcut
+from convops.activations import DEFAULT_SLOPE
 from convops.meta.public import negative_padding
+from convops.shortcut import Values
 
 ops = torch.ops.convops
 
@@ -41,12 +44,12 @@ def _ints(op: str, name: str, value: Any) -> Any:
                 break
         else:
             return value
-    return [_int(op, name, item) for item in value] if _is_list(value) else [_int(op, name, value)]
+    return tuple([_int(op, name, item) for item in (value if _is_list(value) else [value])])
 
 
-def _sides(op: str, padding: Any) -> tuple[Any, list[int] | None]:
+def _sides(op: str, padding: Any) -> tuple[Any, Any]:
     """The amounts before and, if there is a pair among them, those after."""
-    for item in padding if _is_list(padding) else ():
+    for item in padding if type(padding) is tuple or _is_list(padding) else ():
         if type(item) is not int and _is_list(item):
             break
     else:
@@ -63,48 +66,60 @@ def _sides(op: str, padding: Any) -> tuple[Any, list[int] | None]:
                 raise RuntimeError(f"{op}: {negative_padding(padding)}")
         before.append(amounts[0])
         after.append(amounts[-1])
-    return before, after
+    return tuple(before), tuple(after)
+
+
+def _convolution_op(name: str, tensors: Values, scalars: Values) -> Tensor:
+    stride, padding, after, extra, dilation, groups, padding_mode, activation, channels_last, slope = scalars
+    # Only what differs from the defaults is passed: each keyword costs the dispatcher a look-up.
+    options: dict[str, Any] = {}
+    if after is not None:
+        options["padding_after"] = after
+    if padding_mode != "zeros":
+        options["padding_mode"] = padding_mode
+    if tensors[3] is not None:
+        options["residual"] = tensors[3]
+    if activation is not None:
+        options["activation"] = activation
+    if activation == "leaky_relu":
+        options["negative_slope"] = slope
+    if channels_last is not None:
+        options["channels_last"] = channels_last
+
+    packet = getattr(ops, name)
+    op = packet.padding if isinstance(padding, str) else packet.default
+    if extra is None:
+        return op(*tensors[:3], stride, padding, dilation, groups, **options)
+    return op(*tensors[:3], stride, padding, extra, groups, dilation, **options)
 
 
 def _call(
     name: str,
-    tensors: tuple[Any, ...],
+    tensors: Values,
     stride: Sizes,
     padding: Any,
     output_padding: Sizes | None,
     dilation: Sizes,
     groups: int,
     padding_mode: str,
-    residual: Tensor | None,
     activation: str | None,
     negative_slope: float,
     channels_last: bool | None,
 ) -> Tensor:
-    # Only what differs from the defaults is passed: each keyword costs the dispatcher a look-up.
-    options: dict[str, Any] = {}
-    if padding_mode != "zeros":
-        options["padding_mode"] = padding_mode
-    if residual is not None:
-        options["residual"] = residual
-    if activation is not None:
-        options["activation"] = activation
-    if activation == "leaky_relu":
-        options["negative_slope"] = negative_slope
-    if channels_last is not None:
-        options["channels_last"] = channels_last
-
-    packet = getattr(ops, name)
-    op = packet.padding
-    if not isinstance(padding, str):
-        op, (padding, after) = packet.default, _sides(name, padding)
-        if after is not None:
-            options["padding_after"] = after
-    strides, dilations = _ints(name, "stride", stride), _ints(name, "dilation", dilation)
-    groups = _int(name, "groups", groups)
-    if "transpose" not in name:
-        return op(*tensors, strides, padding, dilations, groups, **options)
-    extra = _ints(name, "output_padding", output_padding)
-    return op(*tensors, strides, padding, extra, groups, dilations, **options)
+    padding, after = (padding, None) if isinstance(padding, str) else _sides(name, padding)
+    scalars = (
+        _ints(name, "stride", stride),
+        padding,
+        after,
+        _ints(name, "output_padding", output_padding) if "transpose" in name else None,
+        _ints(name, "dilation", dilation),
+        _int(name, "groups", groups),
+        padding_mode,
+        activation,
+        channels_last,
+        negative_slope if activation == "leaky_relu" else DEFAULT_SLOPE,
+    )
+    return shortcut.call(name, tensors, scalars, _convolution_op)
 
 
 def conv1d(
@@ -136,8 +151,8 @@ def conv1d(
         negative_slope: that of "leaky_relu".
         channels_last: the output's layout; by default channels-last if the input or the weight is.
     """
-    options = (padding_mode, residual, activation, negative_slope, channels_last)
-    return _call("conv1d", (input, weight, bias), stride, padding, None, dilation, groups, *options)
+    options = (padding_mode, activation, negative_slope, channels_last)
+    return _call("conv1d", (input, weight, bias, residual), stride, padding, None, dilation, groups, *options)
 
 
 def conv2d(
@@ -159,8 +174,8 @@ def conv2d(
 
     Takes every call of `torch.nn.functional.conv2d`. `conv1d` describes the further arguments.
     """
-    options = (padding_mode, residual, activation, negative_slope, channels_last)
-    return _call("conv2d", (input, weight, bias), stride, padding, None, dilation, groups, *options)
+    options = (padding_mode, activation, negative_slope, channels_last)
+    return _call("conv2d", (input, weight, bias, residual), stride, padding, None, dilation, groups, *options)
 
 
 def conv3d(
@@ -182,8 +197,8 @@ def conv3d(
 
     Takes every call of `torch.nn.functional.conv3d`. `conv1d` describes the further arguments.
     """
-    options = (padding_mode, residual, activation, negative_slope, channels_last)
-    return _call("conv3d", (input, weight, bias), stride, padding, None, dilation, groups, *options)
+    options = (padding_mode, activation, negative_slope, channels_last)
+    return _call("conv3d", (input, weight, bias, residual), stride, padding, None, dilation, groups, *options)
 
 
 def conv_transpose1d(
@@ -206,8 +221,8 @@ def conv_transpose1d(
     Takes every call of `torch.nn.functional.conv_transpose1d`. `padding` crops the output: a negative
     amount in a pair extends it with zeros, and "same", "same_lower" and "causal" give input × stride.
     """
-    name, options = "conv_transpose1d", ("zeros", residual, activation, negative_slope, channels_last)
-    return _call(name, (input, weight, bias), stride, padding, output_padding, dilation, groups, *options)
+    tensors, options = (input, weight, bias, residual), ("zeros", activation, negative_slope, channels_last)
+    return _call("conv_transpose1d", tensors, stride, padding, output_padding, dilation, groups, *options)
 
 
 def conv_transpose2d(
@@ -229,8 +244,8 @@ def conv_transpose2d(
 
     Takes every call of `torch.nn.functional.conv_transpose2d`. `conv_transpose1d` describes `padding`.
     """
-    name, options = "conv_transpose2d", ("zeros", residual, activation, negative_slope, channels_last)
-    return _call(name, (input, weight, bias), stride, padding, output_padding, dilation, groups, *options)
+    tensors, options = (input, weight, bias, residual), ("zeros", activation, negative_slope, channels_last)
+    return _call("conv_transpose2d", tensors, stride, padding, output_padding, dilation, groups, *options)
 
 
 def conv_transpose3d(
@@ -252,8 +267,8 @@ def conv_transpose3d(
 
     Takes every call of `torch.nn.functional.conv_transpose3d`. `conv_transpose1d` describes `padding`.
     """
-    name, options = "conv_transpose3d", ("zeros", residual, activation, negative_slope, channels_last)
-    return _call(name, (input, weight, bias), stride, padding, output_padding, dilation, groups, *options)
+    tensors, options = (input, weight, bias, residual), ("zeros", activation, negative_slope, channels_last)
+    return _call("conv_transpose3d", tensors, stride, padding, output_padding, dilation, groups, *options)
 
 
 def causal_conv1d(
@@ -293,6 +308,13 @@ def causal_conv1d(
     return (output, final_state) if return_final_state else output
 
 
+def _update_op(name: str, tensors: Values, scalars: Values) -> Tensor:
+    indices = {"state_indices": tensors[4], "cache_seqlens": tensors[5]}
+    return ops.causal_conv1d_update.default(
+        *tensors[:4], dilation=scalars[0], activation=scalars[1], **indices
+    )
+
+
 def causal_conv1d_update(
     input: Tensor,
     state: Tensor,
@@ -314,12 +336,8 @@ def causal_conv1d_update(
         cache_seqlens: (B,) positions that make the state a ring, written from `cache_seqlens[b] % S`.
             The caller advances them.
     """
-    op = ops.causal_conv1d_update.default
-    if state_indices is None and cache_seqlens is None and type(dilation) is int and dilation == 1:
-        return op(input, state, weight, bias, activation=activation)  # each keyword costs a look-up
-    indices = {"state_indices": state_indices, "cache_seqlens": cache_seqlens}
-    dilation = _int("causal_conv1d_update", "dilation", dilation)
-    return op(input, state, weight, bias, dilation=dilation, activation=activation, **indices)
+    name, tensors = "causal_conv1d_update", (input, state, weight, bias, state_indices, cache_seqlens)
+    return shortcut.call(name, tensors, (_int(name, "dilation", dilation), activation), _update_op)
 
 
 def fft_conv1d(

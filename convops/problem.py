@@ -11,6 +11,7 @@ dimensions: degenerate.py takes those.
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -55,7 +56,7 @@ class Problem:
     def operands(self) -> tuple[Spec | None, ...]:
         return tuple(getattr(self, name) for name in self.OPERANDS)
 
-    @property
+    @functools.cached_property
     def results(self) -> tuple[Spec | None, ...]:
         return tuple(getattr(self, name) for name in self.RESULTS)
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from convops import autograd, batching, composite, cpu, cuda, dispatch, family, mps, torch_private
+from convops import autograd, batching, composite, cpu, cuda, dispatch, family, mps, shortcut, torch_private
 from convops.formulas.standin import decomposed
+from convops.meta import signature
 from convops.schemas import PRIMITIVES, SCHEMAS
 from convops.torch_private import Keys, Op
 
@@ -29,8 +30,15 @@ def _implement(name: str, key: str, kernel: Callable[..., Any], with_keyset: boo
     _library.impl(name, kernel, key, with_keyset=with_keyset)
 
 
-def _at_autograd(rule: Callable[..., Any], op: Op, keys: Keys, *args: Any) -> Any:
-    return rule(op, keys, args)
+def _at_autograd(rule: autograd.Rule, op: Op, count: int, keys: Keys, *args: Any) -> Any:
+    tensors, scalars = args[:count], signature.frozen(args[count:])
+    below = functools.partial(torch_private.below_autograd, op, keys, scalars)
+    return rule(below, tensors, scalars)(*tensors)
+
+
+def _bind(name: str, tensors: shortcut.Values, scalars: shortcut.Values) -> shortcut.Run:
+    """What the Autograd key and the device's key do with a call, for the shortcut."""
+    return autograd.RULES[name](dispatch.bound(name, tensors, scalars), tensors, scalars)
 
 
 def _with_negations_resolved(op: Op, *args: Any) -> Any:
@@ -46,7 +54,9 @@ def _register_primitive(name: str) -> None:
     for key, backend in BACKENDS.items():
         _implement(name, key, functools.partial(dispatch.run, name, backend.name))
     torch.library.register_fake(_op(name), functools.partial(dispatch.predict, name), lib=_library)
-    _implement(name, "Autograd", functools.partial(_at_autograd, autograd.RULES[name], _op(name)), True)
+    rule, count = autograd.RULES[name], len(PRIMITIVES[name].OPERANDS)
+    _implement(name, "Autograd", functools.partial(_at_autograd, rule, _op(name), count), with_keyset=True)
+    shortcut.BINDERS[name] = functools.partial(_bind, name)
     if name in batching.RULES:
         torch.library.register_vmap(_op(name), batching.RULES[name], lib=_library)
     else:
@@ -77,6 +87,7 @@ _private.impl("no_derivative", _no_derivative, "CompositeExplicitAutograd")
 torch.library.register_fake("convops_private::no_derivative", _no_derivative, lib=_private)
 
 dispatch.BACKENDS.update({backend.name: backend for backend in BACKENDS.values()})
+shortcut.BINDERS.update(composite.BINDERS)
 for _name, _schema in SCHEMAS.items():
     # Layouts choose kernels and the strides of gradients, so Inductor must not change them.
     _library.define(_name + _schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))

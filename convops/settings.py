@@ -34,15 +34,18 @@ class Settings(NamedTuple):
 
 DEFAULT = Settings()
 _KEY = "convops.settings"
+_ever_changed = False  # in any thread; most programs never do, and are spared the look-up
 
 
 def current() -> Settings:
-    settings: Settings = torch_private.thread_state(_KEY, DEFAULT)
+    settings: Settings = torch_private.thread_state(_KEY, DEFAULT) if _ever_changed else DEFAULT
     return settings
 
 
 @contextlib.contextmanager
 def changed(**changes: Any) -> Iterator[None]:
     """Change fields for this thread, and for the autograd threads that run a backward it starts."""
+    global _ever_changed
+    _ever_changed = True
     with torch_private.thread_state_set(_KEY, current()._replace(**changes)):
         yield

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import operator
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
+from torch.compiler import is_dynamo_compiling
 
 try:
     from torch._C import (  # type: ignore[attr-defined]
@@ -22,6 +24,8 @@ try:
         _get_obj_in_tls,
         _is_alias_of,
         _is_key_in_tls,
+        _is_torch_function_mode_enabled,
+        _len_torch_dispatch_stack,
         _stash_obj_in_tls,
     )
     from torch._functorch.utils import enable_single_level_autograd_function
@@ -32,6 +36,7 @@ try:
         _set_fwd_grad_enabled,
     )
     from torch.autograd.function import _SingleLevelFunction
+    from torch.autograd.profiler import _is_profiler_enabled  # noqa: F401
     from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._pytree import tree_leaves, tree_map_only
 except ImportError as error:
@@ -40,6 +45,8 @@ except ImportError as error:
         f"convops does not support torch {torch.__version__}: {error}. Install torch 2.11 or a later "
         "release that the convops README lists, or upgrade convops."
     ) from error
+
+TensorGuards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)  # or every call is dispatched
 
 __all__ = ["FakeTensor", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
@@ -137,30 +144,69 @@ def may_have_tangents(tensors: Sequence[torch.Tensor | None]) -> bool:
     return False
 
 
-def below_autograd(op: Op, keys: Keys, args: tuple[Any, ...]) -> Any:
+def below_autograd(op: Op, keys: Keys, scalars: tuple[Any, ...], *tensors: Any) -> Any:
     with _AutoDispatchBelowAutograd():
-        return op.redispatch(keys & _after_autograd_keyset, *args)
+        return op.redispatch(keys & _after_autograd_keyset, *tensors, *scalars)
 
 
-def apply_function(function: Any, work: Callable[..., Any], *args: Any) -> Any:
-    """Record `work(*args)` with `function`, whose forward receives a way to run it, and then `args`."""
+def apply_function(function: Any, work: Callable[..., Any], facts: Any, *tensors: Any) -> Any:
+    """Record `work(*tensors)` with `function`, whose forward gets a way to run it, `facts` and `tensors`."""
+    if not _are_functorch_transforms_active():
+        return function.apply(work, facts, *tensors)
     reverse_mode, forward_mode = torch.is_grad_enabled(), _is_fwd_grad_enabled()
 
-    def run(*args: Any) -> Any:
+    def run(*tensors: Any) -> Any:
         # A Function turns both modes off, which would hide the call from outer torch.func levels.
         with (
             torch.set_grad_enabled(reverse_mode),
             _set_fwd_grad_enabled(forward_mode),
             _AutoDispatchBelowAutograd(),
         ):
-            return work(*args)
+            return work(*tensors)
 
     with enable_single_level_autograd_function():
-        return function.apply(run, *args)
+        return function.apply(run, facts, *tensors)
 
 
-def apply_op(function: Any, op: Op, keys: Keys, args: tuple[Any, ...]) -> Any:
-    return apply_function(function, functools.partial(op.redispatch, keys & _after_autograd_keyset), *args)
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def is_watched(input: Any) -> bool:
+    """Whether something that `guards_if_plain` cannot see needs a call to go through the dispatcher."""
+    return bool(
+        is_dynamo_compiling()
+        or TensorGuards is None
+        or type(input) not in _PLAIN_TYPES
+        or _is_torch_function_mode_enabled()
+        or _len_torch_dispatch_stack()
+        or profiler._is_profiler_enabled
+        or forward_ad._current_level >= 0
+        or _dual_level_was_compiled
+    )
+
+
+@functools.cache
+def _plain_keys() -> Keys:
+    names = ("CPU", "CUDA", "MPS", "BackendSelect", "ADInplaceOrView", "AutogradFunctionality")
+    return functools.reduce(operator.or_, (Keys(getattr(torch._C.DispatchKey, name)) for name in names))
+
+
+def guards_if_plain(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
+    """A test that other tensors have these types, shapes, strides, dtypes, devices and needs for gradients.
+
+    It also holds them, with the thread's state, to the same dispatch keys. None if those keys lead anywhere
+    but to autograd and a device: to autocast, torch.func or a tracer, or to resolving a lazy negation.
+    """
+    if any(type(tensor) not in _PLAIN_TYPES for tensor in tensors):
+        return None
+    keys = functools.reduce(operator.or_, map(torch._C._dispatch_keys, tensors))
+    keys = (keys | torch._C._dispatch_tls_local_include_set()) - torch._C._dispatch_tls_local_exclude_set()
+    is_below_autograd = torch.is_grad_enabled() and not keys.has(torch._C.DispatchKey.AutogradFunctionality)
+    if is_below_autograd or keys | _plain_keys() != _plain_keys():
+        return None
+    check: Callable[..., bool]
+    check = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return check
 
 
 def has_values(tensor: torch.Tensor) -> bool:
@@ -168,7 +214,7 @@ def has_values(tensor: torch.Tensor) -> bool:
     while torch._C._functorch.is_gradtrackingtensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     is_plain = type(tensor) is torch.Tensor and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    return is_plain and tensor.is_cpu and not torch._C._len_torch_dispatch_stack()
+    return is_plain and tensor.is_cpu and not _len_torch_dispatch_stack()
 
 
 def never_compile(function: Callable[..., Any]) -> None:
@@ -189,7 +235,7 @@ def onednn_supports(dtype: torch.dtype) -> bool:
 def cpu_allocations(work: Callable[[], Any]) -> list[int]:
     """The bytes that a call takes from the CPU allocator, in order; what it gives back is negative."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces every start and stop
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+    with profiler.profile(profile_memory=True) as profile:
         work()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]

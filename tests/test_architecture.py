@@ -27,6 +27,7 @@ LEAVES = {
     "schemas",
     "selection",
     "settings",
+    "shortcut",
     "torch_private",
 }
 DEVICES = {"cuda", "mps", "cpu"}
@@ -34,13 +35,13 @@ DEVICES = {"cuda", "mps", "cpu"}
 MAY_IMPORT = {
     **dict.fromkeys(LEAVES, frozenset()),
     **dict.fromkeys(DEVICES, frozenset({"aten", "halves", "builds"})),
-    **dict.fromkeys(("meta", "aten", "halves", "degenerate", "batching", "builds"), frozenset()),
+    **dict.fromkeys(("meta", "aten", "halves", "degenerate", "batching", "builds", "execution"), frozenset()),
     **dict.fromkeys(("formulas", "fft", "functional"), frozenset({"meta"})),
     "composite": {"meta", "fft"},
     "autograd": {"formulas"},
-    "dispatch": {"meta", "formulas", "degenerate"},
+    "dispatch": {"execution", "meta", "formulas", "degenerate"},
     "diagnostics": {"dispatch", "formulas"},
-    "registry": {"autograd", "batching", "composite", "dispatch", "formulas", *DEVICES},
+    "registry": {"autograd", "batching", "composite", "dispatch", "formulas", "meta", *DEVICES},
     "nn": {"functional", "meta"},
 }
 # The emulators and `inspect` exist to look inside a device.

@@ -10,7 +10,7 @@ from convops import (
     conv1d,
     conv2d,
     conv_transpose1d,
-    dispatch,
+    execution,
     fft_conv1d,
     use_kernel,
 )
@@ -181,7 +181,7 @@ fft_conv1d: pre_gate has shape (2, 4, 1), but must be (2, 4, 8), the input's""",
 
 
 def test_every_device_refuses_alike_and_runs_nothing(target, monkeypatch):
-    monkeypatch.setattr(dispatch, "_execute", lambda *_: pytest.fail("an invalid call reached a kernel"))
+    monkeypatch.setattr(execution, "executor", lambda *_: pytest.fail("an invalid call reached a kernel"))
     assert messages(*invalid_calls(target.device)) == messages(*invalid_calls("meta"))
 
 

@@ -31,11 +31,13 @@ class Bench:
     def install(self, *families, **fields):
         backend = dataclasses.replace(cpu.BACKEND, families=lambda: families, **fields)
         self.monkeypatch.setitem(dispatch.BACKENDS, "cpu", backend)
+        dispatch.forget_plans()
 
 
 @pytest.fixture
 def bench(monkeypatch):
-    return Bench(monkeypatch)
+    yield Bench(monkeypatch)
+    dispatch.forget_plans()
 
 
 ARGS = (torch.ones(1, 2, 5), torch.ones(3, 2, 2))
@@ -111,6 +113,7 @@ def test_measuring_keeps_the_fastest_family_and_tiling(bench):
         bench.family(
             "c", 4, defers=lambda p: "should be slower", variants=lambda p: [bench.launch(3), bench.launch(6)]
         ),
+        name="cuda",
         measures=lambda: state["measures"],
         clock=lambda: state["clock"],
     )

@@ -27,7 +27,7 @@ def _defers_convolution(problem: tiles.Depthwise) -> str | None:
         return None
     large = p.output.numel * math.prod(p.weight.shape[2:]) >= launch.SPECIALISED_WORK
     symmetric = not any(frame.before or frame.after for frame in aten.frames(p))
-    if not (large and symmetric and len(p.dtypes) == 1 and aten.runs_channels_last(p)):
+    if not (large and symmetric and len(p.dtypes) == 1 and aten.runs_channels_last(p, ATEN_POLICY)):
         return None
     if p.groups < launch.lanes():
         return "with fewer channels than a vector has lanes, oneDNN needs no copy of the input"
@@ -68,6 +68,7 @@ def _aten_runs_channels_last(problem: Conv | WeightGrad) -> bool:
     return aten.wants_channels_last(problem) and (weight_is_ready or w.numel < x.numel + y.numel)
 
 
+ATEN_POLICY = aten.Policy(channels_last=_aten_runs_channels_last)
 _CONVOLUTIONS = (family.FORWARD, family.ADJOINT, family.WEIGHT_GRAD, family.BACKWARD)
 
 FAMILIES = (
@@ -75,5 +76,5 @@ FAMILIES = (
     Family(NAME, (family.CAUSAL, family.CAUSAL_BACKWARD), causal.plan, _declines_causal),
     Family(NAME, (family.CAUSAL_UPDATE,), update.plan, launch.unsupported),
     halves.FAMILY,
-    aten.family(aten.Policy(channels_last=_aten_runs_channels_last)),
+    aten.family(ATEN_POLICY),
 )

@@ -191,7 +191,8 @@ def check(rng, target):
         # Sums of halves are exact. After a smooth activation, n terms have √n roundings however they cancel.
         smooth = kwargs["activation"] not in (None, "relu", "relu6")
         scale = math.sqrt(max(t.numel() for t in args[:2]) + 1) if smooth else 1
-        results, gradients = assert_matches_reference(op, args, kwargs, arrange_grad=halves, scale=scale)
+        for _ in range(1 + draw.rarely()):  # a second call takes the shortcut
+            results, gradients = assert_matches_reference(op, args, kwargs, arrange_grad=halves, scale=scale)
         _assert_strides(op, args, kwargs, results, gradients)
     except Exception as error:
         shown = tree_map_only(

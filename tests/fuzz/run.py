@@ -20,8 +20,9 @@ _TARGETS = {str(target): target for target in TARGETS}
 def _route(op, problem, family):
     """A kernel family and op; for ATen, also the class of problem if it runs channels-last."""
     from convops import aten
+    from convops.cpu.families import ATEN_POLICY
 
-    if family.kind == "aten" and aten.runs_channels_last(problem):
+    if family.kind == "aten" and aten.runs_channels_last(problem, ATEN_POLICY):
         kind = "depthwise" if problem.depthwise else "grouped" if problem.groups > 1 else "dense"
         return f"aten channels-last {problem.rank}d {kind} {op}"
     return f"{family.name} {op}"
@@ -34,13 +35,14 @@ def _child(target, seeds):
 
     if platform.libc_ver()[0] == "glibc":  # fill new memory with NaNs, so that reading it unwritten shows
         ctypes.CDLL(None).mallopt(-6, 256)  # M_PERTURB
-    reached, execute = collections.Counter(), dispatch._execute
+    reached, plan_for = collections.Counter(), dispatch.plan_for
 
-    def counting(plan, choice, *rest):
-        reached[_route(plan.op, plan.problem, choice.family)] += 1
-        return execute(plan, choice, *rest)
+    def counting(op, *rest):
+        plan = plan_for(op, *rest)
+        reached[_route(op, plan.problem, plan.default.family)] += 1
+        return plan
 
-    dispatch._execute = counting
+    dispatch.plan_for = counting
     with settings.changed(strict=True), target.active():
         for seed in seeds:
             print(json.dumps({"seed": seed}), flush=True)

@@ -1,0 +1,62 @@
+"""Repeated eager calls, without the dispatcher.
+
+An op passes through Python at three dispatch keys. After a large kernel all that code runs from cold
+caches, and costs more than a small convolution. On plain tensors, with nothing watching or transforming
+the call, each key decides what it did the last time. So the first such call goes through the op, and
+leaves here a function with those decisions made, behind guards on all that they depend on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from convops import settings, torch_private
+
+Run = Callable[..., Any]  # a function of a call's tensors
+Values = tuple[Any, ...]
+
+# By op: from the tensors and the other arguments of a valid call to a `Run`, or to None if the call
+# has no shortcut. The registry fills it.
+BINDERS: dict[str, Callable[[Values, Values], Run | None]] = {}
+
+_MOST_KEYS = 4096  # a large model has a few hundred
+_MOST_VARIANTS = 32  # of one key: its shapes, strides, dtypes and devices
+_known: dict[Values, tuple[tuple[Callable[..., bool], Run], ...]] = {}
+
+
+def forget() -> None:
+    _known.clear()
+
+
+def _primitive(name: str, tensors: Values, scalars: Values) -> Any:
+    return getattr(torch.ops.convops, name).default(*tensors, *scalars)
+
+
+def call(name: str, tensors: Values, scalars: Values, through_op: Run = _primitive) -> Any:
+    """`through_op(name, tensors, scalars)`. Lists among the scalars are given as tuples."""
+    if torch_private.is_watched(tensors[0]):
+        return through_op(name, tensors, scalars)
+    present, absent = [], 0
+    for tensor in tensors:
+        absent = 2 * absent + (tensor is None)
+        if tensor is not None:
+            present.append(tensor)
+    key = (name, scalars, absent, tensors[0].numel(), torch.is_grad_enabled(), settings.current())
+    try:
+        variants = _known.get(key, ())
+    except TypeError:  # an argument is symbolic, or is of a type that the op refuses
+        return through_op(name, tensors, scalars)
+    for matches, run in variants:
+        if matches(*present):
+            return run(*tensors)
+
+    result = through_op(name, tensors, scalars)
+    guards = torch_private.guards_if_plain(present)
+    if guards is not None and (bound := BINDERS[name](tensors, scalars)) is not None:
+        if len(_known) >= _MOST_KEYS:
+            forget()
+        _known[key] = ((guards, bound), *variants[: _MOST_VARIANTS - 1])
+    return result
