@@ -148,13 +148,14 @@ class _Call:
         return spec._replace(strides=(moved[0], moved[-1], *moved[1:-1]))
 
     def takes_as_given(self) -> bool:
-        """Whether the operands of a convolution need no preparing, which is the common case."""
+        """Whether one call of ATen on the operands as they are does it all, which is the common case."""
         p = self.problem
-        if not isinstance(p, Conv) or self.reframes or self.policy.needs_zero_offset:
+        if self.reframes or self.policy.needs_zero_offset or self.device != p.device:
             return False
+        if isinstance(p, WeightGrad):
+            return p.operands == (self.x, self.y)
         bias = p.bias and layout.dense(p.bias.shape, self.dtype)
-        wanted = (self.y if p.transposed else self.x, self.w, bias)
-        return self.device == p.device and (p.input, p.weight, p.bias) == wanted
+        return p.activation is None and p.operands == (self.y if p.transposed else self.x, self.w, bias, None)
 
     def _exactly(self, tensor: Tensor, spec: Spec) -> Tensor:
         if self.lifted:
@@ -201,11 +202,11 @@ class _Call:
         return activations.epilogue_(self._result(x), bias, None, None, 0)
 
     def weight_grad(self, x: Tensor, y: Tensor) -> Tensor:
-        y, x, w = self._exactly(y, self.y), self._in_frame(x), layout.allocate(self.w, self.device)
-        mask = (False, True, False)
-        return self._result(
-            torch.ops.aten.convolution_backward.default(y, x, w, None, *self.arguments(False), mask)[1]
-        )
+        return self._result(self.correlate(self._in_frame(x), self._exactly(y, self.y)))
+
+    def correlate(self, x: Tensor, y: Tensor) -> Tensor:
+        w, mask = layout.allocate(self.w, self.device), (False, True, False)
+        return torch.ops.aten.convolution_backward.default(y, x, w, None, *self.arguments(False), mask)[1]
 
 
 def runs_channels_last(problem: Conv | WeightGrad, policy: Policy) -> bool:
@@ -220,13 +221,14 @@ def _complex(product: Callable[..., Tensor], a: Tensor, b: Tensor, bias: Tensor 
 
 def _plan(problem: Conv | WeightGrad, policy: Policy) -> Launch:
     call = _Call(problem, policy)
+    if call.takes_as_given():  # after a large kernel, each line of Python runs from a cold cache
+        if isinstance(problem, WeightGrad):
+            return lambda input, grad_output: (call.correlate(input, grad_output),)
+        arguments = call.arguments(problem.transposed)
+        return lambda input, weight, bias, _: (torch.convolution(input, weight, bias, *arguments),)
     product: Callable[..., Tensor] = call.weight_grad
     if isinstance(problem, Conv):
         product = call.adjoint if problem.transposed else call.forward
-        if call.takes_as_given() and problem.residual is None and problem.activation is None:
-            # After a large kernel, each line of Python runs from a cold cache.
-            arguments = call.arguments(problem.transposed)
-            return lambda input, weight, bias, _: (torch.convolution(input, weight, bias, *arguments),)
     if problem.input.dtype.is_complex:
         product = functools.partial(_complex, product)
     if isinstance(problem, WeightGrad):

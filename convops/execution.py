@@ -26,8 +26,8 @@ def _adopt(tensor: Tensor, spec: Spec, operands: Sequence[Tensor | None]) -> Ten
         and tensor.untyped_storage().nbytes() == tensor.nbytes
         and not (operands and any(t is not None and torch_private.share_storage(tensor, t) for t in operands))
     ):
-        if strides == spec.strides and tensor._base is None:
-            return tensor
+        if tensor._base is None:
+            return tensor if strides == spec.strides else tensor.as_strided_(spec.shape, spec.strides)
         return tensor.new_empty(0).set_(tensor.untyped_storage(), 0, spec.shape, spec.strides)
     return layout.allocate(spec, tensor.device).copy_(tensor)
 

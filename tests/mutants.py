@@ -25,7 +25,7 @@ FAULTS = [
     Fault("the weight has no say in the layout", "meta/public.py", " or layout.is_channels_last(weight)", "", "test_opcheck.py layout_rule"),
     Fault("a gradient is laid out like grad_output", "meta/causal.py", "grad_input=layout.like(primal.input)", "grad_input=layout.like(grad_output)", "test_opcheck.py follows"),
     Fault("one channel counts as channels-last", "layout.py", "not certainly(shape[1] <= 1)", "True", "test_opcheck.py degenerate"),
-    Fault("ATen's strides are passed on", "execution.py", "if strides == spec.strides and", "if", "test_field_cases.py predicted"),
+    Fault("ATen's strides are passed on", "execution.py", "tensor if strides == spec.strides else", "tensor if True else", "test_field_cases.py predicted"),
     Fault("the cropped adjoint drops its bias", "aten.py", "self._result(x), bias,", "self._result(x), None,", f"{CONVOLUTIONS} cpu-aten"),
     Fault("a complex gradient is not conjugated", "autograd.py", "weight.conj() if is_complex else weight", "weight", "test_derivatives.py complex"),
     Fault("Triton 1d: a mask is off by one", "cuda/depthwise1d/taps.py", "position.to(UNSIGNED) < length", "position.to(UNSIGNED) <= length", f"{CONVOLUTIONS} emulated-cuda"),

@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from convops import aten, family, halves, layout
-from convops.cpu import causal, launch, lines, tiles, update
+from convops.cpu import causal, launch, linear, lines, tiles, update
 from convops.family import Family, Launch
 from convops.problem import Backward, Causal, CausalBackward, Conv, Spec, WeightGrad
 
@@ -75,6 +75,7 @@ FAMILIES = (
     Family(NAME, _CONVOLUTIONS, _plan_convolution, _declines_convolution, _defers_convolution),
     Family(NAME, (family.CAUSAL, family.CAUSAL_BACKWARD), causal.plan, _declines_causal),
     Family(NAME, (family.CAUSAL_UPDATE,), update.plan, launch.unsupported),
+    linear.FAMILY,
     halves.FAMILY,
     aten.family(ATEN_POLICY),
 )

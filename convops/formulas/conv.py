@@ -14,7 +14,10 @@ ops = torch.ops.convops
 
 
 def bias_gradient(grad: Tensor, dtype: torch.dtype) -> Tensor:
-    return grad.sum([0, *range(2, grad.dim())], dtype=torch.promote_types(grad.dtype, dtype)).to(dtype)
+    dims = [0, *range(2, grad.dim())]
+    if dtype == grad.dtype:
+        return grad.sum(dims)
+    return grad.sum(dims, dtype=torch.promote_types(grad.dtype, dtype)).to(dtype)
 
 
 def backward(

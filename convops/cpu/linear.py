@@ -1,0 +1,44 @@
+"""A dense convolution of single positions, as in squeeze-and-excitation, is a matrix product.
+
+oneDNN would spend longer on setting up and on repacking the weight than on the product.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from convops import activations
+from convops.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, Launch
+from convops.problem import Conv, Spec, WeightGrad
+
+
+def _declines(problem: Conv | WeightGrad) -> str | None:
+    if problem.groups > 1 or any(problem.offset) or any(max(spec.shape[2:]) > 1 for spec in problem.xwy):
+        return "it is not a dense convolution of single positions"
+    if problem.dtypes not in ({torch.float32}, {torch.float64}):
+        return "it takes float32 or float64, unmixed"
+    return None
+
+
+def _matrix(spec: Spec, transposed: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    order = -1 if transposed else 1
+    return spec.shape[:2][::order], spec.strides[:2][::order]
+
+
+def _plan(problem: Conv | WeightGrad) -> Launch:
+    p = problem
+    if isinstance(p, WeightGrad):
+        of_y, of_x, shape = _matrix(p.grad_output, True), _matrix(p.input, False), p.grad_weight.shape
+        return lambda x, y: (torch.mm(y.as_strided(*of_y), x.as_strided(*of_x)).resize_(shape),)
+    of_input, of_weight = _matrix(p.input, False), _matrix(p.weight, not p.transposed)
+
+    def launch(input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> tuple[Tensor]:
+        a, b = input.as_strided(*of_input), weight.as_strided(*of_weight)
+        z = (torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)).resize_(p.output.shape)
+        return (activations.epilogue_(z, None, residual, p.activation, p.negative_slope),)
+
+    return launch
+
+
+FAMILY = Family("linear", (FORWARD, ADJOINT, WEIGHT_GRAD), _plan, _declines, kind="aten")
