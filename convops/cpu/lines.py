@@ -64,6 +64,7 @@ def _kernel(problem: Line, axis: Axis, tensors: Sequence[Spec | None]) -> Launch
     if backward:
         parts = max(launch.parts(stretches, groups, work), stretches // _MOST_STRETCHES_IN_A_PART)
     ahead = piece if launch.outgrows_cache(images_of(problem)) else 0
+    streams = launch.outgrows_cache([problem.input])  # the result is about as large
 
     extents = (batch, axis.x_size, axis.y_size, batch if cu_seqlens is None else cu_seqlens.shape[2] - 1)
     taps = (axis.taps, axis.dilation, axis.offset)
@@ -78,7 +79,7 @@ def _kernel(problem: Line, axis: Axis, tensors: Sequence[Spec | None]) -> Launch
         work_per_item=work // (parts * groups),
         activation=problem.activation,
         slope=problem.negative_slope if isinstance(problem, (Conv, Backward)) else DEFAULT_SLOPE,
-        plan=(*extents, *taps, channels, in_place, ahead, piece, stretch, group, parts),
+        plan=(*extents, *taps, channels, in_place, ahead, streams, piece, stretch, group, parts),
         tensors=tensors,
     )
 

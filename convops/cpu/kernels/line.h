@@ -15,6 +15,7 @@ struct Tape {
   INLINE Tape(Floats* memory, Int first) : data((float*)memory), first(first) {}
   INLINE float* at(Int token) const { return data + (token - first) * (LANES / TOKENS_PER_VECTOR); }
   INLINE void prefetch(Int, int) const {}
+  INLINE bool streams(Int) const { return false; }
   INLINE void clear(Range tokens) const {
     for (Int t = tokens.begin; t < tokens.end; t += TOKENS_PER_VECTOR) store(at(t), Floats{});
   }
@@ -24,8 +25,14 @@ struct Tape {
 struct TapeInPlace {
   Element* data;
   Int step, ahead;
+  bool streamed;
 
   INLINE Element* at(Int token) const { return data + token * (ALONG_TIME ? 1 : step); }
+
+  INLINE bool streams(Int token) const {
+    bool aligned = (__UINTPTR_TYPE__)at(token) % sizeof(Floats) == 0;
+    return ALONG_TIME && __is_same(Element, float) && streamed && aligned;
+  }
 
   // Asks for the same vectors of the next piece, which then arrive while this one is computed.
   INLINE void prefetch(Int token, int vectors) const {
@@ -83,9 +90,9 @@ struct Line {
     }
   }
 
-  INLINE TapeInPlace in_place(const Tensor& tensor, Int row, Int origin, Int ahead) const {
+  INLINE TapeInPlace in_place(const Tensor& tensor, Int row, Int origin, Int ahead, bool streamed) const {
     Element* data = (Element*)tensor.data + offset(tensor, row, origin) + channel() * tensor.channel_stride;
-    return {data, tensor.stride[WIDTH], ahead};
+    return {data, tensor.stride[WIDTH], ahead, streamed};
   }
 
   // The line's factor in every lane, from a vector of `Filters`, and the reverse for a gradient.

@@ -19,6 +19,7 @@ struct Plan {
   Int channels;
   Int in_place;  // whether the layouts and types allow it
   Int ahead;     // tokens by which to prefetch, or 0
+  Int streams;   // whether the result goes round the caches
   Int piece;     // the most tokens in a piece
   Int stretch;   // tokens in an item
   Int group;     // blocks in an item
@@ -75,23 +76,26 @@ struct Lines {
   }
 
   // Whole vectors of `tokens` whose windows, and those of their readers, lie inside the sequence.
-  INLINE Range interior(const Sequence& sequence, Range tokens) const {
+  // Along time they are whole cache lines of an fp32 result, in which token −`skew` starts one.
+  INLINE Range interior(const Sequence& sequence, Range tokens, Int skew) const {
     Int span = plan.taps.span(), last = min(sequence.x.end, sequence.y.end) - span - TOKENS_PER_VECTOR;
-    Int begin = tokens.begin + ceil_div(max(span - tokens.begin, 0), TOKENS_PER_VECTOR) * TOKENS_PER_VECTOR;
-    Int size = (min(tokens.end, last) - begin) / TOKENS_PER_VECTOR * TOKENS_PER_VECTOR;
+    constexpr Int UNIT = ALONG_TIME ? CACHE_LINE / sizeof(float) : 1;
+    Int begin = ceil_div(max(span, tokens.begin) + skew, UNIT) * UNIT - skew;
+    Int size = (min(tokens.end, last) - begin) / UNIT * UNIT;
     return plan.in_place && size > 0 ? Range{begin, begin + size} : Range{tokens.end, tokens.end};
   }
 
   // Calls `function(sequence, line, tokens, in_place)` for the pieces of a stretch, in the order of memory.
   template <class Function>
-  INLINE void each_piece(Int stretch, const Blocks& blocks, Function function) const {
+  INLINE void each_piece(Int stretch, const Blocks& blocks, const Tensor& result, Function function) const {
     const Range tokens = plan.tokens().piece(stretch % plan.stretches(), plan.stretch);
     const Range numbers = sequences.holding(stretch / plan.stretches(), tokens);
-    auto along_the_stretch = [&](auto visit) INLINE_LAMBDA {
+    auto along_the_stretch = [&](Int channel, auto visit) INLINE_LAMBDA {
       for (Int number = numbers.begin; number < numbers.end; number++) {
         const Sequence sequence = sequences[number];
         const Range own = (tokens - sequence.start).within({0, max(sequence.x.end, sequence.y.end)});
-        const Range inner = interior(sequence, own);
+        const Int skew = sequence.row * result.batch_stride + channel * result.channel_stride + sequence.start;
+        const Range inner = interior(sequence, own, skew);
         for (Int t = own.begin, end; t < own.end; t = end) {
           end = min(t + plan.piece, t < inner.begin ? inner.begin : t < inner.end ? inner.end : own.end);
           visit(sequence, Range{t, end}, inner.holds(t));
@@ -100,12 +104,12 @@ struct Lines {
     };
     if constexpr (ALONG_TIME) {
       each_line(blocks, [&](Line line) {
-        along_the_stretch([&](const Sequence& sequence, Range tokens, bool inside) {
+        along_the_stretch(line.channel(), [&](const Sequence& sequence, Range tokens, bool inside) {
           function(sequence, line, tokens, inside);
         });
       });
     } else {
-      along_the_stretch([&](const Sequence& sequence, Range tokens, bool inside) {
+      along_the_stretch(0, [&](const Sequence& sequence, Range tokens, bool inside) {
         each_line(blocks,
                   [&](Line line) { function(sequence, line, tokens, inside && line.fills_vectors()); });
       });
@@ -141,7 +145,7 @@ struct Lines {
   }
 
   INLINE TapeInPlace in_place(const Tensor& tensor, const Sequence& sequence, Line line) const {
-    return line.in_place(tensor, sequence.row, sequence.start, plan.ahead);
+    return line.in_place(tensor, sequence.row, sequence.start, plan.ahead, plan.streams);
   }
 
   // The tokens of the final state.
@@ -168,7 +172,7 @@ static Status forward(const Lines& lines, const Tensor residual, const Tensor ou
     Floats* memory = scratch.reserve(2 * room);
     if (!memory) return false;
     Blocks blocks = plan.blocks().group(item % groups, plan.group);
-    lines.each_piece(item / groups, blocks,
+    lines.each_piece(item / groups, blocks, output,
                      [&](const Sequence& sequence, Line line, Range tokens, bool in_place) {
                        if (!in_place) return on_tapes(sequence, line, tokens.within(sequence.y), memory);
                        TapeInPlace x = lines.in_place(lines.input, sequence, line),
@@ -253,7 +257,7 @@ struct Backward {
       const Range share = Range{0, plan.extents.batch * plan.stretches()}.share(item / groups, plan.parts);
       for (Int stretch = share.begin; stretch < share.end; stretch++) {
         lines.each_piece(
-            stretch, blocks, [&](const Sequence& sequence, Line line, Range tokens, bool inside) {
+            stretch, blocks, grad_input, [&](const Sequence& sequence, Line line, Range tokens, bool inside) {
               Floats* totals = grad_weight || grad_bias ? totals_of(line) : nullptr;
               if (inside) return in_place(sequence, line, tokens, memory, totals);
               Tape result = on_tapes(sequence, line, tokens, memory, totals);

@@ -5,14 +5,21 @@
 #include "sequences.h"
 
 // Eight sums keep two multiply-add units with a latency of four cycles busy.
-constexpr int RUN = 8, RUN_TOKENS = RUN * TOKENS_PER_VECTOR;
+constexpr int RUN = 8;
+// A run of up to eight takes as long as a single vector, so what is left goes in these first.
+constexpr int SHORT_RUN = 3;
 
 // Calls `function(token, vectors)` with the registers of each whole run, and then of each vector left.
 template <class Function>
 INLINE void each_run(Range tokens, Function function) {
   Int token = tokens.begin;
-  Floats run[RUN], single[1];
-  for (; token + RUN_TOKENS <= tokens.end; token += RUN_TOKENS) function(token, run);
+  Floats run[RUN], short_run[SHORT_RUN], single[1];
+  auto while_whole = [&](auto& vectors) INLINE_LAMBDA {
+    constexpr int TOKENS = sizeof vectors / sizeof(Floats) * TOKENS_PER_VECTOR;
+    for (; token + TOKENS <= tokens.end; token += TOKENS) function(token, vectors);
+  };
+  while_whole(run);
+  if constexpr (ALONG_TIME) while_whole(short_run);
   for (; token < tokens.end; token += TOKENS_PER_VECTOR) function(token, single);
 }
 
@@ -30,6 +37,8 @@ INLINE void load_run(const AnyTape& tape, Int token, Floats (&vectors)[LENGTH]) 
 
 template <class AnyTape, int LENGTH>
 INLINE void store_run(const AnyTape& tape, Int token, Floats (&vectors)[LENGTH]) {
+  if (tape.streams(token))
+    return each_vector(token, vectors, [&](Int t, Floats v) INLINE_LAMBDA { stream((float*)tape.at(t), v); });
   tape.prefetch(token, LENGTH);
   each_vector(token, vectors, [&](Int t, Floats vector) INLINE_LAMBDA { store(tape.at(t), vector); });
 }

@@ -40,7 +40,8 @@ template <class Element>
 struct Strip {
   Element* data;
   Int step, block_stride, last_block;
-  Int ahead;  // the distance at which to prefetch, or 0
+  Int ahead;     // the distance at which to prefetch, or 0
+  bool gapless;  // whether the blocks of a sweep fill the memory from each vector to the next
 
   INLINE Element* of(Int block) const { return data + min(block * block_stride, last_block); }
 
@@ -49,12 +50,15 @@ struct Strip {
     walk<LENGTH>(of(block), step, present, [](int) {}, function);
   }
 
-  // The processor's own prefetcher loses track of this many streams.
+  // The processor's own prefetcher loses track of this many streams. Where it can, each block asks for
+  // its share of the next run in the order of memory, which that prefetcher then follows.
   template <int LENGTH>
   INLINE void prefetch(Int block, Int row = 0) const {
     if (!ahead || block % ceil_div(CACHE_LINE, LANES * sizeof(Element))) return;
     auto one = [](int, Element* at) INLINE_LAMBDA { ::prefetch(at); };
-    walk<LENGTH>(of(block) + row + ahead, step, Mask(), [](int) {}, one);
+    Element* first = gapless ? data + block * LENGTH * LANES : of(block);
+    Int apart = gapless ? CACHE_LINE / sizeof(Element) : step;
+    walk<LENGTH>(first + row + ahead, apart, Mask(), [](int) {}, one);
   }
 };
 
@@ -64,15 +68,15 @@ struct View {
   Element* data;
   Box box;
   Int origin, stride[3], block_stride, last_block;
-  bool prefetches;
+  bool prefetches, gapless;
 
   INLINE Int row(Int d, Int h) const { return d * stride[DEPTH] + h * stride[HEIGHT]; }
 
   // `length` is how far the next run is from this one, in vectors.
   INLINE Strip<Element> strip(Int row, Int w, Int spacing, Int length) const {
     Int step = spacing * stride[WIDTH];
-    return {data + (origin + row + w * stride[WIDTH]), step, block_stride, last_block,
-            prefetches ? length * step : 0};
+    Element* first = data + (origin + row + w * stride[WIDTH]);
+    return {first, step, block_stride, last_block, prefetches ? length * step : 0, gapless && spacing == 1};
   }
 
   template <int LENGTH>

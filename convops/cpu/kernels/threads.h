@@ -49,6 +49,7 @@ Status in_parallel(const Threads& threads, Int items, Body body) {
     for (Int item = begin; item < end; item++) {
       if (!job.body(item, scratch)) return __atomic_store_n(&job.status, OUT_OF_MEMORY, __ATOMIC_RELAXED);
     }
+    finish_streaming();
   };
   threads.parallel_for(0, items, threads.grain, share, &job);
   return Status(job.status);

@@ -92,7 +92,7 @@ class Tile {
   View<Type> blank(const Box& box) {
     Int row = box.along[WIDTH].size() * LANES, plane = box.along[HEIGHT].size() * row;
     Int block = box.volume() * LANES;
-    View<Type> view{(Type*)take(room(box)), box, 0, {plane, row, LANES}, block, blocks_.end * block, false};
+    View<Type> view{(Type*)take(room(box)), box, 0, {plane, row, LANES}, block, blocks_.end * block};
     view.origin = -blocks_.begin * block;
     for (int dim = DEPTH; dim <= WIDTH; dim++) view.origin -= box.along[dim].begin * view.stride[dim];
     return view;
@@ -108,7 +108,8 @@ class Tile {
             {stride[0], stride[1], stride[2]},
             LANES,
             plan_.channels - LANES,
-            bool(plan_.prefetches)};
+            bool(plan_.prefetches),
+            plan_.groups() == 1 && stride[WIDTH] == plan_.channels};
   }
 
   void close(const Tensor& tensor, const View<Element>& view) const { copy<WRITE>(tensor, view); }

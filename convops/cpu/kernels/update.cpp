@@ -4,9 +4,10 @@
 // block, with channels across the lanes; the outputs and the new state are read off those tapes.
 //
 // The common step, one token into a short rolled state, has a variant that stays in registers:
-//   STATE_COLUMNS, TAPS    of the state and the filter; STATE_COLUMNS is 0 in the variant that serves every
-//   step ELEMENT, STATE   the types of the input and the state INTERLEAVED      1 if a channel's columns are
-//   side by side in the state, 0 if a column's channels are
+//   STATE_COLUMNS   of the state; 0 in the variant that serves every step
+//   TAPS            of the filter
+//   ELEMENT, STATE  the types of the input and the state
+//   INTERLEAVED     1 if a channel's columns are side by side in the state, 0 if a column's channels are
 #include "activations.h"
 #include "filters.h"
 

@@ -57,6 +57,16 @@ INLINE Ints lane_numbers() { return Ints{EACH_LANE(int)}; }
 INLINE Floats load(const float* from) { return *(const UnalignedFloats*)from; }
 INLINE void store(float* to, Floats values) { *(UnalignedFloats*)to = values; }
 
+// A store to an aligned vector that goes round the caches, and so need not read the memory first. Other
+// threads see it after `finish_streaming`.
+#if defined(__AVX2__)
+INLINE void stream(float* to, Floats values) { asm("vmovntps %1, %0" : "=m"(*(Floats*)to) : "v"(values)); }
+INLINE void finish_streaming() { asm volatile("sfence" ::: "memory"); }
+#else
+INLINE void stream(float* to, Floats values) { store(to, values); }
+INLINE void finish_streaming() {}
+#endif
+
 // On x86 the conversions are spelled as instructions, since GCC splits the generic forms in halves.
 INLINE Floats load(const BFloat16* from) {
 #if defined(__AVX512BF16__) && !defined(__clang__)
@@ -82,7 +92,13 @@ INLINE void store(BFloat16* to, Floats values) {
 #else
   Bits bits = (Bits)values;
   Bits nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  Shorts narrow = __builtin_convertvector(values == values ? nearest_even : Bits{} + 0x7fc0, Shorts);
+  Bits wide = values == values ? nearest_even : Bits{} + 0x7fc0;
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(__clang__)
+  Shorts narrow;
+  asm("vextracti128 $1, %1, %0; vpackusdw %0, %x1, %0" : "=&x"(narrow) : "x"(wide));
+#else
+  Shorts narrow = __builtin_convertvector(wide, Shorts);
+#endif
 #endif
   *(Shorts*)to = narrow;
 }
