@@ -3,8 +3,8 @@
 
 Triton specialises each element of a tuple argument on being 1 and on being a multiple of 16, whatever
 `do_not_specialize` says, so sizes and strides passed plainly would compile a kernel for almost every
-shape. Here an integer travels as a constant factor and a run-time quotient q, written 4q + 2, which
-is never either.
+shape. Here an integer q travels disguised as 4q + 2, which is never either. A `Scalar` pairs that with a
+constant factor, for kernels whose plan decides what the compiler may know.
 """
 
 from __future__ import annotations
@@ -18,10 +18,14 @@ import triton.language as tl
 Scalar = tuple[Any, Any]
 
 
+def disguised(*values: int) -> tuple[int, ...]:
+    return tuple(4 * value + 2 for value in values)
+
+
 def varying(value: int, multiple: int = 1) -> Scalar:
     """The compiler learns only that `multiple` divides the value."""
     assert value % multiple == 0
-    return 4 * (value // multiple) + 2, tl.constexpr(multiple)
+    return disguised(value // multiple)[0], tl.constexpr(multiple)
 
 
 def encode(values: Iterable[int]) -> tuple[Scalar, ...]:
@@ -31,7 +35,30 @@ def encode(values: Iterable[int]) -> tuple[Scalar, ...]:
 
 def fixed(value: int) -> Scalar:
     """The compiler learns the value."""
-    return tl.constexpr(4 * 1 + 2), tl.constexpr(value)
+    return tl.constexpr(*disguised(1)), tl.constexpr(value)
+
+
+@triton.constexpr_function
+def log2(power_of_two):
+    return power_of_two.bit_length() - 1
+
+
+@triton.jit
+def revealed(values, INDEX: tl.constexpr, MULTIPLE: tl.constexpr = 1):
+    """Undo `disguised`, and tell the compiler of a power of two that divides all the values."""
+    plain = ()
+    for i in tl.static_range(len(values)):
+        plain += ((values[i] >> log2(4 * MULTIPLE)).to(INDEX) * MULTIPLE,)
+    return plain
+
+
+@triton.jit
+def offset_of(coordinates, strides):
+    """From coordinates and disguised strides, of which any may be a constant."""
+    offset = coordinates[0] * (strides[0] >> 2)
+    for i in tl.static_range(1, len(coordinates)):
+        offset += coordinates[i] * (strides[i] >> 2)
+    return offset
 
 
 @triton.jit

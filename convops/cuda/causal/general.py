@@ -15,8 +15,9 @@ import triton.language as tl
 
 from convops.activations import DEFAULT_SLOPE
 from convops.cuda.causal import sequences
-from convops.cuda.depthwise1d.taps import offset_of, revealed, zeros
+from convops.cuda.depthwise1d.taps import zeros
 from convops.cuda.epilogue import activate, activation_gradient
+from convops.cuda.scalars import offset_of, revealed
 
 SLOPE = tl.constexpr(DEFAULT_SLOPE)
 

@@ -20,9 +20,10 @@ from convops import layout
 from convops.activations import DEFAULT_SLOPE
 from convops.cuda.causal import general, seams, sequences
 from convops.cuda.depthwise1d.plans import Plan, Task, plan_sums, too_long
-from convops.cuda.depthwise1d.taps import Filter, disguised
+from convops.cuda.depthwise1d.taps import Filter
 from convops.cuda.launch import KernelLaunch, scratch
 from convops.cuda.limits import needs_64_bits
+from convops.cuda.scalars import disguised
 from convops.family import Launch
 from convops.problem import Causal, CausalBackward, Spec
 

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from convops.cuda.causal import general, sequences
 from convops.cuda.depthwise1d import taps
+from convops.cuda.scalars import revealed, within
 
 
 @triton.jit
@@ -20,7 +21,7 @@ def _tokens(tensor, strides, place, channels, first, COUNT: tl.constexpr):
     _, _, _, length, _, mask = place
     window, present = (), ()
     for i in tl.static_range(COUNT):
-        present += (mask & taps.within(first + i, length),)
+        present += (mask & within(first + i, length),)
         window += (general.token_at(tensor, strides, place, channels, first + i, present[i]),)
     return window, present
 
@@ -45,15 +46,13 @@ def causal_seam_gradients(
     TILE: tl.constexpr,
 ):
     SPAN: tl.constexpr = FILTER.span
-    channel_count, first_part = taps.revealed(sizes[:2], TILE.index)
-    extents = taps.revealed(sizes[2:], TILE.index)
+    channel_count, first_part = revealed(sizes[:2], TILE.index)
+    extents = revealed(sizes[2:], TILE.index)
     block, index, channels = general.tile_of_program(channel_count, TILE)
     place = sequences.place_in_sequence(cu_seqlens, index, extents, 1)
     row, sequence, start, length, _, mask = place
     channel, in_channels = channels
-    terms = taps.load_filter(
-        weight, bias, taps.revealed(strides.filter, tl.int64), channel, in_channels, FILTER
-    )
+    terms = taps.load_filter(weight, bias, revealed(strides.filter, tl.int64), channel, in_channels, FILTER)
     writes = sequences.owns_tokens(cu_seqlens, place, extents) & in_channels
     zeros = (taps.zeros(TILE.places, TILE.channels),) * SPAN
     absent = (tl.zeros_like(mask),) * SPAN

@@ -12,7 +12,8 @@ owner whatever the offsets are, so wrong ones cause neither a stray access nor a
 import triton
 import triton.language as tl
 
-from convops.cuda.depthwise1d.taps import DEAD, offset_of, revealed
+from convops.cuda.depthwise1d.taps import DEAD
+from convops.cuda.scalars import offset_of, revealed
 
 
 @triton.jit

@@ -20,6 +20,7 @@ import triton
 import triton.language as tl
 
 from convops.cuda.depthwise1d import runs, taps
+from convops.cuda.scalars import log2, revealed, within
 
 # How the rows of an operand lie, relative to those of the tensor whose vectors the runs follow.
 IN_PHASE, SHIFTED, REPEATED = (tl.constexpr(access) for access in ("in phase", "shifted", "repeated"))
@@ -37,21 +38,21 @@ class Tile:
 
 @triton.jit
 def _row_offset(strides, batch, channel):
-    batch_stride, channel_stride = taps.revealed(strides, tl.int64)
+    batch_stride, channel_stride = revealed(strides, tl.int64)
     return batch * batch_stride + channel * channel_stride
 
 
 @triton.jit
 def _aligned(offset, RUN: tl.constexpr):
     """The start of the vector that holds `offset`, in a form whose alignment Triton can see."""
-    return (offset >> taps.log2(RUN)) * RUN
+    return (offset >> log2(RUN)) * RUN
 
 
 @triton.jit
 def _load_tokens(row, position, length, mask, COUNT: tl.constexpr, STRIDE: tl.constexpr):
     window, present = (), ()
     for i in tl.static_range(COUNT):
-        present += (mask & taps.within(position + i, length),)
+        present += (mask & within(position + i, length),)
         window += (tl.load(row + position * STRIDE + i * STRIDE, present[i], 0),)
     return window, present
 
@@ -79,7 +80,7 @@ def _load_runs(
     for i in tl.static_range(0, SLACK + COUNT, RUN):
         wanted = mask
         if TILE.edge == 0:
-            wanted &= taps.within(step * RUN + (BASE + i), length)
+            wanted &= within(step * RUN + (BASE + i), length)
         elif ACCESS == SHIFTED and i >= COUNT:
             wanted &= phase > i - COUNT
         window += runs.split(tl.load(pointer + i, wanted[:, :, None], 0))
@@ -134,7 +135,7 @@ def _store(tensor, strides, place, length, window):
 @triton.jit
 def _body(sizes, strides, batch, channel, TILE: tl.constexpr):
     """Where the runs of each row start, and how many there are."""
-    low, high = taps.revealed(sizes[4:6], TILE.index)
+    low, high = revealed(sizes[4:6], TILE.index)
     start = tl.zeros(channel.shape, TILE.index)
     if TILE.edge > 0:
         start += low + (-(_row_offset(strides[3], batch, channel) + low) & (TILE.run - 1)).to(TILE.index)
@@ -193,7 +194,7 @@ def filter_channels_first(
     FILTER: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    batches, channels, input_length, length, _, _, most, share, edges = taps.revealed(sizes, TILE.index)
+    batches, channels, input_length, length, _, _, most, share, edges = revealed(sizes, TILE.index)
     lengths = (input_length, length)
     channel = tl.program_id(0).to(TILE.index) * TILE.rows + tl.arange(0, TILE.rows)[:, None]
     in_channels = channel < channels
@@ -276,7 +277,7 @@ def gradients_channels_first(
 ):
     """Runs are of inputs. Each thread recomputes the activation for its halo too."""
     BIAS: tl.constexpr = bias_parts is not None
-    batches, channels, input_length, length, _, _, most, share, edges = taps.revealed(sizes, TILE.index)
+    batches, channels, input_length, length, _, _, most, share, edges = revealed(sizes, TILE.index)
     lengths = (input_length, length)
     channel = tl.program_id(0).to(TILE.index) * TILE.rows + tl.arange(0, TILE.rows)[:, None]
     in_channels = channel < channels

@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 
 from convops.cuda.depthwise1d import taps
+from convops.cuda.scalars import revealed, within
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Tile:
 
 @triton.jit
 def _channels(sizes, TILE: tl.constexpr):
-    (channels,) = taps.revealed(sizes[:1], TILE.index, TILE.vector)
+    (channels,) = revealed(sizes[:1], TILE.index, TILE.vector)
     channel = tl.program_id(0).to(TILE.index) * TILE.channels + tl.arange(0, TILE.channels)[None, :]
     return channel, channel < channels
 
@@ -37,7 +38,7 @@ def _channels(sizes, TILE: tl.constexpr):
 @triton.jit
 def _place(first, channel, in_channels, sizes, TILE: tl.constexpr):
     """Where each segment of a tile starts, and whether it exists."""
-    segments, per_row, chunk = taps.revealed(sizes[3:], TILE.index)
+    segments, per_row, chunk = revealed(sizes[3:], TILE.index)
     segment = first + tl.arange(0, TILE.segments)[:, None]
     return segment // per_row, segment % per_row * chunk, segment < segments, channel, in_channels
 
@@ -47,7 +48,7 @@ def _cursor(tensor, strides, place, length, FIRST: tl.constexpr, WHICH: tl.const
     """A position in one tensor, FIRST tokens after the start of each segment. Accesses advance it."""
     row, start, exists, channel, in_channels = place
     REPEATED: tl.constexpr = TILE.repeated[WHICH]
-    batch_stride, stride = taps.revealed(strides[WHICH], tl.int64, 1 if REPEATED else TILE.vector)
+    batch_stride, stride = revealed(strides[WHICH], tl.int64, 1 if REPEATED else TILE.vector)
     token, length = start + FIRST, tl.where(exists, length, 0)
     pointer = tensor + row * batch_stride + token * stride
     if REPEATED:
@@ -62,7 +63,7 @@ def _load(cursor, COUNT: tl.constexpr):
     pointer, token, stride, length, mask = cursor
     window, present = (), ()
     for i in tl.static_range(COUNT):
-        present += (taps.within(token + i, length),)
+        present += (within(token + i, length),)
         window += (taps.widened(tl.load(pointer, mask & present[i], 0)),)
         pointer += stride
     return (pointer, token + COUNT, stride, length, mask), window, present
@@ -92,7 +93,7 @@ def filter_channels_last(
     FILTER: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    _, input_length, length, segments, _, chunk = taps.revealed(sizes, TILE.index)
+    _, input_length, length, segments, _, chunk = revealed(sizes, TILE.index)
     channel, in_channels = _channels(sizes, TILE)
     terms = taps.load_filter(weight, bias, filter_strides, channel, in_channels, FILTER)
     group, groups = tl.program_id(1).to(TILE.index), tl.num_programs(1).to(TILE.index)
@@ -151,7 +152,7 @@ def gradients_channels_last(
     SPAN: tl.constexpr = FILTER.span
     LEAD: tl.constexpr = 0 if FILTER.activation is None else SPAN
     DEPTH: tl.constexpr = TILE.depth
-    channels, input_length, length, segments, _, chunk = taps.revealed(sizes, TILE.index)
+    channels, input_length, length, segments, _, chunk = revealed(sizes, TILE.index)
     channel, in_channels = _channels(sizes, TILE)
     terms = taps.load_filter(weight, bias, filter_strides, channel, in_channels, FILTER)
     sums = taps.zero_sums(TILE.segments, TILE.channels, FILTER)

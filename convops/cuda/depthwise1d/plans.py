@@ -13,10 +13,11 @@ from triton import cdiv, next_power_of_2
 
 from convops.cuda.depthwise1d import channels_first, channels_last
 from convops.cuda.depthwise1d.relayout import Relayout
-from convops.cuda.depthwise1d.taps import Filter, disguised
+from convops.cuda.depthwise1d.taps import Filter
 from convops.cuda.launch import KernelLaunch, scratch
 from convops.cuda.limits import MULTIPROCESSORS
 from convops.cuda.reduction import plan_sum
+from convops.cuda.scalars import disguised
 from convops.family import Launch
 from convops.problem import Spec
 

@@ -7,8 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from convops.cuda.depthwise1d import taps
 from convops.cuda.launch import KernelLaunch, scratch
+from convops.cuda.scalars import disguised, revealed
 from convops.problem import Spec
 
 _SIDE = 64  # 128 bytes of 16-bit values, which is a whole cache line in either direction
@@ -16,7 +16,7 @@ _SIDE = 64  # 128 bytes of 16-bit values, which is a whole cache line in either 
 
 @triton.jit
 def _addresses(tensor, strides, batch, channel, token, INNER: tl.constexpr, MULTIPLE: tl.constexpr):
-    batch_stride, channel_stride, token_stride = taps.revealed(strides, tl.int64, MULTIPLE)
+    batch_stride, channel_stride, token_stride = revealed(strides, tl.int64, MULTIPLE)
     tensor += batch * batch_stride
     tensor += channel if INNER == 1 else channel * channel_stride
     return tensor + (token if INNER == 2 else token * token_stride)
@@ -31,7 +31,7 @@ def copy_to_layout(
     INNER has the dimension of each tensor whose stride is 1, or 0.
     MULTIPLE divides the other strides, and the sizes.
     """
-    channels, length = taps.revealed(sizes, tl.int64, MULTIPLE)
+    channels, length = revealed(sizes, tl.int64, MULTIPLE)
     program, across, down = tl.program_id(0), tl.cdiv(length, SIDE), tl.cdiv(channels, SIDE)
     token = program % across * SIDE + tl.arange(0, SIDE)[None, :]
     channel = program // across % down * SIDE + tl.arange(0, SIDE)[:, None]
@@ -54,8 +54,8 @@ class Relayout:
         own_inner = next((dim for dim in (1, 2) if spec.strides[dim] == 1), 0)
         steps = [stride for dim, stride in enumerate(spec.strides) if not 0 < dim == own_inner]
         arguments = {
-            "sizes": taps.disguised(channels, length),
-            "strides": (taps.disguised(*spec.strides), taps.disguised(*self.spec.strides)),
+            "sizes": disguised(channels, length),
+            "strides": (disguised(*spec.strides), disguised(*self.spec.strides)),
             "INNER": (own_inner, inner),
             "MULTIPLE": 1 if any(n % 8 for n in (channels, length, *steps)) else 8,
             "SIDE": _SIDE,

@@ -8,7 +8,7 @@ taken apart into a window of (rows, runs) tiles, and put together again, without
 import triton
 import triton.language as tl
 
-from convops.cuda.depthwise1d.taps import log2
+from convops.cuda.scalars import log2
 
 
 @triton.jit

@@ -36,44 +36,6 @@ class Filter:
         return self.dilation * (self.taps - 1)
 
 
-def disguised(*values: int) -> tuple[int, ...]:
-    """Integers as multiples of 16, so that other lengths and strides never compile a kernel again.
-
-    Triton specialises on whether an integer is 1 or such a multiple, and in a tuple cannot be told not to.
-    """
-    return tuple(16 * value for value in values)
-
-
-@triton.constexpr_function
-def log2(power_of_two):
-    return power_of_two.bit_length() - 1
-
-
-@triton.jit
-def revealed(values, INDEX: tl.constexpr, MULTIPLE: tl.constexpr = 1):
-    """Undo `disguised`, and tell the compiler of a factor that all the values have."""
-    plain = ()
-    for i in tl.static_range(len(values)):
-        plain += ((values[i] >> log2(16 * MULTIPLE)).to(INDEX) * MULTIPLE,)
-    return plain
-
-
-@triton.jit
-def offset_of(coordinates, strides):
-    """From coordinates and disguised strides, of which any may be a constant."""
-    offset = coordinates[0] * (strides[0] >> 4)
-    for i in tl.static_range(1, len(coordinates)):
-        offset += coordinates[i] * (strides[i] >> 4)
-    return offset
-
-
-@triton.jit
-def within(position, length):
-    """0 ≤ position < length, in one comparison."""
-    UNSIGNED: tl.constexpr = tl.uint64 if position.dtype.is_int64() else tl.uint32
-    return position.to(UNSIGNED) < length.to(UNSIGNED)
-
-
 @triton.jit
 def widened(value):
     """A token in fp32, or a mark as it is."""
