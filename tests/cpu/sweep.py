@@ -12,7 +12,10 @@ from convops.activations import ACTIVATIONS
 from convops.cpu import launch, lines, tiles
 from convops.testing.compare import assert_matches_reference
 from convops.testing.layouts import LAYOUTS
+from tests.fuzz import cases
+from tests.targets import Target
 
+NATIVE = Target("cpu", "native")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 CHANNELS = (1, 3, 8, 16, 19, 32, 40)
 # The derivative of these jumps, so a pre-activation that is rounded across the jump is an error of no kernel.
@@ -109,53 +112,12 @@ def convolution(draw, width=None, channels=CHANNELS, ranks=(1, 1, 2, 2, 3)):
     draw.check(op, *args, **kwargs, activation=draw.maybe(draw.choice(SMOOTH)))
 
 
-def _filter(draw):
-    c, taps, dilation = (
-        draw.choice(CHANNELS),
-        draw.choice([1, 2, 3, 4, 4, 5, 9, 20]),
-        draw.choice([1, 1, 2, 5]),
-    )
-    tensors = (draw.operand(c, taps, scale=taps**-0.5), draw.maybe(draw.operand(c)))
-    return (
-        c,
-        dilation * (taps - 1),
-        tensors,
-        {"dilation": dilation, "activation": draw.maybe(draw.choice(SMOOTH))},
-    )
-
-
 def causal(draw):
-    c, span, tensors, kwargs = _filter(draw)
-    packing, length = draw.choice([None, "cu_seqlens", "seq_idx"]), draw.randint(1, draw.choice([6, 60, 400]))
-    batch = sequences = draw.randint(1, 4)
-    if packing == "cu_seqlens":
-        cuts = sorted(draw.choice([0, length, *[draw.randint(0, length)] * 4]) for _ in range(sequences - 1))
-        batch, kwargs[packing] = 1, draw.indices([0, *cuts, length])
-    if packing == "seq_idx":  # ids come back after others, and two of them differ only past 32 bits
-        ids = torch.tensor([-1, 0, 1, 2**32])[torch.randint(4, (batch, length))]
-        kwargs[packing] = ids.repeat_interleave(draw.choice([1, 3, 20]), 1)[:, :length]
-    else:
-        kwargs["return_final_state"] = draw.random() < 0.5
-    state = draw.maybe(draw.operand(sequences, c, span))
-    draw.check(convops.causal_conv1d, draw.input(batch, c, length), *tensors, initial_state=state, **kwargs)
+    cases.check(draw, NATIVE, [cases.causal])
 
 
 def update(draw):
-    c, span, tensors, kwargs = _filter(draw)
-    batch = rows = draw.randint(1, 3)
-    if draw.random() < 0.5:
-        rows = batch + 2
-        kwargs["state_indices"] = draw.indices(draw.sample(range(-1, rows), batch))
-    kwargs["cache_seqlens"] = draw.maybe(draw.indices([draw.randint(0, 99) for _ in range(batch)]))
-    state = draw.operand(rows, c, max(span, 1) + draw.choice([0, 0, 1, 17]))
-    state = state.contiguous() if 0 in state.stride() else state
-    draw.check(
-        convops.causal_conv1d_update,
-        draw.input(batch, c, draw.choice([1, 1, 2, 7, 30])),
-        state,
-        *tensors,
-        **kwargs,
-    )
+    cases.check(draw, NATIVE, [cases.update])
 
 
 def sweep(kind, count):

@@ -55,6 +55,16 @@ def test_clang_on_this_processor(monkeypatch, restart):
     sweep.decode(4, 4, "contiguous", (torch.bfloat16, torch.float16))
 
 
+@on_linux_x86
+@pytest.mark.parametrize("instructions", [compiler.AVX512, compiler.AVX512_BF16], ids=["plain", "bf16"])
+def test_avx512_builds_on_any_processor(instructions, tmp_path):
+    defines = (("BACKWARD", 0), ("ALONG_TIME", 1), ("ELEMENT", "float"), ("MASKED", 0))
+    flags, built = compiler.arguments(defines, instructions), tmp_path / "lines.o"
+    subprocess.run(["g++", *flags, "-c", compiler.SOURCES / "lines.cpp", "-o", built], check=True)
+    listing = subprocess.run(["objdump", "-d", built], capture_output=True, text=True, check=True).stdout
+    assert "vmovntps %zmm" in listing and ("vcvtneps2bf16" in listing) == (instructions != compiler.AVX512)
+
+
 @pytest.mark.parametrize(
     ("target", "source", "defines"),
     [

@@ -20,7 +20,9 @@ class Draw:
     def __init__(self, rng, target):
         self.rng, self.device, self.small = rng, target.device, target.emulated
         self.values = torch.Generator().manual_seed(rng.randint(0, 2**31))
-        self.dtype = rng.choice(FLOATS + [torch.float64] * (target.backend == "cpu"))
+        self.dtype = rng.choice(
+            FLOATS + [torch.float64] * (target.backend == "cpu" and target.kernel != "native")
+        )
         self.mixed = self.rarely()
         # Most callers keep to one layout, which is also what the fast paths need.
         self.usual = rng.choice(["contiguous", "channels_last", None])
@@ -101,7 +103,8 @@ def convolution(draw):
 
 
 def _causal_operands(draw, batch, length):
-    channels, width, dilation = draw.rng.choice([1, 3, 8, 17, 40]), draw.mostly(4, 1, 9), draw.mostly(1, 1, 3)
+    channels = draw.rng.choice([1, 3, 8, 17, 32, 40, *[130] * (length < 20)])
+    width, dilation = draw.rng.choice([4, 4, 4, 20, *range(1, 10)]), draw.mostly(1, 2, 5)
     bias, activation = draw.epilogue(channels)
     args = draw.tensor(batch, channels, length, is_input=True), draw.tensor(channels, width), bias
     return args, {"dilation": dilation, "activation": activation}, channels, dilation * (width - 1)
@@ -124,6 +127,8 @@ def causal(draw):
             rng.randint(1, 6), 1
         )
         kwargs[packing] = draw.indices(runs[:, :length].tolist())
+        if kwargs[packing].dtype == torch.int64:  # ids 0 and 2 then differ only past 32 bits
+            kwargs[packing][kwargs[packing] == 2] = 2**32
     if rng.randint(0, 1):
         kwargs["initial_state"] = draw.tensor(sequences, channels, span + draw.mostly(0, 1, 2))
     kwargs["return_final_state"] = packing != "seq_idx" and bool(rng.randint(0, 1))
@@ -132,8 +137,10 @@ def causal(draw):
 
 def update(draw):
     rng = draw.rng
-    rows = batch = rng.randint(1, 4)
-    (x, weight, bias), kwargs, channels, span = _causal_operands(draw, batch, draw.mostly(1, 0, 12))
+    rows = batch = rng.choice([1, 2, 3, 4, 20])
+    (x, weight, bias), kwargs, channels, span = _causal_operands(
+        draw, batch, rng.choice([1, 1, 1, 0, 2, rng.randint(3, 30)])
+    )
     if rng.randint(0, 1):
         rows += rng.randint(0, 3)
         kwargs["state_indices"] = draw.indices(
@@ -141,7 +148,7 @@ def update(draw):
         )
     if rng.randint(0, 1):
         kwargs["cache_seqlens"] = draw.indices([rng.randint(0, 50) for _ in range(batch)])
-    state = draw.tensor(rows, channels, span + rng.choice([0, 1, 5]), written=True)
+    state = draw.tensor(rows, channels, span + rng.choice([0, 0, 1, 5, 17]), written=True)
     x = x[..., 0] if x.shape[2] == 1 and rng.randint(0, 1) else x
     return convops.causal_conv1d_update, (x, state, weight, bias), kwargs
 
@@ -178,10 +185,10 @@ def _assert_strides(op, args, kwargs, results, gradients):
             _assert_laid_out(gradient, _looks_channels_last(primal))
 
 
-def check(rng, target):
+def check(rng, target, kinds=(convolution,) * 6 + (causal, causal, update)):
     """Draw one call. Its values, gradients and strides must be right."""
     draw = Draw(rng, target)
-    op, args, kwargs = rng.choice([convolution] * 6 + [causal] * 2 + [update])(draw)
+    op, args, kwargs = rng.choice(kinds)(draw)
     arrange = draw.layout()
 
     def halves(grad):
