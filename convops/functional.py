@@ -11,6 +11,7 @@ from torch import Tensor
 
 from convops import shortcut
 from convops.activations import DEFAULT_SLOPE
+from convops.meta import checks
 from convops.meta.public import negative_padding
 from convops.shortcut import Values
 
@@ -69,6 +70,14 @@ def _sides(op: str, padding: Any) -> tuple[Any, Any]:
     return tuple(before), tuple(after)
 
 
+def _check_64_bits(op: str, **arguments: Any) -> None:
+    """The dispatcher refuses a wider integer before we see it, and names no limit."""
+    for name, values in arguments.items():
+        for value in values or ():
+            if type(value) is int and abs(value) >= 2**63:
+                checks.check_limit(op, name, value, checks.MAX_STEP)
+
+
 def _convolution_op(name: str, tensors: Values, scalars: Values) -> Tensor:
     stride, padding, after, extra, dilation, groups, padding_mode, activation, channels_last, slope = scalars
     # Only what differs from the defaults is passed: each keyword costs the dispatcher a look-up.
@@ -88,9 +97,13 @@ def _convolution_op(name: str, tensors: Values, scalars: Values) -> Tensor:
 
     packet = getattr(ops, name)
     op = packet.padding if isinstance(padding, str) else packet.default
-    if extra is None:
-        return op(*tensors[:3], stride, padding, dilation, groups, **options)
-    return op(*tensors[:3], stride, padding, extra, groups, dilation, **options)
+    rest = (dilation, groups) if extra is None else (extra, groups, dilation)
+    try:
+        return op(*tensors[:3], stride, padding, *rest, **options)
+    except RuntimeError:
+        _check_64_bits(name, stride=stride, padding=padding, dilation=dilation, groups=(groups,))
+        _check_64_bits(name, padding=after, output_padding=extra)
+        raise
 
 
 def _call(

@@ -88,6 +88,16 @@ def test_depthwise_residual(target, rank, transposed):
     target.check(op, *tensors, padding="same", groups=groups, residual=residual, activation="relu")
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("op", ["conv1d", "conv2d", "conv_transpose3d"])
+def test_single_positions(target, op, layout):
+    ones = [1] * int(op[-2])
+    x, residual = (LAYOUTS[layout](target.randn(3, channels, *ones)) for channels in (5, 4))
+    w = LAYOUTS[layout](target.randn(*((5, 4) if "transpose" in op else (4, 5)), *ones))
+    target.check(getattr(convops, op), x, w)
+    target.check(getattr(convops, op), x, w, target.randn(4), stride=2, residual=residual, activation="relu")
+
+
 def test_leaky_relu_with_a_negative_slope(target):
     op, tensors, groups = arguments(target, 1, "depthwise")
     target.check(op, *tensors, groups=groups, activation="leaky_relu", negative_slope=-0.5)

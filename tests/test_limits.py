@@ -148,7 +148,7 @@ def test_memory_stays_flat_over_changing_shapes_and_absurd_sizes_are_refused_und
                 before = pages(1)
         print(pages(1) - before)
         resource.setrlimit(resource.RLIMIT_AS, (pages(0) + 2**28,) * 2)
-        for kwargs in ({"padding": 2**62}, {"stride": 2**62}, {"dilation": 2**62, "padding": "same"}):
+        for kwargs in ({"padding": 2**62}, {"stride": 2**70}, {"dilation": 2**62, "padding": "same"}):
             for op in (convops.conv1d, convops.conv_transpose1d):
                 try:
                     op(room, w, groups=2, **kwargs)

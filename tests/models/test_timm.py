@@ -1,4 +1,5 @@
 import copy
+import itertools
 
 import pytest
 import timm
@@ -64,8 +65,10 @@ def losses(model, batches):
     return torch.stack(curve)
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager"])
-@pytest.mark.parametrize("name", MODELS)
+# Inductor takes most of a minute for a model, and aot_eager runs the same graphs of our ops.
+@pytest.mark.parametrize(
+    ("name", "backend"), [*itertools.product(MODELS, [None, "aot_eager"]), ("convnext", "inductor")]
+)
 def test_training_follows_stocks_loss_curve(name, backend):
     stock = MODELS[name]()
     model = copy.deepcopy(stock)
