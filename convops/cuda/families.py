@@ -6,7 +6,7 @@ FAMILIES = (
     *causal.FAMILIES,
     # Long depthwise filters are bound by arithmetic, so they go to the tensor cores.
     *banded.FAMILIES,
-    # Short ones are bound by memory, where wide accesses and a fused epilogue beat cuDNN.
+    # Short ones are bound by memory, so they get wide accesses and a fused epilogue.
     *depthwise1d.FAMILIES,
     *depthwise.FAMILIES,
     # Accepts every problem in its dtypes, but defers to cuDNN on plain dense ones.

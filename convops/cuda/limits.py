@@ -8,6 +8,7 @@ from convops.problem import CausalBase, Problem, Relation
 
 # An H100's. Plans are shared by all targets, so that a result does not depend on the card's size.
 MULTIPROCESSORS = 132
+VECTOR_BYTES = 16  # the widest access of a thread
 
 _DTYPES = {torch.float16, torch.bfloat16, torch.float32}
 
@@ -19,6 +20,11 @@ def unsupported_dtype(problem: Problem) -> str | None:
     if others := sorted(str(dtype) for dtype in problem.dtypes - _DTYPES):
         return f"runs fp16, bf16 and fp32, not {' or '.join(others)}"
     return None
+
+
+def is_wide(*indices: int) -> bool:
+    """Whether any of these is too large for a kernel to compute with in int32."""
+    return max(indices) >= _NARROW_INDEX_LIMIT
 
 
 def needs_64_bits(problem: Problem) -> bool:
@@ -33,4 +39,4 @@ def needs_64_bits(problem: Problem) -> bool:
         ]
     elif isinstance(problem, CausalBase):
         indices.append(problem.span + problem.dilation)
-    return max(indices) >= _NARROW_INDEX_LIMIT
+    return is_wide(*indices)

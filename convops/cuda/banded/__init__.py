@@ -28,7 +28,7 @@ def _geometry(problem: Conv | WeightGrad) -> Geometry:
 
 
 def _declines(problem: Conv | WeightGrad) -> str | None:
-    weight = problem.weight if isinstance(problem, Conv) else problem.grad_weight
+    _, weight, _ = problem.xwy
     if not problem.depthwise:
         return "runs depthwise convolutions only"
     if (taps := math.prod(weight.shape[2:])) < _FEWEST_TAPS:

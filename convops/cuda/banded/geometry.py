@@ -20,7 +20,8 @@ import triton
 import triton.language as tl
 
 from convops import layout
-from convops.cuda.limits import needs_64_bits
+from convops.cuda.limits import is_wide, needs_64_bits
+from convops.cuda.scalars import disguised
 from convops.problem import Conv, Spec, WeightGrad
 
 WIDEST = 8  # 16-bit elements in a 128-bit access
@@ -69,8 +70,8 @@ _Sizes = TypeVar("_Sizes", bound=tuple[int, ...])
 
 
 def packed(sizes: _Sizes) -> _Sizes:
-    """Triton compiles anew when a member of a tuple is 1 or a multiple of 16. 4n + 3 is neither."""
-    return type(sizes)(*(4 * n + 3 for n in sizes))  # type: ignore[arg-type]
+    """With each member disguised, so that Triton does not specialise on it."""
+    return type(sizes)(*disguised(*sizes))  # type: ignore[arg-type]
 
 
 def _divisor(n: int) -> tuple[int, int, int]:
@@ -126,7 +127,7 @@ class Geometry:
         direct = [_vector(spec) for spec in specs if not self.ragged and spec not in self.staged]
         self.vector = min(direct, default=WIDEST)
         largest = max((padded(spec).numel for spec in self.staged), default=0)
-        self.index = tl.int64 if needs_64_bits(problem) or largest >= 2**30 else tl.int32
+        self.index = tl.int64 if needs_64_bits(problem) or is_wide(largest) else tl.int32
 
         source, target = self.plane(self.source), self.plane(self.target)
         phases = [

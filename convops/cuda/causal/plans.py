@@ -22,7 +22,7 @@ from convops.cuda.causal import general, seams, sequences
 from convops.cuda.depthwise1d.plans import Plan, Task, plan_sums, too_long
 from convops.cuda.depthwise1d.taps import Filter
 from convops.cuda.launch import KernelLaunch, scratch
-from convops.cuda.limits import needs_64_bits
+from convops.cuda.limits import is_wide, needs_64_bits
 from convops.cuda.scalars import disguised
 from convops.family import Launch
 from convops.problem import Causal, CausalBackward, Spec
@@ -64,7 +64,7 @@ def _extents(problem: Causal | CausalBackward) -> tuple[int, int, int, int]:
 
 def _index(problem: Causal | CausalBackward) -> tl.dtype:
     ends = problem.span * _extents(problem)[2]
-    return tl.int64 if needs_64_bits(problem) or ends >= 2**30 else tl.int32
+    return tl.int64 if needs_64_bits(problem) or is_wide(ends) else tl.int32
 
 
 class _Places:

@@ -57,7 +57,7 @@ def index_type(problem: Conv | WeightGrad, tiling: Tiling) -> tl.dtype:
     ):
         farthest = abs(start) + count * axis.tile_step + axis.trips * abs(axis.trip_step) + axis.reads[-1]
         reach += farthest * max(stride, 1) + axis.tap_step**2
-    return tl.int64 if limits.needs_64_bits(problem) or reach >= 2**30 else tl.int32
+    return tl.int64 if limits.needs_64_bits(problem) or limits.is_wide(reach) else tl.int32
 
 
 def packed_strides(taps: Ints, channels: int, tiling: Tiling) -> tuple[Scalar, ...]:

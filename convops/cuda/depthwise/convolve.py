@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from convops import layout
 from convops.cuda.depthwise import arguments, stencil
@@ -18,6 +17,7 @@ from convops.cuda.depthwise.stencil import Axis, Patch, Terms
 from convops.cuda.depthwise.tiling import Tiling, columns_of, multiplier, spatial
 from convops.cuda.epilogue import activate
 from convops.cuda.launch import KernelLaunch, scratch
+from convops.cuda.limits import is_wide
 from convops.cuda.scalars import decode, fixed, varying
 from convops.family import Launch
 from convops.problem import Conv, Spec
@@ -238,7 +238,7 @@ def plan(problem: Conv, tiling: Tiling) -> Launch:
         return convolve
     repack = _plan_repack(problem.weight)
 
-    def launch(input: Tensor, weight: Tensor, *others: Tensor | None) -> None:
+    def launch(input: torch.Tensor, weight: torch.Tensor, *others: torch.Tensor | None) -> None:
         packed = scratch((*taps, channels), torch.float32, input.device)
         repack(weight, packed)
         convolve(input, packed, *others)
@@ -253,6 +253,6 @@ def _plan_repack(weight: Spec) -> Launch:
         "strides": tuple(map(varying, (weight.strides[0], *spatial(weight.strides[2:], 0)))),
         "count": (varying(weight.numel),),
         "BLOCK": block,
-        "INDEX": tl.int64 if max(weight.numel, weight.extent) >= 2**30 else tl.int32,
+        "INDEX": tl.int64 if is_wide(weight.numel, weight.extent) else tl.int32,
     }
     return KernelLaunch(depthwise_repack, (triton.cdiv(weight.numel, block),), scalars)

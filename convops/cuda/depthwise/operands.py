@@ -10,8 +10,9 @@ from typing import Any
 from torch import Tensor
 
 from convops import layout
-from convops.cuda.depthwise.tiling import VECTOR_BYTES, Tiling, is_small, leader, tilings
+from convops.cuda.depthwise.tiling import Tiling, is_small, leader, tilings
 from convops.cuda.launch import scratch
+from convops.cuda.limits import VECTOR_BYTES
 from convops.family import Launch
 from convops.problem import Conv, Spec, WeightGrad
 

@@ -18,9 +18,9 @@ from typing import NamedTuple
 from convops import layout
 from convops.cuda.depthwise import stencil
 from convops.cuda.depthwise.stencil import Axis, Cut, Dimension
+from convops.cuda.limits import VECTOR_BYTES
 from convops.problem import Conv, Ints, Spec, WeightGrad
 
-VECTOR_BYTES = 16
 _REGISTERS = 180  # for values; addresses and masks take up to 60 more of a thread's 255
 # Triton's time to compile grows as the product of the unrolled multiply-adds and accesses.
 _PRODUCTS = 420

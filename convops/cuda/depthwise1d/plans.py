@@ -15,7 +15,7 @@ from convops.cuda.depthwise1d import channels_first, channels_last
 from convops.cuda.depthwise1d.relayout import Relayout
 from convops.cuda.depthwise1d.taps import Filter
 from convops.cuda.launch import KernelLaunch, scratch
-from convops.cuda.limits import MULTIPROCESSORS
+from convops.cuda.limits import MULTIPROCESSORS, VECTOR_BYTES, is_wide
 from convops.cuda.reduction import plan_sum
 from convops.cuda.scalars import disguised
 from convops.family import Launch
@@ -27,7 +27,6 @@ MAX_TAPS, MAX_SPAN = 8, 9
 # The work of one program, relative to the default, in the tilings that measured selection also times.
 OTHER_SCALES = (0.5, 2.0, 4.0)
 
-_VECTOR_BYTES = 16
 _MAX_GRID = 65535  # of the second and third axes
 
 
@@ -72,7 +71,7 @@ class Task(NamedTuple):
 
     @property
     def vector(self) -> int:
-        return _VECTOR_BYTES // self.input.dtype.itemsize
+        return VECTOR_BYTES // self.input.dtype.itemsize
 
 
 class Tiling(NamedTuple):
@@ -97,9 +96,7 @@ def _repeats(spec: Spec | None, inner: int) -> bool:
 def _index(task: Task) -> tl.dtype:
     """The type of a coordinate. Offsets are always 64-bit: a thread computes few of them."""
     batch, channels, _ = task.input.shape
-    return (
-        tl.int64 if max(channels, batch * max(task.lengths) + abs(task.filter.offset)) >= 2**30 else tl.int32
-    )
+    return tl.int64 if is_wide(channels, batch * max(task.lengths) + abs(task.filter.offset)) else tl.int32
 
 
 def _channels_per_thread(task: Task, vector: int, depth: int) -> int:
