@@ -55,7 +55,7 @@ def _rows(options: argparse.Namespace) -> list[Workload]:
     for pattern in options.rows:
         if not fnmatch.filter(names, pattern):
             raise WorkloadError(f"no row is named {pattern!r}; the rows are {', '.join(names)}")
-    return [row for row in rows if any(fnmatch.fnmatch(row.name, p) for p in options.rows or "*")]
+    return [row for row in rows if any(fnmatch.fnmatch(row.name, p) for p in options.rows or ["*"])]
 
 
 def _write(path: Path, document: Any) -> None:

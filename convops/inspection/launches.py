@@ -123,15 +123,13 @@ class LaunchReport:
             by_width = {bits: scale * size for bits, size in sorted(flow.requested.items(), reverse=True)}
             flows[store][name] = Bytes(by_width, scale * flow.compact())
         products = [(self.code.multiply_adds(name), count) for name, count in walk.executed.items()]
+        unknown = any(each is None for each, _ in products)
+        loaded = sum(flow.distinct for flow in flows[False].values())
         return Counts(
             instructions={name: scale * walk.lanes * count for name, count in walk.executed.most_common()},
-            multiply_adds=None
-            if any(n is None for n, _ in products)
-            else scale * sum(map(math.prod, products)),
+            multiply_adds=None if unknown else scale * sum(map(math.prod, products)),
             loads=flows[False],
             stores=flows[True],
-            bytes_per_round_trip=sum(b.distinct for b in flows[False].values())
-            / scale
-            / max(1, walk.time.sum()),
+            bytes_per_round_trip=loaded / scale / max(1, walk.time.sum()),
             programs_walked=walk.shape[0],
         )

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from convops import cuda, diagnostics, family, functional, layout, problem, selection, settings, torch_private
+from convops.activations import DEFAULT_SLOPE
 from convops.bench.workloads import Workload
 from convops.cuda.launch import KernelLaunch, Tensors
 from convops.family import Launch
@@ -168,17 +169,19 @@ class Report:
         p: Any = self.problem
         if None in done or not any(done) or not isinstance(p, (problem.Conv, problem.WeightGrad)):
             return None
-        if isinstance(p, problem.Conv):
-            y, weight = p.input if p.transposed else p.output, p.weight
-        else:
-            y, weight = p.grad_output, p.grad_weight
+        _, weight, y = p.xwy
         return y.numel * math.prod(weight.shape[1:]) / sum(filter(None, done))
 
 
 def _separately(p: problem.Backward) -> Iterator[tuple[str, Problem]]:
     """The two primitives that a fused backward stands for."""
     shared = {field.name: getattr(p, field.name) for field in dataclasses.fields(problem.Relation)}
-    plain: dict[str, Any] = {"bias": None, "residual": None, "activation": None, "negative_slope": 0.01}
+    plain: dict[str, Any] = {
+        "bias": None,
+        "residual": None,
+        "activation": None,
+        "negative_slope": DEFAULT_SLOPE,
+    }
     tensors: dict[str, Any]
     if p.grad_input is not None:
         tensors = {"input": p.grad_output, "weight": p.weight, "output": p.grad_input}

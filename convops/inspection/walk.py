@@ -101,7 +101,7 @@ class Walk:
     lanes: int
 
     def __init__(self, code: Any, grid: Sequence[int], programs: Value, traffic: Traffic) -> None:
-        self.code, self.grid, self.traffic = code, grid, traffic
+        self.code, self.traffic = code, traffic
         self.shape = (len(programs), code.warps, self.lanes)
         self.lane = np.arange(self.lanes).reshape(1, 1, -1)
         self.thread = np.arange(code.warps * self.lanes).reshape(1, -1, self.lanes)

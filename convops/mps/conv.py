@@ -25,10 +25,10 @@ from convops.problem import Conv, Spec, WeightGrad
 # Positions to a thread. Where they are neighbours in memory, a long tile would spread one load of a SIMD
 # group over many cache lines; with several channels, it would take too many registers.
 _LONG_TILE, _SHORT_TILE = 8, 4
+# Positions of grad_output that a weight gradient takes at a time: likewise fewer where they are neighbours.
+_LONG_SEGMENT, _SHORT_SEGMENT = 32, 8
 # Output channels to a thread of the direct family: a further tap then costs 5 loads for 16 multiply-adds.
 _DIRECT_CHANNELS = 4
-# Positions of grad_output that a weight gradient takes at a time, likewise.
-_LONG_SEGMENT, _SHORT_SEGMENT = 32, 8
 
 
 class Axis(NamedTuple):
@@ -44,7 +44,7 @@ class Axis(NamedTuple):
 
     @property
     def steps(self) -> tuple[int, int, int]:
-        """The smallest steps over results and over taps that move alike through the input, and that move."""
+        """The smallest steps over results and over taps that move equally far in the input, and how far."""
         common = math.lcm(self.stride, self.dilation, self.spread.value)
         results, taps = min(common // self.stride, self.result_size), min(common // self.dilation, self.taps)
         never_moves = results == self.result_size and taps == self.taps
