@@ -72,8 +72,6 @@ def _convolve(
 
 def _bind_convolution(name: str, rank: int, tensors: Values, scalars: Values) -> Run | None:
     """`scalars` are the arguments of `public.resolve`, and then the slope."""
-    if any(torch.is_tensor(scalar) for scalar in scalars):  # its value may change
-        return None
     call = public.resolve(name, rank, signatures(tensors), *scalars[:-1])
     if not call.batched or call.margins is not None:
         return None

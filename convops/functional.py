@@ -98,12 +98,10 @@ def _convolution_op(name: str, tensors: Values, scalars: Values) -> Tensor:
     packet = getattr(ops, name)
     op = packet.padding if isinstance(padding, str) else packet.default
     rest = (dilation, groups) if extra is None else (extra, groups, dilation)
-    try:
-        return op(*tensors[:3], stride, padding, *rest, **options)
-    except RuntimeError:
+    if not torch.compiler.is_dynamo_compiling():  # where a comparison would add a guard
         _check_64_bits(name, stride=stride, padding=padding, dilation=dilation, groups=(groups,))
         _check_64_bits(name, padding=after, output_padding=extra)
-        raise
+    return op(*tensors[:3], stride, padding, *rest, **options)
 
 
 def _call(

@@ -35,26 +35,39 @@ def _primitive(name: str, tensors: Values, scalars: Values) -> Any:
     return getattr(torch.ops.convops, name).default(*tensors, *scalars)
 
 
+def _is_plain(scalar: Any) -> bool:
+    """The dispatcher converts others, such as a slope in a tensor, whose value may then change."""
+    if isinstance(scalar, tuple):
+        return all(map(_is_plain, scalar))
+    return scalar is None or isinstance(scalar, (int, float, str, torch.dtype))
+
+
 def call(name: str, tensors: Values, scalars: Values, through_op: Run = _primitive) -> Any:
     """`through_op(name, tensors, scalars)`. Lists among the scalars are given as tuples."""
     if torch_private.is_watched(tensors[0]):
         return through_op(name, tensors, scalars)
-    present, absent = [], 0
+    # A guard takes each tensor once, and aborts the process on a nested one.
+    distinct: list[Any] = []
+    places: dict[int, int] = {id(None): -1}
     for tensor in tensors:
-        absent = 2 * absent + (tensor is None)
-        if tensor is not None:
-            present.append(tensor)
-    key = (name, scalars, absent, tensors[0].numel(), torch.is_grad_enabled(), settings.current())
+        if id(tensor) not in places:
+            if getattr(tensor, "is_nested", True):
+                return through_op(name, tensors, scalars)
+            places[id(tensor)] = len(distinct)
+            distinct.append(tensor)
+    roles = tuple([places[id(tensor)] for tensor in tensors])
+    # The size only spreads a model's layers over more keys; the guards tell shapes apart.
+    key = (name, scalars, roles, tensors[0].numel(), torch.is_grad_enabled(), settings.current())
     try:
         variants = _known.get(key, ())
     except TypeError:  # an argument is symbolic, or is of a type that the op refuses
         return through_op(name, tensors, scalars)
     for matches, run in variants:
-        if matches(*present):
+        if matches(*distinct):
             return run(*tensors)
 
     result = through_op(name, tensors, scalars)
-    guards = torch_private.guards_if_plain(present)
+    guards = torch_private.guards_if_plain(distinct) if _is_plain(scalars) else None
     if guards is not None and (bound := BINDERS[name](tensors, scalars)) is not None:
         if len(_known) >= _MOST_KEYS:
             forget()

@@ -29,7 +29,7 @@ FAULTS = [
     Fault("the cropped adjoint drops its bias", "aten.py", "self._result(x), bias,", "self._result(x), None,", f"{CONVOLUTIONS} cpu-aten"),
     Fault("a complex gradient is not conjugated", "autograd.py", "weight.conj() if is_complex else weight", "weight", "test_derivatives.py complex"),
     Fault("the shortcut forgets the forced kernel", "shortcut.py", ", settings.current())", ")", "test_shortcut.py"),
-    Fault("the shortcut confuses absent tensors", "shortcut.py", "scalars, absent,", "scalars,", "test_shortcut.py"),
+    Fault("the shortcut confuses absent tensors", "shortcut.py", "scalars, roles,", "scalars,", "test_shortcut.py"),
     Fault("Triton: a mask is off by one", "cuda/scalars.py", "unsigned(coordinate) < unsigned(size)", "unsigned(coordinate) <= unsigned(size)", f"{CONVOLUTIONS} emulated-cuda"),
     Fault("Triton 1d: the adjoint's filter is not reversed", "cuda/depthwise1d/__init__.py", "flipped=True", "flipped=False", f"{CONVOLUTIONS} emulated-cuda"),
     Fault("Triton: offsets always have 32 bits", "cuda/limits.py", "return max(indices) >= _NARROW_INDEX_LIMIT", "return False", "cuda past_32_bits"),

@@ -138,6 +138,15 @@ def test_transforms_compile(backend):
         assert_near(torch.compile(function, backend=backend, fullgraph=True)(x), function(x))
 
 
+def test_a_refused_call_does_not_keep_later_ones_from_compiling():
+    graphs = []
+    compiled = torch.compile(convops.conv1d, backend=lambda graph, _: graphs.append(graph) or graph)
+    with pytest.raises(RuntimeError, match="input has 3 channels"):
+        compiled(torch.randn(2, 3, 8), torch.randn(4, 4, 3))
+    compiled(torch.randn(2, 4, 8), torch.randn(4, 4, 3))
+    assert len(graphs) == 1
+
+
 def test_an_update_with_a_trainable_weight_compiles_and_only_its_backward_raises():
     x, state, w = torch.randn(2, 4), torch.randn(2, 4, 2), torch.nn.Parameter(torch.randn(4, 3))
     expected, _ = reference("causal_conv1d_update", x, state, w)

@@ -46,6 +46,31 @@ def test_a_repeated_call_and_its_backward_plan_nothing(call, monkeypatch):
     assert_matches_reference(convops.conv2d, call)
 
 
+def test_one_tensor_may_play_two_roles(monkeypatch):
+    x, other, w = torch.randn(2, 4, 8), torch.randn(2, 4, 8), torch.randn(4, 4, 3)
+    for repeated in (False, True):
+        if repeated:
+            monkeypatch.setattr(dispatch, "plan_for", lambda *_: pytest.fail("the call was dispatched"))
+        for residual in (x, other):
+            found = convops.conv1d(x, w, padding=1, residual=residual)
+            assert_near(found, reference("conv1d", x, w, padding=1, residual=residual))
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested tensors|Sparse CSR)")
+@pytest.mark.parametrize("at", [0, 1])
+@pytest.mark.parametrize(
+    "kind",
+    [lambda t: torch.nested.nested_tensor(list(t)), torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr],
+    ids=["nested", "coo", "csr"],
+)
+def test_tensors_that_are_not_dense_are_still_refused(kind, at):
+    args = [torch.randn(2, 4, 8), torch.randn(4, 4, 3)]
+    convops.conv1d(*args)
+    args[at] = kind(args[at])
+    with pytest.raises(RuntimeError):
+        convops.conv1d(*args)
+
+
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_repeated_call_gives_the_bits_and_strides_of_the_first(name):
     def results(args, kwargs):

@@ -109,14 +109,16 @@ def apply(model: torch.nn.Module) -> Report:
     try:
         import kernels
     except ImportError as error:
-        raise ImportError(f"{caller} needs the kernels package: pip install kernels") from error
+        raise ImportError(
+            f"{caller} needs the kernels package: pip install 'transformers[kernels]'"
+        ) from error
 
     layers = {name: layer for name, layer in model.named_modules() if _replaceable(layer)}
     if not layers:
         raise RuntimeError(
             f"{caller}: {type(model).__name__} has no causal convolution that can be replaced. For ordinary "
             "convolution layers use convops.convert. If it is a causal model, it needs transformers 5.27 or "
-            "later, with a version of kernels that transformers accepts."
+            "later, with the version of kernels that it accepts: pip install 'transformers[kernels]'"
         )
     # Kernelizing the model itself would reset every layer that the mapping does not name.
     functions = torch.nn.ModuleList(function for layer in layers.values() for function in _replaceable(layer))

@@ -5,10 +5,12 @@ oneDNN would spend longer on setting up and on repacking the weight than on the 
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from convops import activations
+from convops import activations, aten
 from convops.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, Launch
 from convops.problem import Conv, Spec, WeightGrad
 
@@ -26,7 +28,7 @@ def _matrix(spec: Spec, transposed: bool) -> tuple[tuple[int, ...], tuple[int, .
     return spec.shape[:2][::order], spec.strides[:2][::order]
 
 
-def _plan(problem: Conv | WeightGrad) -> Launch:
+def _product(problem: Conv | WeightGrad) -> Launch:
     p = problem
     if isinstance(p, WeightGrad):
         of_y, of_x, shape = _matrix(p.grad_output, True), _matrix(p.input, False), p.grad_weight.shape
@@ -37,6 +39,17 @@ def _plan(problem: Conv | WeightGrad) -> Launch:
         a, b = input.as_strided(*of_input), weight.as_strided(*of_weight)
         z = (torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)).resize_(p.output.shape)
         return (activations.epilogue_(z, None, residual, p.activation, p.negative_slope),)
+
+    return launch
+
+
+def _plan(problem: Conv | WeightGrad) -> Launch:
+    product, convolution = _product(problem), aten.family(aten.Policy()).plan(problem)
+
+    def launch(*operands: Tensor | None) -> Any:
+        # A user who lets matrix products round to 16 bits has not asked that of convolutions.
+        is_exact = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
+        return (product if is_exact else convolution)(*operands)
 
     return launch
 
