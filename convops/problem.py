@@ -41,6 +41,13 @@ class Spec(NamedTuple):
         """The number of elements from the first to the last, gaps included."""
         return 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
 
+    @property
+    def squeezed(self) -> Spec:
+        """With a stride of 0 where the size is 1. An arbitrary one may spoil alignment, or overflow."""
+        return self._replace(
+            strides=tuple(s * (n > 1) for n, s in zip(self.shape, self.strides, strict=True))
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
@@ -48,6 +55,7 @@ class Problem:
 
     OPERANDS: ClassVar[tuple[str, ...]]
     RESULTS: ClassVar[tuple[str, ...]]
+    OVERWRITTEN: ClassVar[tuple[str, ...]] = ()  # of the operands
 
     device: torch.device
     tf32: bool = False  # whether dense fp32 products may be rounded to TF32
@@ -250,6 +258,7 @@ class CausalUpdate(CausalBase):
 
     OPERANDS = ("input", "state", "weight", "bias", "state_indices", "cache_seqlens")
     RESULTS = ("output",)
+    OVERWRITTEN = ("state",)
 
     state: Spec
     state_indices: Spec | None

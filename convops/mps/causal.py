@@ -17,7 +17,6 @@ from convops.mps.launch import (
     THREADS,
     Kernel,
     prefers_channels_last,
-    strides_of,
     tensors_of,
     unsupported_dtype,
 )
@@ -45,7 +44,7 @@ class View(NamedTuple):
 def _view(spec: Spec | None, dims: str = "row channel step") -> View:
     if spec is None:
         return View(present=False)
-    return View(present=True, **dict(zip(dims.split(), strides_of(spec), strict=True)))
+    return View(present=True, **dict(zip(dims.split(), spec.squeezed.strides, strict=True)))
 
 
 class Filter(NamedTuple):

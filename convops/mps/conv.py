@@ -18,7 +18,7 @@ from convops import geometry
 from convops.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, Launch
 from convops.geometry import ceil_div
 from convops.mps.arguments import ACTIVATION_CODES, Cut, Digit, Divisor, Offset, Tiling, digits
-from convops.mps.launch import Kernel, prefers_channels_last, strides_of, tensors_of, unsupported_dtype
+from convops.mps.launch import Kernel, prefers_channels_last, tensors_of, unsupported_dtype
 from convops.mps.reduction import Partials, Reduction, plan_reduction
 from convops.problem import Conv, Spec, WeightGrad
 
@@ -160,11 +160,11 @@ class _Space:
         return Geometry(outer, middle, run, Divisor.of(strands), input_step, inputs, outputs)
 
     def strides(self, spec: Spec | None) -> Strides:
-        sample, channel, *spatial = strides_of(spec) if spec else [0] * (5 - self.missing)
+        sample, channel, *spatial = spec.squeezed.strides if spec else [0] * (5 - self.missing)
         return Strides(sample, channel, *self._by_role(spatial))
 
     def filter_strides(self, weight: Spec, groups: int, transposed: bool = False) -> FilterStrides:
-        output, input, *spatial = strides_of(weight)
+        output, input, *spatial = weight.squeezed.strides
         group = output * (weight.shape[0] // groups)
         if not transposed:
             return FilterStrides(0, group, output, input, *self._by_role(spatial))
@@ -216,7 +216,7 @@ def _plan_convolution(p: Conv, channels: int) -> Launch:
         weight=space.filter_strides(p.weight, p.groups, p.transposed),
         residual=space.strides(p.residual),
         output=space.strides(p.output),
-        bias_stride=strides_of(p.bias)[0] if p.bias else 0,
+        bias_stride=p.bias.squeezed.strides[0] if p.bias else 0,
         has_bias=p.bias is not None,
         has_residual=p.residual is not None,
         activation=ACTIVATION_CODES[p.activation],

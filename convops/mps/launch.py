@@ -37,11 +37,6 @@ def prefers_channels_last(source: Spec, other: Spec) -> bool:
     return layout.is_channels_last(source) or (source.strides[-1] != 1 and layout.is_channels_last(other))
 
 
-def strides_of(spec: Spec) -> list[int]:
-    """With 0 for a dimension of size 1, whose stride is arbitrary and might not fit an `Index`."""
-    return [stride if n > 1 else 0 for n, stride in zip(spec.shape, spec.strides, strict=True)]
-
-
 @functools.cache
 def _text(file: str) -> str:
     """A shader with our own includes in place, because Metal is given a single string."""

@@ -71,7 +71,7 @@ def copy_planes(
 
 def _plan_copy(spec: Spec, geometry: Geometry, into_copy: bool) -> KernelLaunch:
     images, channels, *size = spec.shape
-    strides = [stride if n > 1 else 0 for n, stride in zip(spec.shape, spec.strides, strict=True)]
+    strides = spec.squeezed.strides
     others = [strides[0], *[0, *strides[2:]][-2:]]
     run = 0 if strides[1] != 1 else WIDEST if math.gcd(channels, *others) % WIDEST == 0 else 1
     sizes = Strided(channels, *[1, *size][-2:], strides[1], *(stride // max(run, 1) for stride in others))

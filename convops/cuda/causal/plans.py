@@ -52,7 +52,7 @@ def _strides(spec: Spec | None) -> tuple[Any, ...]:
     if spec is None:
         return (0,)
     (unit,) = disguised(1)
-    strides = disguised(*(stride * (n > 1) for n, stride in zip(spec.shape, spec.strides, strict=True)))
+    strides = disguised(*spec.squeezed.strides)
     return tuple(tl.constexpr(unit) if stride == unit else stride for stride in strides)
 
 

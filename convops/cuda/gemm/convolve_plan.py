@@ -127,7 +127,7 @@ def choose_tile(problem: Conv, gemm: Gemm) -> Tile:
     width = tiling.arithmetic(problem).width
     # A residual takes registers beside the sums, and twice as many where it has no runs.
     if problem.residual is not None:
-        in_runs = tiling.access(tiling.squeezed(problem.residual), (gemm.channels.output,)).run > 1
+        in_runs = tiling.access(problem.residual.squeezed, (gemm.channels.output,)).run > 1
         return _tile(problem, gemm, width // 2, 128 if in_runs else 64)
     tile = _tile(problem, gemm, width, width)
     if tile.phases * tile.channels <= 32:  # more rows spread a step's fixed work over as many sums
@@ -141,7 +141,7 @@ def _plan_weight(problem: Conv, gemm: Gemm, tile: Tile) -> tuple[tuple[Scalar, .
     """The strides of the weight as the kernel takes them, copying it if that gives longer runs."""
     (outputs, inputs, *taps), (output_stride, *strides), dtype = problem.weight
     shape = (problem.groups, outputs // problem.groups, inputs, *taps)
-    weight = tiling.squeezed(Spec(shape, (shape[1] * output_stride, output_stride, *strides), dtype))
+    weight = Spec(shape, (shape[1] * output_stride, output_stride, *strides), dtype).squeezed
     prepare: Prepare = unchanged
     summed, kept = (1, 2) if problem.transposed else (2, 1)
     possible = {
@@ -175,7 +175,7 @@ def _result_access(spec: Spec, gemm: Gemm, tile: Tile) -> Access:
 def _plan(problem: Conv, gemm: Gemm, tile: Tile) -> Launch:
     input, width, prepare_input = gemm.input
     weight_strides, weight_access, prepare_weight = _plan_weight(problem, gemm, tile)
-    results = [tiling.squeezed(spec) for spec in (problem.residual or problem.output, problem.output)]
+    results = [spec.squeezed for spec in (problem.residual or problem.output, problem.output)]
     input_access = tiling.access(input, (width, tile.box[-1]))
     access = PerTensor(input_access, weight_access, *(_result_access(spec, gemm, tile) for spec in results))
     singly = PerTensor(*[Access(False, 1)] * len(access))
@@ -192,7 +192,7 @@ def _plan(problem: Conv, gemm: Gemm, tile: Tile) -> Launch:
         "strides": PerTensor(
             tiling.channel_strides_last(input), weight_strides, *map(tiling.channel_strides_last, results)
         ),
-        "bias_stride": tiling.squeezed(problem.bias).strides[0] if problem.bias else 0,
+        "bias_stride": problem.bias.squeezed.strides[0] if problem.bias else 0,
         "slope": float(problem.negative_slope),
         "AXES": constant(gemm.axes),
         "TILE": constant(tile),

@@ -26,7 +26,7 @@ _SHORTEST_PART = 512
 def _operands(problem: WeightGrad) -> tuple[tiling.Operand, tiling.Operand]:
     grouping = tiling.Grouping.of(problem)
     channels, index = grouping.channels, tiling.index_type(problem, grouping.bundle)
-    grad = tiling.Operand(tiling.squeezed(problem.grad_output), channels.output)
+    grad = tiling.Operand(problem.grad_output.squeezed, channels.output)
     # No tap shifts grad_output, so aligned runs of positions serve it as well as runs of channels.
     if tiling.access(grad.spec, (grad.width,), VECTOR).run < VECTOR:
         grad = tiling.plan_operand(grad.spec, channels.output, channels.input, index)
@@ -95,7 +95,7 @@ def plan(problem: WeightGrad, tile: Tile | None = None) -> Launch:
     shape, strides = ((of[0], *of[2:], of[1]) for of in problem.grad_weight[:2])
     grad_weight = Spec(shape, strides, problem.grad_weight.dtype)
     partials = layout.dense((parts, *shape), torch.float32)
-    result = tiling.squeezed(partials if parts > 1 else Spec((1, *shape), (0, *strides), grad_weight.dtype))
+    result = (partials if parts > 1 else Spec((1, *shape), (0, *strides), grad_weight.dtype)).squeezed
     result_access = Access(False, tiling.channel_run(result, len(shape)))
     arguments = {
         "programs": encode((parts, *tiles)),

@@ -99,11 +99,6 @@ def warps(results: int) -> int:
     return max(4, results // (32 * 64))
 
 
-def squeezed(spec: Spec) -> Spec:
-    """Zero the strides of dimensions of size 1, which mean nothing and would spoil alignment."""
-    return spec._replace(strides=tuple(s * (n > 1) for n, s in zip(spec.shape, spec.strides, strict=True)))
-
-
 def channel_run(spec: Spec, dim: int, *multiples: int) -> int:
     others = spec.strides[:dim] + spec.strides[dim + 1 :]
     return indexing.run_length(spec.strides[dim], (spec.shape[dim], *others, *multiples))
@@ -146,11 +141,11 @@ def plan_operand(spec: Spec, channels: int, reuse: int, index: tl.dtype) -> Oper
     It pays when it widens the accesses, and each element meets a vector's worth of others (`reuse`).
     Awkward ungrouped channels, such as a stem's 3, are padded in the copy.
     """
-    spec, padding = squeezed(spec), 0
+    spec, padding = spec.squeezed, 0
     if channels == spec.shape[1] and channels % 4:
         padding = -channels % min(VECTOR, triton.next_power_of_2(channels))
     width, total = channels + padding, spec.shape[1] + padding
     if reuse >= VECTOR and channel_run(spec, 1, width) < math.gcd(VECTOR, width, total):
         packed, prepare = plan_repack(spec, 1, total, index)
-        return Operand(squeezed(packed), width, prepare)
+        return Operand(packed.squeezed, width, prepare)
     return Operand(spec, channels)

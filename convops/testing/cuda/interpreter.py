@@ -20,7 +20,7 @@ from convops import settings, torch_private
 from convops.cuda.launch import Interceptor, KernelLaunch, Tensors
 from convops.cuda.triton_private import Variant
 from convops.family import Launch
-from convops.problem import CausalUpdate, Problem
+from convops.problem import Problem
 from convops.testing.cuda.machine import Fault, Program
 from convops.testing.cuda.memory import Buffer, CheckedMemory
 from convops.testing.cuda.operations import Array
@@ -50,7 +50,7 @@ class Interpreter(Interceptor):
         self._call = _Call()
 
     def run(self, launch: Launch, problem: Problem, tensors: tuple[Any, ...]) -> None:
-        mutable = (*problem.RESULTS, "state") if isinstance(problem, CausalUpdate) else problem.RESULTS
+        mutable = problem.RESULTS + problem.OVERWRITTEN
         named = zip(problem.OPERANDS + problem.RESULTS, tensors, strict=True)
         buffers = [Buffer(name, tensor, name in mutable) for name, tensor in named if tensor is not None]
         results = [buffer for buffer in buffers if buffer.name in problem.RESULTS and self.ends is None]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from convops import settings
 from convops.family import Launch
-from convops.problem import CausalUpdate, Problem
+from convops.problem import Problem
 from convops.testing.mps import build
 from convops.testing.mps.translate import MAX_BUFFERS
 
@@ -56,10 +56,8 @@ class _Memory:
 
     def bind(self) -> _Buffer:
         """As in PyTorch, the storage offset is applied, and the strides are not passed."""
-        if self.cells is not None:
-            self.cells["writer"] = self.cells["other_accesses"] = (
-                0  # one dispatch ends before the next begins
-            )
+        if self.cells is not None:  # one dispatch ends before the next begins
+            self.cells["writer"] = self.cells["other_accesses"] = 0
         tables = (None if table is None else table.ctypes.data for table in (self.offsets, self.cells))
         element = ELEMENTS.index(self.tensor.dtype)
         return _Buffer(self.name.encode(), self.tensor.data_ptr(), element, self.count, *tables)
@@ -137,7 +135,7 @@ class StandIn(settings.Emulator):
         return self._memories[id(tensor)]
 
     def run(self, launch: Launch, problem: Problem, tensors: tuple[Any, ...]) -> None:
-        mutable = (*problem.RESULTS, "state") if isinstance(problem, CausalUpdate) else problem.RESULTS
+        mutable = problem.RESULTS + problem.OVERWRITTEN
         self._memories = memories = {
             id(tensor): _Memory(name, tensor, name in mutable, defined=name not in problem.RESULTS)
             for name, tensor in zip(problem.OPERANDS + problem.RESULTS, tensors, strict=True)
