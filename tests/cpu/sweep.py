@@ -45,6 +45,9 @@ def planned_as_large(specialised=False):
 class Draw(random.Random):
     """The tensors of one call. Unless the layout is given, half the calls mix layouts and dtypes."""
 
+    def __new__(cls, seed, *_):  # Python 3.10's takes one argument
+        return super().__new__(cls, seed)
+
     def __init__(self, seed, dtype=None, layout=None):
         super().__init__(seed)
         torch.manual_seed(seed)

@@ -76,7 +76,9 @@ def test_no_workload_spills_and_dense_ones_use_warpgroup_products(row):
         assert not {launch.name: launch.code.spilled for launch in report.launches if launch.code.spilled}
         if not is_depthwise(row):
             names = {name for launch in report.launches for name in launch.code.names}
-            assert any(name.startswith("HGMMA") for name in names), report.op
+            # A result of one channel has 8 columns, too few for Triton 3.6 to use a warpgroup.
+            kinds = ("HGMMA", "HMMA") if (report.op, row.weight[1]) == ("conv_adjoint", 1) else "HGMMA"
+            assert any(name.startswith(kinds) for name in names), report.op
             if row.weight[1] % 8 == 0:
                 assert any(name.startswith("LDGSTS") and name.endswith(".128") for name in names), report.op
 

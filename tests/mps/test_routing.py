@@ -97,7 +97,8 @@ def test_aten_gets_only_contiguous_tensors_that_start_their_storage(monkeypatch,
         return call
 
     monkeypatch.setattr(torch, "convolution", spy(torch.convolution))
-    monkeypatch.setattr(torch.ops.aten, "convolution_backward", spy(torch.ops.aten.convolution_backward))
+    backward = torch.ops.aten.convolution_backward
+    monkeypatch.setattr(backward, "default", spy(backward.default))
 
     def arrange(tensor):
         return LAYOUTS[layout](torch.cat([tensor, tensor]))[len(tensor) :]

@@ -15,6 +15,9 @@ ops = torch.ops.convops
 
 
 class Draw(random.Random):
+    def __new__(cls, seed, target):  # Python 3.10's takes one argument
+        return super().__new__(cls, seed)
+
     def __init__(self, seed, target):
         super().__init__(seed)
         self.target, self.dtype = target, torch.float32

@@ -133,4 +133,6 @@ def load(start, plane, corner, position, FORM: tl.constexpr):
 
 @triton.jit
 def is_finite(tile):
-    return tl.abs(tl.sum(tl.sum(tile, 1), 0)) < float("inf")
+    # For sm_100, Triton 3.6 cannot reduce a product's result all the way to a scalar.
+    total = tl.sum(tl.sum(tile, 1, keep_dims=True), 0)
+    return tl.abs(total.item()) < float("inf")
