@@ -56,8 +56,8 @@ _UNCHANGED = contextlib.nullcontext()
 
 
 def _as_in_forward(active: Settings) -> contextlib.AbstractContextManager[None]:
-    """`use_kernel` and emulation hold for the backward of calls made inside them."""
-    if active is settings.DEFAULT:
+    """`use_kernel` and emulation hold for the backward of calls made inside them, unless it is compiled."""
+    if active is settings.DEFAULT or torch.compiler.is_dynamo_compiling():
         return _UNCHANGED
     return settings.changed(**{name: value for name, value in active._asdict().items() if value})
 

@@ -53,8 +53,15 @@ __all__ = ["FakeTensor", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 Op = torch._ops.OpOverload
 OpPacket = torch._ops.OpOverloadPacket
 Keys = torch._C.DispatchKeySet
-# Unlike torch.autograd.Function, it can run inside a dispatcher kernel under torch.func.
-Function: Any = _SingleLevelFunction
+
+
+class _Function(_SingleLevelFunction):
+    """Unlike torch.autograd.Function, it can run inside a dispatcher kernel under torch.func."""
+
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+
+Function: Any = _Function
 
 autocast_disabled = _DisableAutocast
 share_storage = _is_alias_of

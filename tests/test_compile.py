@@ -138,6 +138,27 @@ def test_transforms_compile(backend):
         assert_near(torch.compile(function, backend=backend, fullgraph=True)(x), function(x))
 
 
+def test_compiled_autograd_traces_the_backward_of_eager_calls():
+    x, dense, filters = torch.randn(2, 4, 9), torch.randn(4, 4, 3), torch.randn(4, 1, 3)
+
+    def gradients(run, backward):
+        leaves = [t.clone().requires_grad_() for t in (x, dense, filters)]
+        y = run("conv1d", *leaves[:2], stride=2, padding="same", activation="tanh")
+        y = run("conv1d", y, leaves[2], padding=((0, 1),), groups=4, activation="silu")
+        backward(run("causal_conv1d", y, leaves[2], activation="silu").square().sum())
+        return [leaf.grad for leaf in leaves]
+
+    def compiled(loss):
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
+            loss.backward()
+
+    expected = gradients(reference, torch.Tensor.backward)
+    for _ in range(2):
+        found = gradients(lambda name, *args, **kwargs: getattr(convops, name)(*args, **kwargs), compiled)
+        for got, wanted in zip(found, expected, strict=True):
+            assert_near(got, wanted)
+
+
 def test_a_refused_call_does_not_keep_later_ones_from_compiling():
     graphs = []
     compiled = torch.compile(convops.conv1d, backend=lambda graph, _: graphs.append(graph) or graph)
