@@ -20,8 +20,6 @@ from convops import activations, geometry, layout, torch_private
 from convops.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, Launch, no_reason
 from convops.problem import Conv, Ints, Spec, WeightGrad
 
-_WIDE_PADDING = 16
-
 
 class Frame(NamedTuple):
     """One dimension of x as ATen sees it."""
@@ -40,8 +38,8 @@ def frame(length: int, windows: int, span: int, stride: int, offset: int) -> Fra
     slack = min(max(padding - after, 0), stride - 1)
     slack = max(slack, 2 * padding + 1 - needed)  # the frame holds at least one element
     framed = Frame(padding, offset - padding, after + slack - padding, slack)
-    # oneDNN takes twice as long with wide padding, so where x is copied anyway, the copy holds it all.
-    if (framed.before or framed.after) and _WIDE_PADDING < padding <= length:
+    # oneDNN can take twice as long with padding, so where x is copied anyway, the copy holds it all.
+    if (framed.before or framed.after) and 0 < padding <= length:
         return Frame(0, offset, after, 0)
     return framed
 
@@ -138,6 +136,7 @@ class _Call:
         sizes = (n + b + a for n, b, a in zip(self.x.shape[2:], self.before, after, strict=True))
         self.framed = self._dense((*x.shape[:2], *sizes))
         self.reframes = any(self.before) or any(after)
+        self.crops = min(self.before + after) < 0
 
     def _dense(self, shape: Ints) -> Spec:
         spec = layout.dense(shape, self.dtype)
@@ -197,9 +196,10 @@ class _Call:
         y, w = self._exactly(y, self.y), self._exactly(w, self.w)
         if not self.reframes:
             return self._result(torch.convolution(y, w, self._bias(bias), *self.arguments(True)))
-        framed = torch.convolution(y, w, None, *self.arguments(True))
+        early, late = (None, bias) if self.crops else (bias, None)  # what the frame lacks gets the bias too
+        framed = torch.convolution(y, w, self._bias(early), *self.arguments(True))
         x = _moved(framed, tuple(-by for by in self.before), layout.allocate(self.x, self.device))
-        return activations.epilogue_(self._result(x), bias, None, None, 0)
+        return activations.epilogue_(self._result(x), late, None, None, 0)
 
     def weight_grad(self, x: Tensor, y: Tensor) -> Tensor:
         return self._result(self.correlate(self._in_frame(x), self._exactly(y, self.y)))

@@ -26,7 +26,7 @@ FAULTS = [
     Fault("a gradient is laid out like grad_output", "meta/causal.py", "grad_input=layout.like(primal.input)", "grad_input=layout.like(grad_output)", "test_opcheck.py follows"),
     Fault("one channel counts as channels-last", "layout.py", "not certainly(shape[1] <= 1)", "True", "test_opcheck.py degenerate"),
     Fault("ATen's strides are passed on", "execution.py", "tensor if strides == spec.strides else", "tensor if True else", "test_field_cases.py predicted"),
-    Fault("the cropped adjoint drops its bias", "aten.py", "self._result(x), bias,", "self._result(x), None,", f"{CONVOLUTIONS} cpu-aten"),
+    Fault("the cropped adjoint drops its bias", "aten.py", "self._result(x), late,", "self._result(x), None,", f"{CONVOLUTIONS} cpu-aten"),
     Fault("a complex gradient is not conjugated", "autograd.py", "weight.conj() if is_complex else weight", "weight", "test_derivatives.py complex"),
     Fault("the shortcut forgets the forced kernel", "shortcut.py", ", settings.current())", ")", "test_shortcut.py"),
     Fault("the shortcut confuses absent tensors", "shortcut.py", "scalars, roles,", "scalars,", "test_shortcut.py"),

@@ -125,6 +125,11 @@ def test_any_strides(target, rank, grouping, layout):
     assert_matches_reference(op, tensors, kwargs, arrange_grad=arrange)
 
 
+def test_an_empty_batch_needs_nothing_to_wrap_round(target):
+    x, w = target.randn(0, 2, 1), target.randn(3, 2, 2)
+    target.check(convops.conv1d, x, w, padding=((2, -1),), padding_mode="circular")
+
+
 @pytest.mark.parametrize("transposed", [False, True], ids=["forward", "transposed"])
 def test_unbatched_input(target, transposed):
     op, (x, w, b), groups = arguments(target, 2, "grouped", transposed)

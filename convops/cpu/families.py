@@ -6,6 +6,8 @@ import dataclasses
 import math
 from typing import Any
 
+import torch
+
 from convops import aten, family, halves, layout
 from convops.cpu import causal, launch, linear, lines, tiles, update
 from convops.family import Family, Launch
@@ -31,8 +33,12 @@ def _defers_convolution(problem: tiles.Depthwise) -> str | None:
         return None
     if p.groups < launch.lanes():
         return "with fewer channels than a vector has lanes, oneDNN needs no copy of the input"
-    if p.dilation[1] > 1 and math.prod(p.weight.shape[2:]) <= 9:
+    if math.prod(p.weight.shape[2:]) > 9:
+        return None
+    if p.dilation[1] > 1:
         return "dilation shortens the runs, which a small filter has too little work to make up for"
+    if p.input.dtype == torch.float32 and p.groups < 128 and launch.outgrows_cache([p.input, p.output]):
+        return "with few channels and a small filter, oneDNN reads memory in a better order"
     return None
 
 

@@ -159,6 +159,14 @@ def test_few_channels_defer_to_onednn_only_where_it_wins():
         steps = convops.explain(convops.conv2d, x, w, groups=3).steps
         assert [step.family for step in steps] == ["aten", "vector"]
         assert convops.explain(convops.conv2d, x.contiguous(), w, groups=3).steps[0].family == "vector"
+        for channels, activation, family in [
+            (64, None, "aten"),
+            (64, "relu", "vector"),
+            (256, None, "vector"),
+        ]:
+            x, w = torch.empty(8, 64, 64, channels).permute(0, 3, 1, 2), torch.empty(channels, 1, 3, 3)
+            report = convops.explain(convops.conv2d, x, w, groups=channels, activation=activation)
+            assert report.steps[0].family == family
 
 
 @pytest.mark.parametrize("op", [convops.conv1d, convops.conv_transpose1d], ids=lambda op: op.__name__)

@@ -111,6 +111,15 @@ struct Sweep {
     return row;
   }
 
+  // The rows of x that the row of y before this one has not read.
+  template <int LENGTH, class Element>
+  INLINE void prefetch_new_rows(const Strip<Element>& windows, Int block, const FilterRow* begin,
+                                const FilterRow* end) const {
+    if (!windows.ahead) return;
+    for (Int i = min(end - begin, axes[HEIGHT].stride); i > 0; i--)
+      windows.template prefetch<LENGTH>(block, end[-i].source);
+  }
+
   // A filter row is one call of runs.h, or is SPLIT into several.
   INLINE Int row_taps() const { return SPLIT ? axes[WIDTH].taps : TAPS; }
   // runs.h knows no dilation, and no stride where TAPS is 1. Spacing out a run's vectors provides them.
@@ -166,7 +175,8 @@ struct Sweep {
       const auto finish = finisher(run);
       const Floats* filter = first_filter;
       for (Int block = blocks.begin; block < blocks.end; block++, filter += pitch) {
-        if (begin < end) windows.template prefetch<ADVANCE>(block, (TRANSPOSED ? begin : end - 1)->source);
+        if (TRANSPOSED && begin < end) windows.template prefetch<ADVANCE>(block, begin->source);
+        if (!TRANSPOSED) prefetch_new_rows<ADVANCE>(windows, block, begin, end);
         Floats sums[Pass::LENGTH];
         UNROLL for (Floats& sum : sums) sum = BIASED ? filter[pitch - 1] : Floats{};
         for (Int k = first_tap, moved = 0; k < taps; k += tap_step, moved += shift) {
@@ -199,7 +209,7 @@ struct Sweep {
           const Strip<Gradient> grads = y.template strip<LENGTH>(run);
           Floats* total = totals;
           for (Int block = blocks.begin; block < blocks.end; block++, total += pitch) {
-            if (begin < end) windows.template prefetch<LENGTH * STRIDE>(block, end[-1].source);
+            prefetch_new_rows<LENGTH * STRIDE>(windows, block, begin, end);
             Floats held[LENGTH] = {}, sums[2] = {};
             grads.template each<LENGTH>(block, run.present, [&](int r, const Gradient* at) INLINE_LAMBDA {
               sums[r % 2] += held[r] = load(at);

@@ -178,7 +178,7 @@ def conv(
         (n + sum(pair) - r) // s + 1 for n, pair, r, s in zip(x.shape[2:], pairs, reach, stride, strict=True)
     ]
     offset = [before for before, _ in pairs]
-    if padding_mode != "zeros":
+    if padding_mode != "zeros" and 0 not in x.shape[:2]:
         for dim, (before, after) in enumerate(pairs, start=2):
             x = _extended(x, dim, before, after, padding_mode)
         offset = [0] * rank
