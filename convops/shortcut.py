@@ -8,6 +8,7 @@ leaves here a function with those decisions made, behind guards on all that they
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,9 +23,10 @@ Values = tuple[Any, ...]
 # has no shortcut. The registry fills it.
 BINDERS: dict[str, Callable[[Values, Values], Run | None]] = {}
 
-_MOST_KEYS = 4096  # a large model has a few hundred
+_MOST_CALLS = 4096  # a large model has a few hundred
 _MOST_VARIANTS = 32  # of one key: its shapes, strides, dtypes and devices
 _known: dict[Values, tuple[tuple[Callable[..., bool], Run], ...]] = {}
+_filed = itertools.count(1)
 
 
 def forget() -> None:
@@ -69,7 +71,7 @@ def call(name: str, tensors: Values, scalars: Values, through_op: Run = _primiti
     result = through_op(name, tensors, scalars)
     guards = torch_private.guards_if_plain(distinct) if _is_plain(scalars) else None
     if guards is not None and (bound := BINDERS[name](tensors, scalars)) is not None:
-        if len(_known) >= _MOST_KEYS:
+        if next(_filed) % _MOST_CALLS == 0:
             forget()
-        _known[key] = ((guards, bound), *variants[: _MOST_VARIANTS - 1])
+        _known[key] = ((guards, bound), *_known.get(key, ())[: _MOST_VARIANTS - 1])
     return result

@@ -50,6 +50,7 @@ INLINE void move_along_time(const Tensor& tensor, Int offset, Int count, float* 
   tensor.at(offset, [&](auto* elements) INLINE_LAMBDA {
     if (step == 1 && count >= LANES) {  // the last vector overlaps the one before
       auto one = [&](Int i) INLINE_LAMBDA {
+        // What follows a short write is streamed, and must stay out of the cache.
         if (DIRECTION == READ || count > CACHE_LINE) prefetch(elements + count + i);
         if constexpr (DIRECTION == READ) store(tape + i, load(elements + i));
         else store(elements + i, load(tape + i));

@@ -94,8 +94,8 @@ struct Lines {
       for (Int number = numbers.begin; number < numbers.end; number++) {
         const Sequence sequence = sequences[number];
         const Range own = (tokens - sequence.start).within({0, max(sequence.x.end, sequence.y.end)});
-        const Int skew = sequence.row * result.batch_stride + channel * result.channel_stride + sequence.start;
-        const Range inner = interior(sequence, own, skew);
+        const Int line_start = sequence.row * result.batch_stride + channel * result.channel_stride;
+        const Range inner = interior(sequence, own, line_start + sequence.start);
         for (Int t = own.begin, end; t < own.end; t = end) {
           end = min(t + plan.piece, t < inner.begin ? inner.begin : t < inner.end ? inner.end : own.end);
           visit(sequence, Range{t, end}, inner.holds(t));
