@@ -81,7 +81,7 @@ def run(launch, x=None, dtype=torch.float32, size=8):
     x, y = torch.arange(8.0) if x is None else x, torch.empty(size, dtype=dtype)
     with emulate("mps"):
         settings.current().emulator.run(
-            launch, SimpleNamespace(OPERANDS=("input",), RESULTS=("output",)), (x, y)
+            launch, SimpleNamespace(OPERANDS=("input",), RESULTS=("output",), OVERWRITTEN=()), (x, y)
         )
     return y
 
