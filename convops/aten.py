@@ -68,9 +68,13 @@ def wants_channels_last(problem: Conv | WeightGrad) -> bool:
 def _channels_last_is_safe_on_cpu(problem: Conv | WeightGrad) -> bool:
     """The classes of problem in which `make fuzz` finds no wrong value.
 
-    ATen's faults need a third spatial dimension, a single channel, or a tensor of a single column.
+    ATen's wrong values need a third spatial dimension, a single channel, or a tensor of a single column.
+    With AVX2, a strided 1×1 weight gradient can write past oneDNN's scratch if channels leave a vector short.
     """
-    x, _, y = problem.xwy
+    x, w, y = problem.xwy
+    is_strided_pointwise = max(w.shape[2:]) == 1 and max(problem.stride) > 1
+    if isinstance(problem, WeightGrad) and is_strided_pointwise and w.shape[1] % 16:
+        return False
     return problem.rank < 3 and min(x.shape[1], y.shape[1], framed_size(problem)[-1], y.shape[-1]) > 1
 
 

@@ -17,6 +17,8 @@ def examples(page):
 @pytest.mark.triton
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
+    if page.name == "adopting.md" and sys.version_info < (3, 11):
+        pytest.skip("transformers 5.27 needs Python 3.11")
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "example"}
     try:

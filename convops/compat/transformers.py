@@ -124,7 +124,10 @@ def apply(model: torch.nn.Module) -> Report:
     functions = torch.nn.ModuleList(function for layer in layers.values() for function in _replaceable(layer))
     mapping: Any = {name: {"cpu": _Source(name)} for name in _REPLACEMENTS}  # "cpu" is only a key to look up
     with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
-        kernels.kernelize(functions, mode=kernels.Mode.TRAINING, device="cpu", use_fallback=False)
+        try:
+            kernels.kernelize(functions, mode=kernels.Mode.TRAINING, device="cpu", use_fallback=False)
+        except TypeError as error:  # the functions had other arguments
+            raise RuntimeError(f"{caller} needs transformers 5.27 or later: {error}") from error
     if not all("forward" in vars(function) for function in functions):
         raise RuntimeError(f"{caller}: the kernels package replaced nothing; is DISABLE_KERNEL_MAPPING set?")
     return Report({name: type(layer).__name__ for name, layer in layers.items()}, {})

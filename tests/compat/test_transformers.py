@@ -11,7 +11,10 @@ from convops.testing.compare import assert_near
 from convops.torch_private import tree_map_only
 from tests.routes import recorded_ops
 
-pytestmark = pytest.mark.models
+pytestmark = [
+    pytest.mark.models,
+    pytest.mark.skipif(sys.version_info < (3, 11), reason="transformers 5.27 needs Python 3.11"),
+]
 
 _ATTENTION = {"num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 32}
 CONFIGURATIONS = {
