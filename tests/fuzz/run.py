@@ -4,7 +4,9 @@ import argparse
 import collections
 import concurrent.futures
 import ctypes
+import importlib
 import json
+import math
 import os
 import platform
 import random
@@ -35,6 +37,8 @@ def _child(target, seeds):
 
     if platform.libc_ver()[0] == "glibc":  # fill new memory with NaNs, so that reading it unwritten shows
         ctypes.CDLL(None).mallopt(-6, 256)  # M_PERTURB
+    if target.backend == "cuda" and target.emulated:  # by its estimate, it would leave such small cases alone
+        importlib.import_module("convops.cuda.banded")._DIRECT = math.inf
     reached, plan_for = collections.Counter(), dispatch.plan_for
 
     def counting(op, *rest):
