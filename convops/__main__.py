@@ -7,10 +7,10 @@ import importlib
 import sys
 
 _COMMANDS = {
-    "demo": ("convops.demo", "train a small network beside its torch.nn twin"),
-    "check": ("convops.testing.selfcheck", "test every device of this machine"),
-    "bench": ("convops.bench.cli", "time convolutions beside their peers"),
-    "inspect": ("convops.inspection.cli", "read the CUDA kernels' machine code, with no GPU"),
+    "demo": ("convops.tools.demo", "train a small network beside its torch.nn twin"),
+    "check": ("convops.tools.check", "test every device of this machine"),
+    "bench": ("convops.tools.bench.cli", "time convolutions beside their peers"),
+    "inspect": ("convops.tools.inspection.cli", "read the CUDA kernels' machine code, with no GPU"),
 }
 
 

@@ -16,7 +16,8 @@ import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from convops import adapters, nn
+from convops import nn
+from convops.compat import adapters
 
 _OURS: dict[type, type] = {
     torch.nn.Conv1d: nn.Conv1d,

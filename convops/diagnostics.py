@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from convops import dispatch, family, formulas, selection, settings, torch_private
-from convops.problem import Problem
-from convops.schemas import PRIMITIVES
+from convops.core import family, settings, torch_private
+from convops.core.problem import Problem
+from convops.core.schemas import PRIMITIVES
+from convops.dispatch import plans, selection
+from convops.ops import formulas
 
 
 @contextlib.contextmanager
@@ -22,7 +24,7 @@ def use_kernel(name: str) -> Iterator[None]:
     it; a compiled graph obeys the setting that is active when it runs.
     """
     if name not in (selection.NATIVE, selection.ATEN):
-        known = {f.name for backend in dispatch.BACKENDS.values() for f in backend.families()}
+        known = {f.name for backend in plans.BACKENDS.values() for f in backend.families()}
         known.add(formulas.FAMILY.name)
         if name not in known:
             names = ", ".join(sorted(known | {selection.NATIVE}))
@@ -93,14 +95,14 @@ class _Recorder(torch_private.TorchDispatchMode):
 
     def _record(self, op: str, args: tuple[Any, ...]) -> None:
         active, device = settings.current(), args[0].device.type
-        backend = dispatch.backend_for(
+        backend = plans.backend_for(
             "cpu" if device == "meta" and active.emulator else device, active.emulator
         )
         if backend is None:
             raise RuntimeError(
                 f"explain: {device} tensors run no kernel; call it inside convops.testing.emulate"
             )
-        plan = dispatch.plan_for(op, backend, args, active)
+        plan = plans.plan_for(op, backend, args, active)
         choice = (plan.measured if backend.measures() else None) or plan.default
         chosen = choice.family
         step = (chosen.name, chosen.kind, choice.passed_over, self.depth, plan.problem)

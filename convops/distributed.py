@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from convops import functional, sharding  # noqa: F401
+from convops import functional
 from convops.meta import causal
 from convops.meta.signature import signatures
+from convops.ops import sharding  # noqa: F401
 
 __all__ = ["causal_conv1d"]
 

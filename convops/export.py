@@ -16,11 +16,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from convops import activations, composite, family, formulas, geometry, torch_private
-from convops.formulas.standin import decomposed
-from convops.geometry import Geometry
-from convops.problem import Ints
-from convops.torch_private import Op
+from convops.core import activations, family, geometry, torch_private
+from convops.core.geometry import Geometry
+from convops.core.problem import Ints
+from convops.core.torch_private import Op
+from convops.ops import composite, formulas
+from convops.ops.formulas.standin import decomposed
 
 __all__ = ["decompositions"]
 

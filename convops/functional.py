@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convops import shortcut
-from convops.activations import DEFAULT_SLOPE
+from convops.core.activations import DEFAULT_SLOPE
 from convops.meta import checks
 from convops.meta.public import negative_padding
-from convops.shortcut import Values
+from convops.ops import shortcut
+from convops.ops.shortcut import Values
 
 ops = torch.ops.convops
 

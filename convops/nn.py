@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convops import activations, functional, geometry
-from convops.activations import DEFAULT_SLOPE
+from convops import functional
+from convops.core import activations, geometry
+from convops.core.activations import DEFAULT_SLOPE
 from convops.functional import Padding, Sizes
 
 __all__ = [

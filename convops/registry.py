@@ -8,11 +8,14 @@ from typing import Any
 
 import torch
 
-from convops import autograd, batching, composite, cpu, cuda, dispatch, family, mps, shortcut, torch_private
-from convops.formulas.standin import decomposed
+from convops import cpu, cuda, mps
+from convops.core import family, torch_private
+from convops.core.schemas import PRIMITIVES, SCHEMAS
+from convops.core.torch_private import Keys, Op
+from convops.dispatch import plans
 from convops.meta import signature
-from convops.schemas import PRIMITIVES, SCHEMAS
-from convops.torch_private import Keys, Op
+from convops.ops import autograd, batching, composite, formulas, shortcut
+from convops.ops.formulas.standin import decomposed
 
 BACKENDS = {"CUDA": cuda.BACKEND, "MPS": mps.BACKEND, "CPU": cpu.BACKEND}
 
@@ -36,9 +39,9 @@ def _at_autograd(rule: autograd.Rule, op: Op, count: int, keys: Keys, *args: Any
     return rule(below, tensors, scalars)(*tensors)
 
 
-def _bind(name: str, tensors: shortcut.Values, scalars: shortcut.Values) -> shortcut.Run:
+def _bind(name: str, tensors: shortcut.Values, scalars: shortcut.Values) -> family.Run:
     """What the Autograd key and the device's key do with a call, for the shortcut."""
-    return autograd.RULES[name](dispatch.bound(name, tensors, scalars), tensors, scalars)
+    return autograd.RULES[name](plans.bound(name, tensors, scalars), tensors, scalars)
 
 
 def _with_negations_resolved(op: Op, *args: Any) -> Any:
@@ -52,8 +55,8 @@ def _with_negations_resolved(op: Op, *args: Any) -> Any:
 
 def _register_primitive(name: str) -> None:
     for key, backend in BACKENDS.items():
-        _implement(name, key, functools.partial(dispatch.run, name, backend.name))
-    torch.library.register_fake(_op(name), functools.partial(dispatch.predict, name), lib=_library)
+        _implement(name, key, functools.partial(plans.run, name, backend.name))
+    torch.library.register_fake(_op(name), functools.partial(plans.predict, name), lib=_library)
     rule, count = autograd.RULES[name], len(PRIMITIVES[name].OPERANDS)
     _implement(name, "Autograd", functools.partial(_at_autograd, rule, _op(name), count), with_keyset=True)
     shortcut.BINDERS[name] = functools.partial(_bind, name)
@@ -86,7 +89,8 @@ _private.define("no_derivative(Tensor grad, SymInt[] size, ScalarType dtype) -> 
 _private.impl("no_derivative", _no_derivative, "CompositeExplicitAutograd")
 torch.library.register_fake("convops_private::no_derivative", _no_derivative, lib=_private)
 
-dispatch.BACKENDS.update({backend.name: backend for backend in BACKENDS.values()})
+plans.BACKENDS.update({backend.name: backend for backend in BACKENDS.values()})
+plans.LAST_RESORTS.append(formulas.FAMILY)
 shortcut.BINDERS.update(composite.BINDERS)
 for _name, _schema in SCHEMAS.items():
     # Layouts choose kernels and the strides of gradients, so Inductor must not change them.

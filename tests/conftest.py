@@ -3,11 +3,11 @@ import importlib.util
 import pytest
 import torch
 
-from convops import settings
+from convops.core import settings
 from tests.targets import TARGETS
 
 if not importlib.util.find_spec("triton"):  # it exists on Linux only, and these import it
-    collect_ignore_glob = ["cuda/*", "inspection/*", "testing/test_cuda_*", "models/test_on_triton.py"]
+    collect_ignore_glob = ["cuda/*", "tools/inspection/*", "testing/test_cuda_*", "models/test_on_triton.py"]
 
 
 @pytest.fixture(autouse=True)

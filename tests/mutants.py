@@ -18,18 +18,18 @@ class Fault(NamedTuple):
     tests: str  # where to look, to save running everything; a -k expression may follow the file
 
 
-CONVOLUTIONS, CAUSAL = "test_convolutions.py", "test_causal.py"
+CONVOLUTIONS, CAUSAL = "ops/test_convolutions.py", "ops/test_causal.py"
 FAULTS = [
-    Fault("same puts the odd element first", "geometry.py", 'if name == "same_lower" else', 'if name != "same_lower" else', f"{CONVOLUTIONS} cpu-aten"),
+    Fault("same puts the odd element first", "core/geometry.py", 'if name == "same_lower" else', 'if name != "same_lower" else', f"{CONVOLUTIONS} cpu-aten"),
     Fault("output_padding is dropped", "meta/public.py", "after - extra", "after", f"{CONVOLUTIONS} cpu-aten"),
-    Fault("the weight has no say in the layout", "meta/public.py", " or layout.is_channels_last(weight)", "", "test_opcheck.py layout_rule"),
-    Fault("a gradient is laid out like grad_output", "meta/causal.py", "grad_input=layout.like(primal.input)", "grad_input=layout.like(grad_output)", "test_opcheck.py follows"),
-    Fault("one channel counts as channels-last", "layout.py", "not certainly(shape[1] <= 1)", "True", "test_opcheck.py degenerate"),
-    Fault("ATen's strides are passed on", "execution.py", "tensor if strides == spec.strides else", "tensor if True else", "test_field_cases.py predicted"),
-    Fault("the cropped adjoint drops its bias", "aten.py", "self._result(x), late,", "self._result(x), None,", f"{CONVOLUTIONS} cpu-aten"),
-    Fault("a complex gradient is not conjugated", "autograd.py", "weight.conj() if is_complex else weight", "weight", "test_derivatives.py complex"),
-    Fault("the shortcut forgets the forced kernel", "shortcut.py", ", settings.current())", ")", "test_shortcut.py"),
-    Fault("the shortcut confuses absent tensors", "shortcut.py", "scalars, roles,", "scalars,", "test_shortcut.py"),
+    Fault("the weight has no say in the layout", "meta/public.py", " or layout.is_channels_last(weight)", "", "ops/test_opcheck.py layout_rule"),
+    Fault("a gradient is laid out like grad_output", "meta/causal.py", "grad_input=layout.like(primal.input)", "grad_input=layout.like(grad_output)", "ops/test_opcheck.py follows"),
+    Fault("one channel counts as channels-last", "core/layout.py", "not certainly(shape[1] <= 1)", "True", "ops/test_opcheck.py degenerate"),
+    Fault("ATen's strides are passed on", "dispatch/execution.py", "tensor if strides == spec.strides else", "tensor if True else", "ops/test_field_cases.py predicted"),
+    Fault("the cropped adjoint drops its bias", "fallback/aten.py", "self._result(x), late,", "self._result(x), None,", f"{CONVOLUTIONS} cpu-aten"),
+    Fault("a complex gradient is not conjugated", "ops/autograd.py", "weight.conj() if is_complex else weight", "weight", "ops/test_derivatives.py complex"),
+    Fault("the shortcut forgets the forced kernel", "ops/shortcut.py", ", settings.current())", ")", "ops/test_shortcut.py"),
+    Fault("the shortcut confuses absent tensors", "ops/shortcut.py", "scalars, roles,", "scalars,", "ops/test_shortcut.py"),
     Fault("Triton: a mask is off by one", "cuda/scalars.py", "unsigned(coordinate) < unsigned(size)", "unsigned(coordinate) <= unsigned(size)", f"{CONVOLUTIONS} emulated-cuda"),
     Fault("Triton 1d: the adjoint's filter is not reversed", "cuda/depthwise1d/__init__.py", "flipped=True", "flipped=False", f"{CONVOLUTIONS} emulated-cuda"),
     Fault("Triton: offsets always have 32 bits", "cuda/limits.py", "return max(indices) >= _NARROW_INDEX_LIMIT", "return False", "cuda past_32_bits"),

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 
-from convops.torch_private import TorchDispatchMode
+from convops.core.torch_private import TorchDispatchMode
 
 
 class _Counter(TorchDispatchMode):

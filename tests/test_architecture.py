@@ -9,43 +9,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import convops
-from convops import dispatch
-from convops.schemas import PRIMITIVES, SCHEMAS
+from convops.core.schemas import PRIMITIVES, SCHEMAS
+from convops.dispatch import plans
 from convops.testing import sample_inputs
 from convops.testing.compare import tensors_in
 from tests.mutants import FAULTS
 
 PACKAGE = Path(convops.__file__).parent
 ARCHITECTURE = Path(__file__).parents[1] / "docs" / "architecture.md"
-
-LEAVES = {
-    "activations",
-    "family",
-    "geometry",
-    "layout",
-    "problem",
-    "schemas",
-    "selection",
-    "settings",
-    "shortcut",
-    "torch_private",
-}
-DEVICES = {"cuda", "mps", "cpu"}
-# What each part may import besides the leaves. Parts not named here sit on top, on the public functions.
-MAY_IMPORT = {
-    **dict.fromkeys(LEAVES, frozenset()),
-    **dict.fromkeys(DEVICES, frozenset({"aten", "halves", "builds"})),
-    **dict.fromkeys(("meta", "aten", "halves", "degenerate", "batching", "builds", "execution"), frozenset()),
-    **dict.fromkeys(("formulas", "fft", "functional"), frozenset({"meta"})),
-    "composite": {"meta", "fft"},
-    "autograd": {"formulas"},
-    "dispatch": {"execution", "meta", "formulas", "degenerate"},
-    "diagnostics": {"dispatch", "formulas"},
-    "registry": {"autograd", "batching", "composite", "dispatch", "formulas", "meta", *DEVICES},
-    "nn": {"functional", "meta"},
-}
-# The emulators and `inspect` exist to look inside a device.
-SEES_DEVICES = {"registry", "testing", "inspection"}
 
 
 def modules():
@@ -61,13 +32,24 @@ def imported_names(tree):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_imports_run_one_way():
+def test_a_folder_imports_only_those_below_it():
+    levels = {name.rstrip("/"): level for level, row in enumerate(table("The tree")) for name in row[0]}
+    root = levels.pop("convops")
+    assert set(levels) == {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
     for path, tree in modules():
-        part = path.parts[0].removesuffix(".py")
-        used = {name.split(".")[1] for name in imported_names(tree) if name.startswith("convops.")} - {part}
-        if part in MAY_IMPORT:
-            assert used <= LEAVES | MAY_IMPORT[part], path
-        assert part in SEES_DEVICES or not used & DEVICES, path
+        own = path.parts[0]
+        for name in imported_names(tree):
+            package, part, *_ = [*name.split("."), ""]
+            if package != "convops" or part == own:
+                continue
+            if own in levels:
+                assert levels.get(part, root) > levels[own], (path, name)
+            else:  # the root may reach up for what it loads on demand, but never into the tools
+                assert part not in ("tools", "testing"), (path, name)
+
+
+def test_the_root_holds_few_files():
+    assert len([path for path in PACKAGE.iterdir() if path.is_file()]) <= 12
 
 
 def test_the_reference_shares_no_code_and_calls_no_convolution():
@@ -147,7 +129,7 @@ def test_the_table_of_primitives_is_true():
     for (name,), keys, *families in rows:
         for device, documented in zip(("cuda", "mps", "cpu"), families, strict=True):
             assert documented == [
-                family.name for family in dispatch.BACKENDS[device].families() if name in family.ops
+                family.name for family in plans.BACKENDS[device].families() if name in family.ops
             ]
         assert "Autograd" in keys
         for key in (*keys, "CUDA", "MPS", "CPU", "Meta"):

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convops import activations, functional
+from convops import functional
 from convops.conversion import Report
+from convops.core import activations
 
 __all__ = ["apply"]
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import Tensor
 
-from convops import layout
-from convops.activations import DEFAULT_SLOPE
+from convops.core import layout
+from convops.core.activations import DEFAULT_SLOPE
+from convops.core.family import Launch
+from convops.core.problem import Backward, Causal, CausalBackward, Conv, Spec
 from convops.cpu import lines, tiles
-from convops.family import Launch
-from convops.problem import Backward, Causal, CausalBackward, Conv, Spec
 
 
 def _is_plain(p: Causal | CausalBackward) -> bool:

@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 import torch
 
-from convops import builds
-from convops.family import KernelUnavailable
+from convops.core import builds
+from convops.core.family import KernelUnavailable
 
 SOURCES = Path(__file__).with_name("kernels")
 # No fast-math: NaN and the order of sums are part of the contract. Only multiply-adds are fused.

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from convops import aten, family, halves, layout
+from convops.core import family, layout
+from convops.core.family import Family, Launch
+from convops.core.problem import Backward, Causal, CausalBackward, Conv, Spec, WeightGrad
 from convops.cpu import causal, launch, linear, lines, tiles, update
-from convops.family import Family, Launch
-from convops.problem import Backward, Causal, CausalBackward, Conv, Spec, WeightGrad
+from convops.fallback import aten, halves
 
 NAME = "vector"
 

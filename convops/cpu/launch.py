@@ -10,11 +10,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from convops import activations, torch_private
+from convops.core import activations, torch_private
+from convops.core.family import KernelUnavailable, Launch
+from convops.core.geometry import ceil_div
+from convops.core.problem import Ints, Problem, Spec
 from convops.cpu import compiler
-from convops.family import KernelUnavailable, Launch
-from convops.geometry import ceil_div
-from convops.problem import Ints, Problem, Spec
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 ELEMENTS = dict(zip(FLOATS, ("float", "BFloat16", "Float16"), strict=True))

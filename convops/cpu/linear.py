@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convops import activations, aten
-from convops.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, Launch
-from convops.problem import Conv, Spec, WeightGrad
+from convops.core import activations
+from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, Launch
+from convops.core.problem import Conv, Spec, WeightGrad
+from convops.fallback import aten
 
 
 def _declines(problem: Conv | WeightGrad) -> str | None:

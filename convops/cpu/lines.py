@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import torch
 
-from convops.activations import DEFAULT_SLOPE
+from convops.core.activations import DEFAULT_SLOPE
+from convops.core.family import Launch
+from convops.core.geometry import ceil_div
+from convops.core.problem import Backward, Causal, CausalBackward, Conv, Spec
 from convops.cpu import launch
 from convops.cpu.launch import as_indices, as_sample, as_weight, images_of
 from convops.cpu.tiles import Axis, axes_of
-from convops.family import Launch
-from convops.geometry import ceil_div
-from convops.problem import Backward, Causal, CausalBackward, Conv, Spec
 
 Line = Conv | Backward | Causal | CausalBackward
 

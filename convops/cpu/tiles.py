@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import torch
 
-from convops import geometry
+from convops.core import geometry
+from convops.core.family import Launch
+from convops.core.geometry import ceil_div
+from convops.core.problem import Backward, Conv, Spec, WeightGrad
 from convops.cpu import launch
 from convops.cpu.launch import as_sample, as_weight, images_of
-from convops.family import Launch
-from convops.geometry import ceil_div
-from convops.problem import Backward, Conv, Spec, WeightGrad
 
 Depthwise = Conv | WeightGrad | Backward
 

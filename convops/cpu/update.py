@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from convops.core.family import Launch
+from convops.core.geometry import ceil_div
+from convops.core.problem import CausalUpdate
 from convops.cpu import launch
 from convops.cpu.launch import as_indices, as_sample
-from convops.family import Launch
-from convops.geometry import ceil_div
-from convops.problem import CausalUpdate
 
 # The floats on the tapes of an item, which stay in the first-level cache.
 _TAPE_FLOATS = 4096

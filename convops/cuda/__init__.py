@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from convops import settings
-from convops.family import Backend, Clock, Family
+from convops.core import settings
+from convops.core.family import Backend, Clock, Family
 
 
 @cache

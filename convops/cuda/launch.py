@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convops import settings
+from convops.core import settings
 from convops.cuda import triton_private
 
 Tensors = Sequence[Tensor | None]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from convops.problem import CausalBase, Problem, Relation
+from convops.core.problem import CausalBase, Problem, Relation
 
 # An H100's. Plans are shared by all targets, so that a result does not depend on the card's size.
 MULTIPROCESSORS = 132

@@ -6,10 +6,10 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from convops import layout
+from convops.core import layout
+from convops.core.family import Launch
+from convops.core.problem import Spec
 from convops.cuda.launch import KernelLaunch
-from convops.family import Launch
-from convops.problem import Spec
 
 
 @triton.jit(do_not_specialize=["parts"])

@@ -6,9 +6,9 @@ import math
 
 import torch
 
-from convops import aten
+from convops.core.problem import Conv, WeightGrad
 from convops.cuda import limits
-from convops.problem import Conv, WeightGrad
+from convops.fallback import aten
 
 _INT32_LIMIT = 2**31
 

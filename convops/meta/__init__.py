@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from convops import family
+from convops.core import family
+from convops.core.problem import Problem
+from convops.core.schemas import PRIMITIVES
 from convops.meta import causal, conv, signature
-from convops.problem import Problem
-from convops.schemas import PRIMITIVES
 
 _DESCRIBE: dict[str, Callable[..., Problem]] = {
     family.FORWARD: conv.forward,

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from convops import family, geometry, layout
+from convops.core import family, geometry, layout
+from convops.core.problem import Causal, CausalBackward, CausalUpdate, Spec
 from convops.meta import checks, signature
 from convops.meta.checks import check
-from convops.problem import Causal, CausalBackward, CausalUpdate, Spec
 
 _STATE = "sequences, channels, dilation * (width - 1)"
 

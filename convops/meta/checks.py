@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from convops import activations, geometry, torch_private
-from convops.problem import Spec
+from convops.core import activations, geometry, torch_private
+from convops.core.problem import Spec
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 COMPLEX = (torch.complex32, torch.complex64, torch.complex128)

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convops import family, torch_private
-from convops.problem import CausalUpdate, Spec
+from convops.core import family, torch_private
+from convops.core.problem import CausalUpdate, Spec
 
 
 def check_offsets(input: Tensor, cu_seqlens: Tensor) -> None:

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from convops import family, geometry, layout
-from convops.geometry import Geometry
+from convops.core import family, geometry, layout
+from convops.core.geometry import Geometry
+from convops.core.problem import Backward, Conv, Ints, Spec, WeightGrad
 from convops.meta import checks
 from convops.meta.checks import check
-from convops.problem import Backward, Conv, Ints, Spec, WeightGrad
 
 
 def check_weight(op: str, input: Spec, weight: Spec, groups: int, transposed: bool) -> int:

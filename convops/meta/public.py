@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from convops import geometry, layout
-from convops.geometry import Geometry
+from convops.core import geometry, layout
+from convops.core.geometry import Geometry
+from convops.core.problem import Conv, Ints, Spec
 from convops.meta import checks, conv, signature
 from convops.meta.checks import check
-from convops.problem import Conv, Ints, Spec
 
 Pairs = list[tuple[int, int]]
 

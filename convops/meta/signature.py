@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from convops.problem import Spec
+from convops.core.problem import Spec
 
 T = TypeVar("T")
 Signatures = tuple[Any, ...]

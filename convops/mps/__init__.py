@@ -1,6 +1,6 @@
 """The MPS back end."""
 
-from convops.family import Backend, Family
+from convops.core.family import Backend, Family
 
 
 def _families() -> tuple[Family, ...]:

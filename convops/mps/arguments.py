@@ -13,8 +13,8 @@ import typing
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, NamedTuple
 
-from convops.activations import ACTIVATIONS
-from convops.geometry import ceil_div
+from convops.core.activations import ACTIVATIONS
+from convops.core.geometry import ceil_div
 
 Offset = Annotated[int, "always 64 bits"]
 

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from convops import layout
-from convops.activations import DEFAULT_SLOPE
-from convops.family import CAUSAL, CAUSAL_BACKWARD, CAUSAL_UPDATE, Family, Launch
-from convops.geometry import ceil_div
+from convops.core import layout
+from convops.core.activations import DEFAULT_SLOPE
+from convops.core.family import CAUSAL, CAUSAL_BACKWARD, CAUSAL_UPDATE, Family, Launch
+from convops.core.geometry import ceil_div
+from convops.core.problem import Causal, CausalBackward, CausalBase, CausalUpdate, Spec
 from convops.mps.arguments import ACTIVATION_CODES, Cut, Digit, Offset, Tiling, digits
 from convops.mps.launch import (
     THREADS,
@@ -21,7 +22,6 @@ from convops.mps.launch import (
     unsupported_dtype,
 )
 from convops.mps.reduction import Partials, Reduction, plan_reduction
-from convops.problem import Causal, CausalBackward, CausalBase, CausalUpdate, Spec
 
 # Tokens to a thread. A shorter tile would reload, and in the backward recompute, too much of its halo.
 _TILE = 8

@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from convops import geometry
-from convops.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, Launch
-from convops.geometry import ceil_div
+from convops.core import geometry
+from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, Launch
+from convops.core.geometry import ceil_div
+from convops.core.problem import Conv, Spec, WeightGrad
 from convops.mps.arguments import ACTIVATION_CODES, Cut, Digit, Divisor, Offset, Tiling, digits
 from convops.mps.launch import Kernel, prefers_channels_last, tensors_of, unsupported_dtype
 from convops.mps.reduction import Partials, Reduction, plan_reduction
-from convops.problem import Conv, Spec, WeightGrad
 
 # Positions to a thread. Where they are neighbours in memory, a long tile would spread one load of a SIMD
 # group over many cache lines; with several channels, it would take too many registers.

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convops import layout, settings
-from convops.family import KernelUnavailable
-from convops.geometry import ceil_div
+from convops.core import layout, settings
+from convops.core.family import KernelUnavailable
+from convops.core.geometry import ceil_div
+from convops.core.problem import Problem, Spec
 from convops.mps.arguments import ACTIVATION_CODES, Tiling, declarations, words
-from convops.problem import Problem, Spec
 
 # Four SIMD groups: enough to share a reduction, and well below the limit of a kernel with many registers.
 THREADS = 128

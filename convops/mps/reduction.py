@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from convops import layout
-from convops.geometry import ceil_div
+from convops.core import layout
+from convops.core.geometry import ceil_div
+from convops.core.problem import Spec
 from convops.mps.arguments import Digit, digits
 from convops.mps.launch import THREADS, Kernel
-from convops.problem import Spec
 
 _SIMD_WIDTH = 32
 # About eight threadgroups for each core of the largest Apple GPUs.

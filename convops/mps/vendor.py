@@ -11,9 +11,9 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from convops import aten
-from convops.family import Family, Launch
-from convops.problem import Conv, WeightGrad
+from convops.core.family import Family, Launch
+from convops.core.problem import Conv, WeightGrad
+from convops.fallback import aten
 
 # Channels-last backward passes have failed or crawled, and a forward cannot be told from a backward here:
 # it is also the input gradient of a transposed convolution.

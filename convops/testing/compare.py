@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convops import torch_private
+from convops.core import torch_private
 from convops.testing.oracle import op_name, reference
 
 _BOUNDS = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from convops import settings
+from convops.core import settings
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from convops import torch_private
+from convops.core import torch_private
 from convops.testing.compare import is_differentiable
 from convops.testing.layouts import channel_slice, channels_last, odd_unit_strides, sliced
 from convops.testing.oracle import is_dispatcher_op, op_name

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convops import torch_private
-from convops.problem import Spec
+from convops.core import torch_private
+from convops.core.problem import Spec
 from convops.testing.compare import is_differentiable, tensors_in
 from convops.testing.layouts import LAYOUTS, contiguous
 

@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import convops
+from convops.core.torch_private import tree_map_only
 from convops.testing.compare import assert_near
-from convops.torch_private import tree_map_only
 from tests.routes import recorded_ops
 
 pytestmark = [

@@ -1,7 +1,7 @@
 import pytest
 
-from convops import dispatch
 from convops.cpu import compiler
+from convops.ops import shortcut
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +16,7 @@ def restart():
 
     def forget():
         compiler.library_or_reason.cache_clear()
-        dispatch.forget_plans()
+        shortcut.forget()
 
     forget()
     yield forget

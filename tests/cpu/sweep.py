@@ -7,9 +7,9 @@ from unittest import mock
 import torch
 
 import convops
-from convops import dispatch
-from convops.activations import ACTIVATIONS
+from convops.core.activations import ACTIVATIONS
 from convops.cpu import launch, lines, tiles
+from convops.ops import shortcut
 from convops.testing.compare import assert_matches_reference
 from convops.testing.layouts import LAYOUTS
 from tests.fuzz import cases
@@ -35,11 +35,11 @@ def planned_as_large(specialised=False):
         ),
         convops.use_kernel("native"),
     ):
-        dispatch.forget_plans()
+        shortcut.forget()
         try:
             yield
         finally:
-            dispatch.forget_plans()
+            shortcut.forget()
 
 
 class Draw(random.Random):

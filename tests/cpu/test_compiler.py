@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import convops
-from convops import selection, settings
+from convops.core import settings
 from convops.cpu import compiler
+from convops.dispatch import selection
 from convops.testing.compare import assert_matches_reference
 
 

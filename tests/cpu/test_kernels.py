@@ -5,9 +5,10 @@ import pytest
 import torch
 
 import convops
-from convops import dispatch, settings
-from convops.activations import ACTIVATIONS
+from convops.core import settings
+from convops.core.activations import ACTIVATIONS
 from convops.cpu import compiler
+from convops.ops import shortcut
 from convops.testing import reference
 from convops.testing.compare import assert_matches_reference, assert_near
 from convops.testing.layouts import LAYOUTS
@@ -186,7 +187,7 @@ def test_a_dilation_far_beyond_the_input_needs_no_memory():
 def test_sizes_and_paddings_share_their_variants(monkeypatch):
     asked, library = set(), compiler.library
     monkeypatch.setattr(compiler, "library", lambda *key: asked.add(key) or library(*key))
-    dispatch.forget_plans()
+    shortcut.forget()
     for i in range(30):
         x, w = torch.randn(1 + i % 3, 3 + 7 * i, 5 + i, 40 - i), torch.randn(3 + 7 * i, 1, 1 + i % 4, 3)
         convops.conv2d(x, w, groups=len(w), padding=i % 3, activation=list(ACTIVATIONS)[i % 9])

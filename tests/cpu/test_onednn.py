@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import convops
-from convops import aten
 from convops.cpu.families import ATEN_POLICY
+from convops.fallback import aten
 from convops.testing.compare import assert_matches_reference
 from convops.testing.layouts import LAYOUTS
 

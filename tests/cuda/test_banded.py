@@ -5,6 +5,7 @@ import torch
 
 import convops
 from convops.cuda import banded
+from convops.ops import shortcut
 from convops.testing import emulate, reference
 from convops.testing.compare import assert_matches_reference, assert_near
 from convops.testing.cuda.interpreter import ends_of_grids
@@ -95,8 +96,8 @@ def test_gradients_of_ragged_rows_with_a_wider_epilogue(randn):
 def test_other_tilings_agree(randn, monkeypatch, request, case, variant):
     for kernel in (banded.convolve, banded.weight_grad):
         monkeypatch.setattr(kernel, "tilings", lambda p, usual=kernel.tilings: usual(p)[: variant + 1][-1:])
-    convops.dispatch.forget_plans()
-    request.addfinalizer(convops.dispatch.forget_plans)
+    shortcut.forget()
+    request.addfinalizer(shortcut.forget)
     for op, args in primitives(*tensors(randn, case))[::2]:
         assert_matches_reference(op, args, gradients=False)
 

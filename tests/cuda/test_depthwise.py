@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import convops
-from convops import dispatch
 from convops.cuda.depthwise import operands, tiling
+from convops.ops import shortcut
 from convops.testing import emulate, reference
 from convops.testing.compare import assert_matches_reference, assert_near
 from convops.testing.cuda.interpreter import ends_of_grids
@@ -25,10 +25,10 @@ PRIMITIVES = ["forward", "adjoint", "weight_grad"]
 def randn(request, monkeypatch):
     """Forces the family, gives small tensors the tiles of large ones, and makes tensors for it."""
     monkeypatch.setattr(tiling, "_SMALL_PROBLEM", 0)
-    dispatch.forget_plans()
+    shortcut.forget()
     with request.param.active():
         yield lambda *shape, dtype=torch.bfloat16: request.param.randn(*shape, dtype=dtype)
-    dispatch.forget_plans()
+    shortcut.forget()
 
 
 class Case(NamedTuple):
@@ -123,7 +123,7 @@ def test_every_variant_is_right(randn, monkeypatch, last, primitive):
     call, ranked = case.call(primitive, *case.tensors(randn)), tiling.tilings
     for rank in (1, 2):
         monkeypatch.setattr(operands, "tilings", lambda problem, rank=rank: ranked(problem)[rank:])
-        dispatch.forget_plans()
+        shortcut.forget()
         check(*call)
 
 

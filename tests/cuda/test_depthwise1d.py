@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import convops
-from convops import settings
+from convops.core import settings
 from convops.cuda.depthwise1d import FAMILIES
 from convops.testing import reference
 from convops.testing.compare import assert_matches_reference, assert_near

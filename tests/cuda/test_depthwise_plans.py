@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import convops
-from convops import layout, settings
+from convops.core import layout, settings
+from convops.core.problem import Conv, WeightGrad
 from convops.cuda import depthwise
 from convops.cuda.depthwise import stencil, weight_grad
 from convops.cuda.depthwise.stencil import Dimension
 from convops.cuda.depthwise.tiling import SMALL, spatial, tilings
 from convops.cuda.limits import MULTIPROCESSORS
-from convops.problem import Conv, WeightGrad
 from convops.testing.cuda import Compiler
 
 LAYOUTS = pytest.mark.parametrize("last", [False, True], ids=["channels-first", "channels-last"])

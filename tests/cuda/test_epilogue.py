@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from convops import layout
-from convops.activations import ACTIVATIONS
+from convops.core import layout
+from convops.core.activations import ACTIVATIONS
 from convops.testing import emulate
 from convops.testing.compare import assert_near
 

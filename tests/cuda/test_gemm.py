@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import convops
-from convops import layout
+from convops.core import layout
 from convops.testing import layouts, reference
 from convops.testing.compare import assert_matches_reference, assert_near, bound
 from tests.targets import Target, tf32

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import convops
-from convops.bench import workloads
 from convops.testing import emulate
+from convops.tools.bench import workloads
 
 pytest.importorskip("triton")
 

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 import convops
-from convops import settings
-from convops.bench import workloads
+from convops.core import settings
+from convops.core.family import ADJOINT, BACKWARD, CAUSAL, CAUSAL_BACKWARD, FORWARD, WEIGHT_GRAD
 from convops.cuda.families import FAMILIES
-from convops.family import ADJOINT, BACKWARD, CAUSAL, CAUSAL_BACKWARD, FORWARD, WEIGHT_GRAD
-from convops.inspection.reports import causal_call, inspect_call, inspect_workload
 from convops.testing.cuda import Compiler
+from convops.tools.bench import workloads
+from convops.tools.inspection.reports import causal_call, inspect_call, inspect_workload
 
 ROWS = {row.name: row for row in workloads.load()}
 SLACK = 1.1  # another release of Triton or ptxas moves a count by a few percent

@@ -6,8 +6,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import convops
-from convops.activations import ACTIVATIONS
-from convops.problem import Spec
+from convops.core.activations import ACTIVATIONS
+from convops.core.problem import Spec
 from convops.testing.compare import assert_matches_reference, tensors_in
 from convops.testing.layouts import LAYOUTS
 

@@ -21,8 +21,8 @@ _TARGETS = {str(target): target for target in TARGETS}
 
 def _route(op, problem, family):
     """A kernel family and op; for ATen, also the class of problem if it runs channels-last."""
-    from convops import aten
     from convops.cpu.families import ATEN_POLICY
+    from convops.fallback import aten
 
     if family.kind == "aten" and aten.runs_channels_last(problem, ATEN_POLICY):
         kind = "depthwise" if problem.depthwise else "grouped" if problem.groups > 1 else "dense"
@@ -32,21 +32,22 @@ def _route(op, problem, family):
 
 def _child(target, seeds):
     """Prints a line of JSON before each case, for each failure, and at the end."""
-    from convops import dispatch, settings
+    from convops.core import settings
+    from convops.dispatch import plans
     from tests.fuzz.cases import check
 
     if platform.libc_ver()[0] == "glibc":  # fill new memory with NaNs, so that reading it unwritten shows
         ctypes.CDLL(None).mallopt(-6, 256)  # M_PERTURB
     if target.backend == "cuda" and target.emulated:  # by its estimate, it would leave such small cases alone
         importlib.import_module("convops.cuda.banded")._DIRECT = math.inf
-    reached, plan_for = collections.Counter(), dispatch.plan_for
+    reached, plan_for = collections.Counter(), plans.plan_for
 
     def counting(op, *rest):
         plan = plan_for(op, *rest)
         reached[_route(op, plan.problem, plan.default.family)] += 1
         return plan
 
-    dispatch.plan_for = counting
+    plans.plan_for = counting
     with settings.changed(strict=True), target.active():
         for seed in seeds:
             print(json.dumps({"seed": seed}), flush=True)
@@ -82,9 +83,9 @@ def _batch(name, start, end):
 
 
 def _unreached(target, reached):
-    from convops import dispatch
+    from convops.dispatch import plans
 
-    families = dispatch.BACKENDS[target.backend].families()
+    families = plans.BACKENDS[target.backend].families()
     wanted = [f for f in families if f.kind == (target.kernel or "native")]
     routes = {f"{family.name} {op}" for family in wanted for op in family.ops}
     if target.kernel == "aten":

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 import convops
-from convops import dispatch, selection, settings
-from convops.family import KernelUnavailable
+from convops.core import settings
+from convops.core.family import KernelUnavailable
+from convops.dispatch import plans, selection
+from convops.ops import shortcut
 from convops.testing import emulate
 from convops.testing.compare import assert_matches_reference
 from convops.testing.layouts import LAYOUTS
@@ -159,11 +161,11 @@ def attempts(request, monkeypatch):
         return request.param(source)
 
     monkeypatch.setattr(torch.mps, "compile_shader", compile_shader)
-    monkeypatch.setitem(dispatch.BACKENDS, "cpu", dispatch.BACKENDS["mps"])
+    monkeypatch.setitem(plans.BACKENDS, "cpu", plans.BACKENDS["mps"])
     monkeypatch.setattr(selection, "_warned", set())
-    dispatch.forget_plans()
+    shortcut.forget()
     yield sources
-    dispatch.forget_plans()
+    shortcut.forget()
 
 
 def test_a_shader_that_fails_to_build_warns_once_and_falls_back(attempts):

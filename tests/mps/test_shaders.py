@@ -7,10 +7,12 @@ import pytest
 import torch
 
 import convops
-from convops import causal_conv1d, causal_conv1d_update, dispatch, settings
-from convops.activations import ACTIVATIONS
+from convops import causal_conv1d, causal_conv1d_update
+from convops.core import settings
+from convops.core.activations import ACTIVATIONS
 from convops.mps import launch
 from convops.mps.arguments import Divisor
+from convops.ops import shortcut
 from convops.testing import emulate, reference
 from convops.testing.compare import assert_matches_reference, assert_near
 from convops.testing.layouts import LAYOUTS
@@ -196,7 +198,7 @@ def test_depthwise_threads_reuse_inputs_and_follow_memory(layout, size, taps, st
 def test_shapes_and_geometry_compile_nothing_new(monkeypatch):
     sources = set()
     monkeypatch.setattr(launch._Compiler, "function", lambda self, shader, source: sources.add(source))
-    dispatch.forget_plans()
+    shortcut.forget()
     try:
         with emulate("mps"):
             for n, activation in zip(range(9, 40), itertools.cycle(ACTIVATIONS)):
@@ -204,5 +206,5 @@ def test_shapes_and_geometry_compile_nothing_new(monkeypatch):
                 w, bias = torch.empty(n, 1, 1 + n % 7, 1 + n % 5), torch.empty(n) if n % 3 else None
                 convops.explain(convops.conv2d, x, w, bias, 1 + n % 3, n % 4, 1, n, activation=activation)
     finally:
-        dispatch.forget_plans()
+        shortcut.forget()
     assert len(sources) == 5  # two tiles of convolve and of weight_grad, and add_parts

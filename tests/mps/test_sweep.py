@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from convops.activations import ACTIVATIONS
+from convops.core.activations import ACTIVATIONS
 from convops.testing.compare import assert_matches_reference
 from convops.testing.layouts import LAYOUTS
 from tests.fuzz import cases

@@ -7,9 +7,9 @@ import torch
 import triton
 import triton.language as tl
 
-from convops import settings
+from convops.core import settings
+from convops.core.problem import Problem
 from convops.cuda.launch import KernelLaunch, scratch
-from convops.problem import Problem
 from convops.testing import compile_for, emulate
 from convops.testing.cuda.interpreter import ends_of_grids
 

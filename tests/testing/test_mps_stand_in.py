@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from convops import settings
+from convops.core import settings
 from convops.testing import emulate
 from convops.testing.mps import StandIn, build
 

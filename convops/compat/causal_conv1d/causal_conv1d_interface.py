@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convops import functional, layout
+from convops import functional
 from convops.compat.causal_conv1d.buffers import filled
 from convops.compat.precision import as_given
+from convops.core import layout
 
 
 def _check_activation(activation: str | None) -> None:

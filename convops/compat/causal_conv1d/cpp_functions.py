@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from convops import layout
 from convops.compat.causal_conv1d.buffers import filled
 from convops.compat.causal_conv1d.causal_conv1d_interface import causal_conv1d_fn, causal_conv1d_update
+from convops.core import layout
 
 
 def _activation(silu: bool) -> str | None:

@@ -3,7 +3,7 @@
 #include "vector.h"
 
 struct Activation {
-  // In the order of ACTIVATIONS in convops/activations.py.
+  // In the order of ACTIVATIONS in convops/core/activations.py.
   enum Kind : Int { NONE, RELU, RELU6, LEAKY_RELU, SILU, GELU, GELU_TANH, SIGMOID, TANH, HARDSWISH } kind;
   double slope;
 };

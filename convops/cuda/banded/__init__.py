@@ -7,11 +7,11 @@ from types import ModuleType
 
 import torch
 
+from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family
+from convops.core.problem import Conv, WeightGrad
 from convops.cuda.banded import convolve, weight_grad
 from convops.cuda.banded.geometry import Geometry
 from convops.cuda.limits import unsupported_dtype
-from convops.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family
-from convops.problem import Conv, WeightGrad
 
 _FEWEST_TAPS = 16
 

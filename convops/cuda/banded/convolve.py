@@ -8,12 +8,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from convops.core.family import Launch
+from convops.core.problem import Conv
 from convops.cuda.banded import staging, tiles
 from convops.cuda.banded.geometry import WIDEST, Geometry, Stacks, Window, packed
 from convops.cuda.epilogue import activate
 from convops.cuda.launch import KernelLaunch, scratch
-from convops.family import Launch
-from convops.problem import Conv
 
 
 class Filter(NamedTuple):

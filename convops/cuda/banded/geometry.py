@@ -19,10 +19,10 @@ from typing import Any, NamedTuple, TypeVar
 import triton
 import triton.language as tl
 
-from convops import layout
+from convops.core import layout
+from convops.core.problem import Conv, Spec, WeightGrad
 from convops.cuda.limits import is_wide, needs_64_bits
 from convops.cuda.scalars import disguised
-from convops.problem import Conv, Spec, WeightGrad
 
 WIDEST = 8  # 16-bit elements in a 128-bit access
 _STACKS = 16  # Triton deals every 16th row of our tiles to the same thread

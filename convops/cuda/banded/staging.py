@@ -10,11 +10,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from convops.core.family import Launch
+from convops.core.problem import Spec
 from convops.cuda.banded import tiles
 from convops.cuda.banded.geometry import WIDEST, Geometry, packed, padded
 from convops.cuda.launch import KernelLaunch, scratch
-from convops.family import Launch
-from convops.problem import Spec
 
 _TILE = 64  # 128 bytes, a cache line, along either side
 

@@ -10,13 +10,13 @@ import torch
 import triton
 import triton.language as tl
 
+from convops.core.family import Launch
+from convops.core.problem import WeightGrad
 from convops.cuda.banded import staging, tiles
 from convops.cuda.banded.geometry import Geometry, Stacks, Window, packed
 from convops.cuda.launch import KernelLaunch, scratch
 from convops.cuda.limits import MULTIPROCESSORS
 from convops.cuda.reduction import plan_sum
-from convops.family import Launch
-from convops.problem import WeightGrad
 
 
 class Shares(NamedTuple):

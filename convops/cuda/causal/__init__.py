@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from convops.core.family import CAUSAL, CAUSAL_BACKWARD, CAUSAL_UPDATE, Family, Launch
+from convops.core.problem import Causal, CausalBackward
 from convops.cuda.causal import plans, update
 from convops.cuda.depthwise1d.plans import OTHER_SCALES, too_long
 from convops.cuda.limits import unsupported_dtype
-from convops.family import CAUSAL, CAUSAL_BACKWARD, CAUSAL_UPDATE, Family, Launch
-from convops.problem import Causal, CausalBackward
 
 # The general kernels spend about 20 instructions on each product. From here on, that should outweigh
 # the launches and copies with which the formulas reach the kernels for long filters.

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from convops.activations import DEFAULT_SLOPE
+from convops.core.activations import DEFAULT_SLOPE
 from convops.cuda.causal import sequences
 from convops.cuda.depthwise1d.taps import zeros
 from convops.cuda.epilogue import activate, activation_gradient

@@ -16,16 +16,16 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv
 
-from convops import layout
-from convops.activations import DEFAULT_SLOPE
+from convops.core import layout
+from convops.core.activations import DEFAULT_SLOPE
+from convops.core.family import Launch
+from convops.core.problem import Causal, CausalBackward, Spec
 from convops.cuda.causal import general, seams, sequences
 from convops.cuda.depthwise1d.plans import Plan, Task, plan_sums, too_long
 from convops.cuda.depthwise1d.taps import Filter
 from convops.cuda.launch import KernelLaunch, scratch
 from convops.cuda.limits import is_wide, needs_64_bits
 from convops.cuda.scalars import disguised
-from convops.family import Launch
-from convops.problem import Causal, CausalBackward, Spec
 
 _MARKS_PER_PROGRAM = 256
 

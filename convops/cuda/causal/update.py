@@ -13,12 +13,12 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
+from convops.core.family import Launch
+from convops.core.problem import CausalUpdate
 from convops.cuda.causal.general import SLOPE
 from convops.cuda.depthwise1d.taps import zeros
 from convops.cuda.epilogue import activate
 from convops.cuda.launch import KernelLaunch
-from convops.family import Launch
-from convops.problem import CausalUpdate
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family
+from convops.core.problem import Conv, WeightGrad
 from convops.cuda import limits
 from convops.cuda.depthwise import convolve, weight_grad
 from convops.cuda.depthwise.operands import Planner, launches
 from convops.cuda.depthwise.tiling import multiplier, roles
-from convops.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family
-from convops.problem import Conv, WeightGrad
 
 # From 16 outputs a group, an implicit GEMM fills the narrowest tile of the tensor cores.
 _LARGEST_MULTIPLIER = 15

@@ -5,10 +5,10 @@ from __future__ import annotations
 
 import triton.language as tl
 
+from convops.core.problem import Conv, Ints, Spec, WeightGrad
 from convops.cuda import limits
 from convops.cuda.depthwise.tiling import Tiling, roles, spatial
 from convops.cuda.scalars import Scalar, fixed, varying
-from convops.problem import Conv, Ints, Spec, WeightGrad
 
 # Given no limit, ptxas may aim at a lower one for the sake of occupancy, and spill to meet it.
 OPTIONS = {"num_stages": 1, "maxnreg": 255}

@@ -10,7 +10,9 @@ import torch
 import triton
 import triton.language as tl
 
-from convops import layout
+from convops.core import layout
+from convops.core.family import Launch
+from convops.core.problem import Conv, Spec
 from convops.cuda.depthwise import arguments, stencil
 from convops.cuda.depthwise.patches import accumulate, digits, load_patch, store_patch
 from convops.cuda.depthwise.stencil import Axis, Patch, Terms
@@ -19,8 +21,6 @@ from convops.cuda.epilogue import activate
 from convops.cuda.launch import KernelLaunch, scratch
 from convops.cuda.limits import is_wide
 from convops.cuda.scalars import decode, fixed, varying
-from convops.family import Launch
-from convops.problem import Conv, Spec
 
 _LANES = 128
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
-from convops import layout
+from convops.core import layout
+from convops.core.family import Launch
+from convops.core.problem import Conv, Spec, WeightGrad
 from convops.cuda.depthwise.tiling import Tiling, is_small, leader, tilings
 from convops.cuda.launch import scratch
 from convops.cuda.limits import VECTOR_BYTES
-from convops.family import Launch
-from convops.problem import Conv, Spec, WeightGrad
 
 Planner = Callable[[Any, Tiling], Launch]
 

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from convops.problem import Ints
+from convops.core.problem import Ints
 
 NOTHING = -1
 

@@ -15,11 +15,11 @@ import itertools
 import math
 from typing import NamedTuple
 
-from convops import layout
+from convops.core import layout
+from convops.core.problem import Conv, Ints, Spec, WeightGrad
 from convops.cuda.depthwise import stencil
 from convops.cuda.depthwise.stencil import Axis, Cut, Dimension
 from convops.cuda.limits import VECTOR_BYTES
-from convops.problem import Conv, Ints, Spec, WeightGrad
 
 _REGISTERS = 180  # for values; addresses and masks take up to 60 more of a thread's 255
 # Triton's time to compile grows as the product of the unrolled multiply-adds and accesses.

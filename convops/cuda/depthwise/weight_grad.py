@@ -11,7 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from convops import layout
+from convops.core import layout
+from convops.core.family import Launch
+from convops.core.problem import Spec, WeightGrad
 from convops.cuda.depthwise import arguments, stencil
 from convops.cuda.depthwise.patches import accumulate, digits, load_patch, stack, store_patch, unstack
 from convops.cuda.depthwise.stencil import Axis, Patch, Terms
@@ -20,8 +22,6 @@ from convops.cuda.launch import KernelLaunch, scratch
 from convops.cuda.limits import MULTIPROCESSORS
 from convops.cuda.reduction import plan_sum
 from convops.cuda.scalars import decode, fixed, varying
-from convops.family import Launch
-from convops.problem import Spec, WeightGrad
 
 _LANES = 256
 _SECTOR_BYTES = 32

@@ -6,11 +6,11 @@ from functools import partial
 
 from torch import Tensor
 
+from convops.core.family import ADJOINT, BACKWARD, FORWARD, WEIGHT_GRAD, Family, Launch
+from convops.core.problem import Backward, Conv, WeightGrad
 from convops.cuda import limits
 from convops.cuda.depthwise1d.plans import OTHER_SCALES, Plan, Task, plan_sums, too_long
 from convops.cuda.depthwise1d.taps import Filter
-from convops.family import ADJOINT, BACKWARD, FORWARD, WEIGHT_GRAD, Family, Launch
-from convops.problem import Backward, Conv, WeightGrad
 
 
 def _filter(problem: Conv | WeightGrad | Backward) -> Filter:

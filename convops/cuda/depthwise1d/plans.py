@@ -11,6 +11,8 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from convops.core.family import Launch
+from convops.core.problem import Spec
 from convops.cuda.depthwise1d import channels_first, channels_last
 from convops.cuda.depthwise1d.relayout import Relayout
 from convops.cuda.depthwise1d.taps import Filter
@@ -18,8 +20,6 @@ from convops.cuda.launch import KernelLaunch, scratch
 from convops.cuda.limits import MULTIPROCESSORS, VECTOR_BYTES, is_wide
 from convops.cuda.reduction import plan_sum
 from convops.cuda.scalars import disguised
-from convops.family import Launch
-from convops.problem import Spec
 
 # The window, the filter and its gradient stay in registers, and their loops are unrolled.
 MAX_TAPS, MAX_SPAN = 8, 9

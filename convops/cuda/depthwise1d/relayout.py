@@ -7,9 +7,9 @@ import torch
 import triton
 import triton.language as tl
 
+from convops.core.problem import Spec
 from convops.cuda.launch import KernelLaunch, scratch
 from convops.cuda.scalars import disguised, revealed
-from convops.problem import Spec
 
 _SIDE = 64  # 128 bytes of 16-bit values, which is a whole cache line in either direction
 

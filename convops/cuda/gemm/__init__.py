@@ -1,8 +1,8 @@
 """The implicit GEMM, which runs any convolution in fp16, bf16 or fp32."""
 
+from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family
 from convops.cuda import limits
 from convops.cuda.gemm import convolve_plan, correlate_plan, preference
-from convops.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family
 
 FAMILIES = tuple(
     Family("gemm", ops, plans.plan, limits.unsupported_dtype, preference.defers, plans.variants)

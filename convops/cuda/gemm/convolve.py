@@ -22,6 +22,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from convops.core.problem import Ints
 from convops.cuda.epilogue import activate
 from convops.cuda.gemm.indexing import (
     Access,
@@ -34,7 +35,6 @@ from convops.cuda.gemm.indexing import (
     whole_runs,
 )
 from convops.cuda.scalars import Scalar, decode, within
-from convops.problem import Ints
 
 
 class Axis(NamedTuple):

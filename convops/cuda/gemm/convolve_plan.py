@@ -9,14 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from convops.core.family import Launch
+from convops.core.problem import Conv, Ints, Spec
 from convops.cuda.gemm import tiling
 from convops.cuda.gemm.convolve import Axis, PerTensor, Repair, Tile, convolve
 from convops.cuda.gemm.indexing import VECTOR, Access, constant
 from convops.cuda.gemm.repack import Prepare, plan_repack, unchanged
 from convops.cuda.launch import KernelLaunch
 from convops.cuda.scalars import Scalar, encode
-from convops.family import Launch
-from convops.problem import Conv, Ints, Spec
 
 _MOST_PHASES = 16  # in one tile
 _ACCESSES = 1024  # to the input in a step, at most: the coordinates of each stay in registers

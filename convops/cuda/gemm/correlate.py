@@ -14,6 +14,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from convops.core.problem import Ints
 from convops.cuda.gemm.indexing import (
     Access,
     advance,
@@ -25,7 +26,6 @@ from convops.cuda.gemm.indexing import (
     whole_runs,
 )
 from convops.cuda.scalars import Scalar, decode, within
-from convops.problem import Ints
 
 LAYER = tl.constexpr(16)  # the volume of the boxes that are stacked to make a step
 

@@ -8,7 +8,9 @@ import torch
 import triton
 from torch import Tensor
 
-from convops import layout
+from convops.core import layout
+from convops.core.family import Launch
+from convops.core.problem import Ints, Spec, WeightGrad
 from convops.cuda import limits
 from convops.cuda.gemm import tiling
 from convops.cuda.gemm.correlate import LAYER, PerTensor, Tile, Window, correlate
@@ -16,8 +18,6 @@ from convops.cuda.gemm.indexing import VECTOR, Access, constant
 from convops.cuda.launch import KernelLaunch, scratch
 from convops.cuda.reduction import plan_sum
 from convops.cuda.scalars import encode
-from convops.family import Launch
-from convops.problem import Ints, Spec, WeightGrad
 
 # A part shorter than this would spend longer on filling its pipeline and storing its sums than on products.
 _SHORTEST_PART = 512

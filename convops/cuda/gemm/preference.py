@@ -11,9 +11,9 @@ from __future__ import annotations
 
 import math
 
-from convops import aten
+from convops.core.problem import Conv, Spec, WeightGrad
 from convops.cuda.gemm import tiling
-from convops.problem import Conv, Spec, WeightGrad
+from convops.fallback import aten
 
 # Round figures for an H100: what a copy and a large 16-bit matrix product sustain.
 _BYTES_PER_SECOND = 3.0e12

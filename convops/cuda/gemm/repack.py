@@ -14,12 +14,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from convops import layout
+from convops.core import layout
+from convops.core.problem import Ints, Spec
 from convops.cuda.gemm import indexing
 from convops.cuda.gemm.indexing import Access, load, locate, store, unravel
 from convops.cuda.launch import KernelLaunch, scratch
 from convops.cuda.scalars import decode, encode, within
-from convops.problem import Ints, Spec
 
 Prepare = Callable[[Tensor], Tensor]
 

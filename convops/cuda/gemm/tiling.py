@@ -11,12 +11,12 @@ import torch
 import triton
 import triton.language as tl
 
+from convops.core.problem import Conv, Ints, Spec, WeightGrad
 from convops.cuda import limits
 from convops.cuda.gemm import indexing
 from convops.cuda.gemm.indexing import VECTOR, Access
 from convops.cuda.gemm.repack import Prepare, merged, plan_repack, unchanged
 from convops.cuda.scalars import Scalar, encode
-from convops.problem import Conv, Ints, Spec, WeightGrad
 
 # Two programs on a multiprocessor let one's prologue and stores overlap the other's products.
 ENOUGH_PROGRAMS = 2 * limits.MULTIPROCESSORS

@@ -1,4 +1,4 @@
-// The activations and their gradients, in fp32. The codes come from the table in convops/activations.py.
+// The activations and their gradients, in fp32. The codes come from the table in convops/core/activations.py.
 //
 // PyTorch compiles with IEEE arithmetic unless PYTORCH_MPS_FAST_MATH is set. For that case the functions
 // are the precise ones, no exponential can overflow, and NaN is recognised by its bits.

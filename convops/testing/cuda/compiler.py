@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
+from convops.core.family import Launch
+from convops.core.problem import Problem
 from convops.cuda.launch import Interceptor, KernelLaunch, Tensors
 from convops.cuda.triton_private import Variant
-from convops.family import Launch
-from convops.problem import Problem
 from convops.testing.cuda.targets import target_named
 
 

@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from convops import settings, torch_private
+from convops.core import settings, torch_private
+from convops.core.family import Launch
+from convops.core.problem import Problem
 from convops.cuda.launch import Interceptor, KernelLaunch, Tensors
 from convops.cuda.triton_private import Variant
-from convops.family import Launch
-from convops.problem import Problem
 from convops.testing.cuda.machine import Fault, Program
 from convops.testing.cuda.memory import Buffer, CheckedMemory
 from convops.testing.cuda.operations import Array

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from convops.problem import Spec
+from convops.core.problem import Spec
 from convops.testing.cuda.machine import Fault
 from convops.testing.cuda.operations import Array
 

@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from convops import builds
+from convops.core import builds
 from convops.testing.mps import translate
 
 _HERE = Path(__file__).parent

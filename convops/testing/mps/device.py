@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from convops import settings
-from convops.family import Launch
-from convops.problem import Problem
+from convops.core import settings
+from convops.core.family import Launch
+from convops.core.problem import Problem
 from convops.testing.mps import build
 from convops.testing.mps.translate import MAX_BUFFERS
 

@@ -1,0 +1,1 @@
+"""What every other folder is written in: problems, schemas, geometry, layouts, activations and settings."""

@@ -1,0 +1,71 @@
+"""A kernel family: one way to run an op on one device. A device is an ordered tuple of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+# Takes a problem's operands and then its results, and writes every element of the results.
+Launch = Callable[..., Any]
+# Takes a call's tensors, and returns what its op returns.
+Run = Callable[..., Any]
+
+FORWARD, ADJOINT, WEIGHT_GRAD, BACKWARD = "conv_forward", "conv_adjoint", "conv_weight_grad", "conv_backward"
+CAUSAL, CAUSAL_BACKWARD, CAUSAL_UPDATE = "causal_forward", "causal_backward", "causal_update"
+
+
+def no_reason(problem: Any) -> None:
+    return None
+
+
+def no_variants(problem: Any) -> Sequence[Launch]:
+    return ()
+
+
+class KernelUnavailable(RuntimeError):
+    """Raised by `Family.plan` when this machine cannot build the kernel.
+
+    Selection warns once and moves on to the next family, unless the family is forced or selection is
+    strict, as it is under emulation, in the tests and in `python -m convops check`.
+    """
+
+
+@dataclass(frozen=True)
+class Family:
+    """Families that serve different ops of one device may share a name, so that one name forces all."""
+
+    name: str
+    ops: tuple[str, ...]
+    # Does all the work that depends on the problem alone; selection caches what it returns.
+    plan: Callable[[Any], Launch]
+    # Why it cannot run the problem, or None.
+    declines: Callable[[Any], str | None] = no_reason
+    # Why a later family should be faster, or None. Forcing and measuring ignore this.
+    defers: Callable[[Any], str | None] = no_reason
+    # Other tilings, for measured selection to time beside `plan`'s.
+    variants: Callable[[Any], Sequence[Launch]] = no_variants
+    # Only a "native" launch is handed its results. The others take the operands alone and return a
+    # tuple of tensors, which `dispatch` adopts or copies into the promised strides.
+    kind: Literal["native", "aten", "composed"] = "native"
+
+
+# Runs a function that launches work on a device, and returns the seconds that the work takes.
+Clock = Callable[[Callable[[], Any], torch.device], float]
+
+
+@dataclass(frozen=True, eq=False)
+class Backend:
+    """All that dispatch knows of a device."""
+
+    name: str
+    # In order of preference. A function, so that a kernel compiler is imported at first use.
+    families: Callable[[], tuple[Family, ...]]
+    # Whether dense fp32 products may use TF32 at present.
+    tf32: Callable[[], bool] = lambda: False
+    # Whether the user wants families chosen by timing them, and the clock to do it with, if one can
+    # run at present.
+    measures: Callable[[], bool] = lambda: False
+    clock: Callable[[], Clock | None] = lambda: None

@@ -1,0 +1,81 @@
+"""Every op's schema. Exported programs name these, so only arguments with defaults may be appended."""
+
+from convops.core import family, problem
+
+# A primitive's tensors come first, in the order of its problem's operands.
+PRIMITIVES: dict[str, type[problem.Problem]] = {
+    family.FORWARD: problem.Conv,
+    family.ADJOINT: problem.Conv,
+    family.WEIGHT_GRAD: problem.WeightGrad,
+    family.BACKWARD: problem.Backward,
+    family.CAUSAL: problem.Causal,
+    family.CAUSAL_BACKWARD: problem.CausalBackward,
+    family.CAUSAL_UPDATE: problem.CausalUpdate,
+}
+
+_GEOMETRY = "SymInt[] stride, SymInt[] offset, SymInt[] dilation, SymInt groups"
+_CONV = (
+    f"(Tensor input, Tensor weight, Tensor? bias, Tensor? residual, SymInt[] size, {_GEOMETRY}, "
+    "bool channels_last, str? activation, float negative_slope) -> Tensor"
+)
+_CAUSAL = (
+    "Tensor input, Tensor weight, Tensor? bias, Tensor? initial_state, Tensor? cu_seqlens, Tensor? seq_idx, "
+    "SymInt dilation, str? activation"
+)
+_EPILOGUE = "Tensor? residual=None, str? activation=None, float negative_slope=0.01, bool? channels_last=None"
+
+SCHEMAS = {
+    "conv_forward": _CONV,
+    "conv_adjoint": _CONV,
+    "conv_weight_grad": (
+        f"(Tensor input, Tensor grad_output, SymInt[] size, {_GEOMETRY}, bool channels_last, "
+        "ScalarType dtype) -> Tensor"
+    ),
+    "conv_backward": (
+        f"(Tensor grad_output, Tensor input, Tensor weight, Tensor? bias, {_GEOMETRY}, str? activation, "
+        "float negative_slope, bool[3] output_mask) -> (Tensor, Tensor, Tensor)"
+    ),
+    "causal_forward": f"({_CAUSAL}, bool return_final_state) -> (Tensor, Tensor)",
+    "causal_backward": (
+        f"(Tensor grad_output, Tensor? grad_final_state, {_CAUSAL}) -> (Tensor, Tensor, Tensor, Tensor)"
+    ),
+    "causal_update": (
+        "(Tensor input, Tensor(a!) state, Tensor weight, Tensor? bias, Tensor? state_indices, "
+        "Tensor? cache_seqlens, SymInt dilation, str? activation) -> Tensor"
+    ),
+    "causal_conv1d": (
+        "(Tensor input, Tensor weight, Tensor? bias=None, *, SymInt dilation=1, str? activation=None, "
+        "Tensor? initial_state=None, bool return_final_state=False, Tensor? cu_seqlens=None, "
+        "Tensor? seq_idx=None) -> (Tensor, Tensor)"
+    ),
+    "causal_conv1d_update": (
+        "(Tensor input, Tensor(a!) state, Tensor weight, Tensor? bias=None, *, SymInt dilation=1, "
+        "str? activation=None, Tensor? state_indices=None, Tensor? cache_seqlens=None) -> Tensor"
+    ),
+    "fft_conv1d": (
+        "(Tensor input, Tensor weight, *, bool circular=False, Tensor? pre_gate=None, "
+        "Tensor? post_gate=None) -> Tensor"
+    ),
+}
+
+
+def _convolutions(rank: int) -> dict[str, str]:
+    ints = f"SymInt[{rank}]"
+    schemas = {}
+    for overload, padding, after in (
+        ("", f"{ints} padding=0", "SymInt[]? padding_after=None, "),
+        (".padding", 'str padding="valid"', ""),
+    ):
+        head = f"Tensor input, Tensor weight, Tensor? bias=None, {ints} stride=1, {padding}"
+        schemas[f"conv{rank}d{overload}"] = (
+            f'({head}, {ints} dilation=1, SymInt groups=1, *, {after}str padding_mode="zeros", '
+            f"{_EPILOGUE}) -> Tensor"
+        )
+        schemas[f"conv_transpose{rank}d{overload}"] = (
+            f"({head}, {ints} output_padding=0, SymInt groups=1, {ints} dilation=1, *, {after}"
+            f"{_EPILOGUE}) -> Tensor"
+        )
+    return schemas
+
+
+SCHEMAS |= _convolutions(1) | _convolutions(2) | _convolutions(3)

@@ -1,0 +1,142 @@
+"""The body of every device implementation: ask `meta`, choose a family, fill the results."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import increment_version
+
+from convops import meta
+from convops.core import layout, settings, torch_private
+from convops.core.family import CAUSAL_UPDATE, Backend, Family, Run
+from convops.core.problem import CausalBase, Problem
+from convops.core.schemas import PRIMITIVES
+from convops.core.settings import Emulator, Settings
+from convops.dispatch import execution, selection
+from convops.dispatch.selection import Choice
+from convops.fallback import degenerate
+from convops.meta import contents, signature
+
+# The registry fills both.
+BACKENDS: dict[str, Backend] = {}  # by device type
+LAST_RESORTS: list[Family] = []  # after the families of any device
+
+
+@dataclasses.dataclass
+class Plan:
+    problem: Problem
+    families: Sequence[Family]
+    default: Choice
+    measured: Choice | None = None
+
+
+@functools.lru_cache(signature.CACHE_SIZE)
+def _plan(
+    op: str,
+    backend: Backend,
+    forced: str | None,
+    strict: bool,
+    tf32: bool,
+    tensors: signature.Signatures,
+    scalars: tuple[Any, ...],
+) -> Plan:
+    problem = meta.describe(op, tensors, scalars, backend.name)
+    problem = dataclasses.replace(problem, tf32=tf32 and tensors[0][2] == torch.float32)
+    available = degenerate.families(problem) or backend.families()
+    families = [family for family in (*available, *LAST_RESORTS) if op in family.ops]
+    return Plan(problem, families, selection.choose(op, families, problem, forced, strict))
+
+
+def forget() -> None:
+    _plan.cache_clear()
+
+
+def plan_for(op: str, backend: Backend, args: tuple[Any, ...], active: Settings) -> Plan:
+    count = len(PRIMITIVES[op].OPERANDS)
+    strict = active.strict or active.emulator is not None
+    tensors, scalars = signature.of_dense(args[:count]), signature.frozen(args[count:])
+    return _plan(op, backend, active.kernel, strict, backend.tf32(), tensors, scalars)
+
+
+def backend_for(device_type: str, emulator: Emulator | None) -> Backend | None:
+    if emulator is not None and (device_type == "cpu" or (device_type == "meta" and not emulator.computes)):
+        return BACKENDS[emulator.device]
+    return BACKENDS.get(device_type)
+
+
+def _execute(plan: Plan, choice: Choice, operands: tuple[Any, ...], emulator: Emulator | None) -> Any:
+    execute = execution.executor(plan.problem, choice, emulator)
+    if choice.family.kind == "native":
+        return execute(*operands)
+    with torch_private.autocast_disabled():
+        return execute(*operands)
+
+
+def _measured(plan: Plan, backend: Backend, operands: tuple[Any, ...], active: Settings) -> Choice:
+    if plan.measured is None and (clock := backend.clock()) is not None:
+        choices = list(selection.candidates(plan.families, plan.problem, active.kernel))
+        plan.measured = selection.fastest(
+            choices, lambda choice: _execute(plan, choice, operands, active.emulator), clock, plan.problem
+        )
+    return plan.measured or plan.default
+
+
+def _situation(device_type: str) -> tuple[Backend, Settings]:
+    active = settings.current()
+    if active.emulator is not None and device_type not in ("cpu", "meta"):
+        active = active._replace(emulator=None)
+    backend = backend_for(device_type, active.emulator)
+    assert backend is not None
+    return backend, active
+
+
+def _admit(op: str, backend: Backend, operands: tuple[Any, ...]) -> None:
+    contents.check(op, operands, indices=backend.name == "cpu")
+    if op == CAUSAL_UPDATE:
+        increment_version(operands[1])  # so that a backward which saved the state notices
+
+
+def _measures(op: str, backend: Backend) -> bool:
+    return op != CAUSAL_UPDATE and backend.measures()  # timing an update would repeat its writes
+
+
+def run(op: str, device_type: str, *args: Any) -> Any:
+    """The CUDA, MPS and CPU implementation of every primitive."""
+    backend, active = _situation(device_type)
+    plan = plan_for(op, backend, args, active)
+    operands = args[: len(plan.problem.OPERANDS)]
+    _admit(op, backend, operands)
+    choice = _measured(plan, backend, operands, active) if _measures(op, backend) else plan.default
+    return _execute(plan, choice, operands, active.emulator)
+
+
+def bound(op: str, tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Run:
+    """`run` as a function of tensors like these, under the present settings and without autocast."""
+    device_type = tensors[0].device.type
+    backend, active = _situation(device_type)
+    if backend.name != "cpu":  # its plan follows switches such as TF32, and its kernels leave our caches warm
+        return lambda *operands: run(op, device_type, *operands, *scalars)
+    plan = plan_for(op, backend, tensors + scalars, active)
+    execute = execution.executor(plan.problem, plan.default, None)
+
+    def checked(*operands: Any) -> Any:
+        _admit(op, backend, operands)
+        return execute(*operands)
+
+    return checked if isinstance(plan.problem, CausalBase) else execute
+
+
+def predict(op: str, *args: Any) -> Any:
+    """The Meta and fake implementation of every primitive."""
+    count = len(PRIMITIVES[op].OPERANDS)
+    if not isinstance(args[0], torch_private.FakeTensor):
+        if backend_for("meta", settings.current().emulator) is not None:
+            return run(op, "meta", *args)
+        contents.check(op, args[:count], indices=False)
+    problem = meta.describe(op, signature.signatures(args[:count]), signature.frozen(args[count:]))
+    results = [None if spec is None else layout.allocate(spec, problem.device) for spec in problem.results]
+    return execution.returned(results, args[0])

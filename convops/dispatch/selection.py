@@ -1,0 +1,96 @@
+"""Choosing a kernel family for a problem: by the device's order, by force, or by measuring."""
+
+from __future__ import annotations
+
+import statistics
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from convops.core.family import Clock, Family, KernelUnavailable, Launch
+from convops.core.problem import Problem
+
+NATIVE, ATEN = "native", "aten"
+
+
+class Choice(NamedTuple):
+    family: Family
+    launch: Launch
+    passed_over: tuple[tuple[str, str], ...] = ()  # each earlier family's name and reason
+
+
+def _obeys(family: Family, forced: str | None) -> bool:
+    # A composed family calls the primitives, each of which obeys in its turn.
+    return forced in (None, family.name, family.kind) or family.kind == "composed"
+
+
+_warned: set[str] = set()
+
+
+def _warn_once(reason: str) -> None:
+    if reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(f"convops is falling back to a slower kernel: {reason}", RuntimeWarning, stacklevel=1)
+
+
+def choose(op: str, families: Sequence[Family], problem: Problem, forced: str | None, strict: bool) -> Choice:
+    """The first family that neither declines nor defers, or else the first that only defers."""
+    eligible = [family for family in families if _obeys(family, forced)]
+    reasons: dict[Family, str] = {}
+    deferred = []
+
+    def by_preference() -> Iterator[Family]:
+        for family in eligible:
+            if reason := family.declines(problem):
+                reasons[family] = reason
+            elif forced != family.name and (reason := family.defers(problem)):
+                reasons[family] = reason
+                deferred.append(family)
+            else:
+                yield family
+        yield from deferred
+
+    for family in by_preference():
+        try:
+            launch = family.plan(problem)
+        except KernelUnavailable as error:
+            if strict or forced is not None:
+                raise
+            reasons[family] = str(error)
+            _warn_once(str(error))
+        else:
+            passed_over = tuple((other.name, why) for other, why in reasons.items() if other is not family)
+            return Choice(family, launch, passed_over)
+    why = "; ".join(f"{family.name}: {reason}" for family, reason in reasons.items())
+    who = "no kernel family can" if forced is None else f"use_kernel({forced!r}) cannot"
+    raise RuntimeError(f"{op}: {who} serve this call ({why or 'this device has no such kernel for the op'})")
+
+
+def candidates(families: Sequence[Family], problem: Problem, forced: str | None) -> Iterator[Choice]:
+    """Every family that can run the problem, with each of its tilings."""
+    for family in families:
+        if _obeys(family, forced) and not family.declines(problem):
+            for launch in (family.plan(problem), *family.variants(problem)):
+                yield Choice(family, launch)
+
+
+_TIMINGS = 5
+
+
+def fastest(
+    choices: Sequence[Choice], run: Callable[[Choice], Any], clock: Clock, problem: Problem
+) -> Choice:
+    """Time each choice, after one run that compiles it. A tie goes to the earlier."""
+
+    def seconds(choice: Choice) -> float:
+        run(choice)
+        return statistics.median(clock(lambda: run(choice), problem.device) for _ in range(_TIMINGS))
+
+    if len(choices) == 1:
+        return choices[0]
+    timed = [(seconds(choice), choice) for choice in choices]
+    winner = min(timed, key=lambda pair: pair[0])[1]
+    others = (
+        (choice.family.name, f"measured at {t * 1e6:.1f} µs") for t, choice in timed if choice is not winner
+    )
+    return winner._replace(passed_over=tuple(others))

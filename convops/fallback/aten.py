@@ -1,0 +1,250 @@
+"""The three primitives through ATen (oneDNN, cuDNN, MPSGraph), the route that every device shares.
+
+ATen pads both sides alike and infers sizes, so x is first put in a frame on which that gives our
+offset and size. ATen also picks its algorithm from strides, those of size-1 dimensions included, and
+some mixtures give wrong values or crash. So every tensor it gets has the exact dense strides of one
+layout, which the device chooses for the whole call.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from convops.core import activations, geometry, layout, torch_private
+from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, Launch, no_reason
+from convops.core.problem import Conv, Ints, Spec, WeightGrad
+
+
+class Frame(NamedTuple):
+    """One dimension of x as ATen sees it."""
+
+    padding: int  # ATen's own, on both sides
+    before: int  # zeros that we add first; negative crops
+    after: int
+    slack: int  # elements after the last window, fewer than the stride
+
+
+def frame(length: int, windows: int, span: int, stride: int, offset: int) -> Frame:
+    needed = geometry.covered(windows, span, stride)
+    after = needed - offset - length
+    # Padding wider than the span only adds windows of zeros, and is where vendors' kernels fail.
+    padding = max(0, min(offset, after + stride - 1, span, (needed + stride - 2) // 2))
+    slack = min(max(padding - after, 0), stride - 1)
+    slack = max(slack, 2 * padding + 1 - needed)  # the frame holds at least one element
+    framed = Frame(padding, offset - padding, after + slack - padding, slack)
+    # oneDNN can take twice as long with padding, so where x is copied anyway, the copy holds it all.
+    if (framed.before or framed.after) and 0 < padding <= length:
+        return Frame(0, offset, after, 0)
+    return framed
+
+
+def frames(problem: Conv | WeightGrad) -> list[Frame]:
+    x, w, y = problem.xwy
+    dims = zip(
+        x.shape[2:], y.shape[2:], w.shape[2:], problem.dilation, problem.stride, problem.offset, strict=True
+    )
+    return [frame(length, n, geometry.span(k, d), s, offset) for length, n, k, d, s, offset in dims]
+
+
+def framed_size(problem: Conv | WeightGrad) -> Ints:
+    """The spatial size of x as ATen sees it."""
+    return tuple(
+        n + f.before + f.after for n, f in zip(problem.xwy[0].shape[2:], frames(problem), strict=True)
+    )
+
+
+def wants_channels_last(problem: Conv | WeightGrad) -> bool:
+    """Whether the caller works channels-last, so that ATen doing the same would save copies."""
+    x, _, y = problem.xwy
+    return layout.is_channels_last(x) or layout.is_channels_last(y)
+
+
+def _channels_last_is_safe_on_cpu(problem: Conv | WeightGrad) -> bool:
+    """The classes of problem in which `make fuzz` finds no wrong value.
+
+    ATen's wrong values need a third spatial dimension, a single channel, or a tensor of a single column.
+    With AVX2, a strided 1×1 weight gradient can write past oneDNN's scratch if channels leave a vector short.
+    """
+    x, w, y = problem.xwy
+    is_strided_pointwise = max(w.shape[2:]) == 1 and max(problem.stride) > 1
+    if isinstance(problem, WeightGrad) and is_strided_pointwise and w.shape[1] % 16:
+        return False
+    return problem.rank < 3 and min(x.shape[1], y.shape[1], framed_size(problem)[-1], y.shape[-1]) > 1
+
+
+def _is_safe_in_16_bits_on_cpu(problem: Conv | WeightGrad, dtype: torch.dtype) -> bool:
+    """Without oneDNN, ATen keeps partial sums in 16 bits, and is slower than in fp32.
+
+    With it, a weight gradient reads unwritten memory if it pads a dimension shorter than a window or stride.
+    """
+    taps = problem.xwy[1].shape[2:]
+    dims = zip(frames(problem), framed_size(problem), taps, problem.dilation, problem.stride, strict=True)
+    short = any(frame.padding and n < max(geometry.span(k, d) + 1, s) for frame, n, k, d, s in dims)
+    return torch_private.onednn_supports(dtype) and not short
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How one device's vendor library must be called."""
+
+    channels_last: Callable[[Any], bool] = wants_channels_last
+    # Whether a tensor must start at the start of its storage.
+    needs_zero_offset: bool = False
+
+
+def _moved(source: Tensor, shift: Ints, target: Tensor) -> Tensor:
+    """Fill `target` so that target[i + shift] = source[i], with zeros where there is no source."""
+    inside = target
+    for dim, by in enumerate(shift, start=2):
+        size = target.shape[dim]
+        start, end = (min(max(edge, 0), size) for edge in (by, by + source.shape[dim]))
+        if start > 0:
+            inside.narrow(dim, 0, start).zero_()
+        if end < size:
+            inside.narrow(dim, end, size - end).zero_()
+        if start == end:
+            return target
+        inside, source = inside.narrow(dim, start, end - start), source.narrow(dim, start - by, end - start)
+    inside.copy_(source)
+    return target
+
+
+class _Call:
+    """A problem in real numbers, worked out for ATen. 1d runs as 2d, which alone has channels-last."""
+
+    def __init__(self, problem: Conv | WeightGrad, policy: Policy) -> None:
+        x, w, y = problem.xwy
+        self.problem, self.policy = problem, policy
+        self.channels_last = policy.channels_last(problem)
+        self.dtype = torch.promote_types(x.dtype, w.dtype).to_real()
+        self.device = problem.device
+        if self.device.type == "cpu":  # also where the CPU stands in for another device
+            self.channels_last &= _channels_last_is_safe_on_cpu(problem)
+            is_16_bits = self.dtype in (torch.float16, torch.bfloat16)
+            if is_16_bits and not _is_safe_in_16_bits_on_cpu(problem, self.dtype):
+                self.dtype = torch.float32
+        if not self.dtype.is_floating_point:  # only the CPU has these, and only in int64 for every op
+            self.dtype, self.device, self.channels_last = torch.int64, torch.device("cpu"), False
+        self.lifted = problem.rank == 1
+        lift = (1,) if self.lifted else ()
+        dims = [Frame(0, 0, 0, 0)] * self.lifted + frames(problem)
+        self.padding, self.before, after, self.slack = zip(*dims, strict=True)
+        self.stride, self.dilation = lift + problem.stride, lift + problem.dilation
+        self.x, self.w, self.y = (self._dense((*s.shape[:2], *lift, *s.shape[2:])) for s in (x, w, y))
+        sizes = (n + b + a for n, b, a in zip(self.x.shape[2:], self.before, after, strict=True))
+        self.framed = self._dense((*x.shape[:2], *sizes))
+        self.reframes = any(self.before) or any(after)
+        self.crops = min(self.before + after) < 0
+
+    def _dense(self, shape: Ints) -> Spec:
+        spec = layout.dense(shape, self.dtype)
+        if not self.channels_last:
+            return spec
+        # ATen's own channels-last strides, also where the layout rule would call them contiguous.
+        moved = layout.dense((shape[0], *shape[2:], shape[1]), self.dtype).strides
+        return spec._replace(strides=(moved[0], moved[-1], *moved[1:-1]))
+
+    def takes_as_given(self) -> bool:
+        """Whether one call of ATen on the operands as they are does it all, which is the common case."""
+        p = self.problem
+        if self.reframes or self.policy.needs_zero_offset or self.device != p.device:
+            return False
+        if isinstance(p, WeightGrad):
+            return p.operands == (self.x, self.y)
+        bias = p.bias and layout.dense(p.bias.shape, self.dtype)
+        return p.activation is None and p.operands == (self.y if p.transposed else self.x, self.w, bias, None)
+
+    def _exactly(self, tensor: Tensor, spec: Spec) -> Tensor:
+        if self.lifted:
+            tensor = tensor.unsqueeze(2)
+        if (
+            tensor.dtype == spec.dtype
+            and tensor.device == self.device
+            and layout.same_addresses(spec.shape, tensor.stride(), spec.strides)
+            and not (self.policy.needs_zero_offset and tensor.storage_offset())
+        ):
+            return tensor if tensor.stride() == spec.strides else tensor.as_strided(spec.shape, spec.strides)
+        return layout.allocate(spec, self.device).copy_(tensor)
+
+    def _in_frame(self, x: Tensor) -> Tensor:
+        if not self.reframes:
+            return self._exactly(x, self.x)
+        return _moved(
+            x.unsqueeze(2) if self.lifted else x, self.before, layout.allocate(self.framed, self.device)
+        )
+
+    def _bias(self, bias: Tensor | None) -> Tensor | None:
+        if bias is None:
+            return None
+        awkward = bias.stride() != (1,) or (self.policy.needs_zero_offset and bias.storage_offset() != 0)
+        return bias.to(self.device, self.dtype, copy=bool(awkward), memory_format=torch.contiguous_format)
+
+    def _result(self, tensor: Tensor) -> Tensor:
+        return (tensor.squeeze(2) if self.lifted else tensor).to(self.problem.device)
+
+    def arguments(self, transposed: bool) -> tuple[Any, ...]:
+        output_padding = self.slack if transposed else (0,) * len(self.slack)
+        return self.stride, self.padding, self.dilation, transposed, output_padding, self.problem.groups
+
+    def forward(self, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+        x, w = self._in_frame(x), self._exactly(w, self.w)
+        return self._result(torch.convolution(x, w, self._bias(bias), *self.arguments(False)))
+
+    def adjoint(self, y: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+        y, w = self._exactly(y, self.y), self._exactly(w, self.w)
+        if not self.reframes:
+            return self._result(torch.convolution(y, w, self._bias(bias), *self.arguments(True)))
+        early, late = (None, bias) if self.crops else (bias, None)  # what the frame lacks gets the bias too
+        framed = torch.convolution(y, w, self._bias(early), *self.arguments(True))
+        x = _moved(framed, tuple(-by for by in self.before), layout.allocate(self.x, self.device))
+        return activations.epilogue_(self._result(x), late, None, None, 0)
+
+    def weight_grad(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._result(self.correlate(self._in_frame(x), self._exactly(y, self.y)))
+
+    def correlate(self, x: Tensor, y: Tensor) -> Tensor:
+        w, mask = layout.allocate(self.w, self.device), (False, True, False)
+        return torch.ops.aten.convolution_backward.default(y, x, w, None, *self.arguments(False), mask)[1]
+
+
+def runs_channels_last(problem: Conv | WeightGrad, policy: Policy) -> bool:
+    return _Call(problem, policy).channels_last
+
+
+def _complex(product: Callable[..., Tensor], a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    real = product(a.real, b.real) - product(a.imag, b.imag)
+    imaginary = product(a.real, b.imag) + product(a.imag, b.real)
+    return activations.epilogue_(torch.complex(real, imaginary), bias, None, None, 0)
+
+
+def _plan(problem: Conv | WeightGrad, policy: Policy) -> Launch:
+    call = _Call(problem, policy)
+    if call.takes_as_given():  # after a large kernel, each line of Python runs from a cold cache
+        if isinstance(problem, WeightGrad):
+            return lambda input, grad_output: (call.correlate(input, grad_output),)
+        arguments = call.arguments(problem.transposed)
+        return lambda input, weight, bias, _: (torch.convolution(input, weight, bias, *arguments),)
+    product: Callable[..., Tensor] = call.weight_grad
+    if isinstance(problem, Conv):
+        product = call.adjoint if problem.transposed else call.forward
+    if problem.input.dtype.is_complex:
+        product = functools.partial(_complex, product)
+    if isinstance(problem, WeightGrad):
+        return lambda input, grad_output: (product(input, grad_output),)
+
+    def launch(input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> tuple[Tensor]:
+        z = product(input, weight, bias)
+        return (activations.epilogue_(z, None, residual, problem.activation, problem.negative_slope),)
+
+    return launch
+
+
+def family(policy: Policy, declines: Callable[[Any], str | None] = no_reason) -> Family:
+    plan = functools.partial(_plan, policy=policy)
+    return Family("aten", (FORWARD, ADJOINT, WEIGHT_GRAD), plan, declines=declines, kind="aten")

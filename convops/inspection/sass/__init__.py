@@ -1,6 +1,0 @@
-"""NVIDIA's machine code."""
-
-from convops.inspection.sass import arithmetic, movement  # noqa: F401  (they fill the table of semantics)
-from convops.inspection.sass.code import Code
-
-__all__ = ["Code"]

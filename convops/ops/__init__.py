@@ -1,0 +1,1 @@
+"""What each op means: composites, derivatives, batching, sharding and formulas, and the eager shortcut."""

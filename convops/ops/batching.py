@@ -1,0 +1,55 @@
+"""vmap rules: the mapped dimension folds into the batch where the filters are shared, else into groups."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convops.core import family
+
+ops = torch.ops.convops
+Dims = tuple[Any, ...]
+
+
+def _folded(tensor: Tensor | None, mapped: int | None, count: int, into: int) -> Tensor | None:
+    """Make the mapped dimension the outer part of dimension `into`; an unmapped tensor is repeated."""
+    if tensor is None:
+        return None
+    if mapped is None:
+        tensor, mapped = tensor.expand(count, *tensor.shape), 0
+    return tensor.movedim(mapped, into).flatten(into, into + 1)
+
+
+def _size(tensor: Tensor, mapped: int | None, dim: int) -> int:
+    return tensor.shape[dim if mapped is None or dim < mapped else dim + 1]
+
+
+def _convolution(op: Any, info: Any, dims: Dims, *args: Any) -> tuple[Tensor, int]:
+    input, weight, bias, residual, size, stride, offset, dilation, groups, *rest = args
+    count, into = info.batch_size, int(dims[1] is not None or dims[2] is not None)
+    if into:
+        weight, bias = _folded(weight, dims[1], count, 0), _folded(bias, dims[2], count, 0)
+        groups = groups * count
+    batch = _size(input, dims[0], 0)
+    input, residual = _folded(input, dims[0], count, into), _folded(residual, dims[3], count, into)
+    output = op(input, weight, bias, residual, size, stride, offset, dilation, groups, *rest)
+    return output.unflatten(into, (count, output.shape[1] // count if into else batch)), into
+
+
+def _weight_grad(info: Any, dims: Dims, *args: Any) -> tuple[Tensor, int]:
+    x, y, size, stride, offset, dilation, groups, *rest = args
+    count = info.batch_size
+    x, y = _folded(x, dims[0], count, 1), _folded(y, dims[1], count, 1)
+    w = ops.conv_weight_grad(x, y, size, stride, offset, dilation, groups * count, *rest)
+    return w.unflatten(0, (count, w.shape[0] // count)), 0
+
+
+# The fused ops are mapped through their formulas.
+RULES: dict[str, Callable[..., tuple[Tensor, int]]] = {
+    family.FORWARD: lambda *args: _convolution(ops.conv_forward, *args),
+    family.ADJOINT: lambda *args: _convolution(ops.conv_adjoint, *args),
+    family.WEIGHT_GRAD: _weight_grad,
+}

@@ -1,0 +1,212 @@
+"""The public ops, written over the primitives: padding strings and modes, unbatched input, autocast."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from convops.core import family, layout, torch_private
+from convops.core.activations import DEFAULT_SLOPE
+from convops.core.family import Run
+from convops.meta import causal, public
+from convops.meta.signature import signatures
+from convops.ops import fft, shortcut
+from convops.ops.shortcut import Values
+
+
+def _with_margins(input: Tensor, margins: Sequence[tuple[int, int]], mode: str) -> Tensor:
+    channels_last, amounts = layout.is_channels_last(input), [n for pair in margins[::-1] for n in pair]
+    x = layout.arranged(input, channels_last)
+    # F.pad sums an edge's gradient in the tensor's own dtype, and 16 bits lose count of many copies.
+    many_copies = mode == "replicate" and not all(layout.certainly(n <= 3) for n in amounts)
+    if many_copies and input.requires_grad and input.dtype in (torch.float16, torch.bfloat16):
+        x = x.float()
+    return layout.arranged(F.pad(x, amounts, mode).to(input.dtype), channels_last)
+
+
+def _convolve(
+    name: str,
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int] | str,
+    output_padding: Sequence[int] | None,
+    dilation: Sequence[int],
+    groups: int,
+    *,
+    padding_after: Sequence[int] | None = None,
+    padding_mode: str = "zeros",
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    negative_slope: float = DEFAULT_SLOPE,
+    channels_last: bool | None = None,
+) -> Tensor:
+    batched, margins, size, shared, channels_last, activation = public.resolve(
+        name,
+        rank,
+        signatures((input, weight, bias, residual)),
+        tuple(stride),
+        padding if isinstance(padding, str) else tuple(padding),
+        None if padding_after is None else tuple(padding_after),
+        None if output_padding is None else tuple(output_padding),
+        tuple(dilation),
+        groups,
+        padding_mode,
+        activation,
+        channels_last,
+    )
+    if not batched:
+        input, residual = input[None], None if residual is None else residual[None]
+    if margins is not None:
+        input = _with_margins(input, margins, padding_mode)
+    op = family.FORWARD if output_padding is None else family.ADJOINT
+    scalars = (size, *shared, channels_last, activation, negative_slope)
+    output = shortcut.call(op, (input, weight, bias, residual), scalars)
+    return output if batched else output.squeeze(0)
+
+
+def _bind_convolution(name: str, rank: int, tensors: Values, scalars: Values) -> Run | None:
+    """`scalars` are the arguments of `public.resolve`, and then the slope."""
+    call = public.resolve(name, rank, signatures(tensors), *scalars[:-1])
+    if not call.batched or call.margins is not None:
+        return None
+    bind = shortcut.BINDERS[family.ADJOINT if "transpose" in name else family.FORWARD]
+    return bind(tensors, (call.size, *call.geometry, call.channels_last, call.activation, float(scalars[-1])))
+
+
+# The dispatcher leaves out trailing arguments that equal the schema's defaults, hence those here.
+def conv(
+    name: str,
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sequence[int] = (1,),
+    padding: Sequence[int] | str = (0,),
+    dilation: Sequence[int] = (1,),
+    groups: int = 1,
+    **options: Any,
+) -> Tensor:
+    return _convolve(name, rank, input, weight, bias, stride, padding, None, dilation, groups, **options)
+
+
+def conv_transpose(
+    name: str,
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sequence[int] = (1,),
+    padding: Sequence[int] | str = (0,),
+    output_padding: Sequence[int] = (0,),
+    groups: int = 1,
+    dilation: Sequence[int] = (1,),
+    **options: Any,
+) -> Tensor:
+    return _convolve(
+        name, rank, input, weight, bias, stride, padding, output_padding, dilation, groups, **options
+    )
+
+
+def _as_matrix(weight: Tensor) -> Tensor:
+    return weight.squeeze(1) if weight.dim() == 3 else weight
+
+
+def causal_conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    dilation: int = 1,
+    activation: str | None = None,
+    initial_state: Tensor | None = None,
+    return_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    tensors = signatures((input, weight, bias, initial_state, cu_seqlens, seq_idx))
+    call = causal.resolve_conv(tensors, dilation, activation, return_final_state)
+    if initial_state is not None and (unused := initial_state.shape[2] - call.span) > 0:
+        initial_state = layout.arranged(initial_state, layout.is_channels_last(initial_state))[..., unused:]
+    operands = (input, _as_matrix(weight), bias, initial_state, cu_seqlens, seq_idx)
+    return shortcut.call(family.CAUSAL, operands, (dilation, call.activation, return_final_state))
+
+
+def _step(primitive: Run, input: Tensor, state: Tensor, weight: Tensor, *others: Tensor | None) -> Tensor:
+    if input.dim() != 2:
+        return primitive(input, state, _as_matrix(weight), *others)
+    return primitive(input.unsqueeze(2), state, _as_matrix(weight), *others).squeeze(2)
+
+
+def _bind_step(tensors: Values, scalars: Values) -> Run:
+    input, state, weight, *others = tensors
+    operands = (input.unsqueeze(2) if input.dim() == 2 else input, state, _as_matrix(weight), *others)
+    primitive = shortcut.BINDERS[family.CAUSAL_UPDATE](operands, scalars)
+    assert primitive is not None
+    return functools.partial(_step, primitive)
+
+
+def causal_conv1d_update(
+    input: Tensor,
+    state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    dilation: int = 1,
+    activation: str | None = None,
+    state_indices: Tensor | None = None,
+    cache_seqlens: Tensor | None = None,
+) -> Tensor:
+    tensors, scalars = (input, state, weight, bias, state_indices, cache_seqlens), (dilation, activation)
+    try:
+        return _step(lambda *operands: shortcut.call(family.CAUSAL_UPDATE, operands, scalars), *tensors)
+    except (RuntimeError, AttributeError) as error:
+        refusal = error
+    # A step is mostly overhead, so only a failed call is checked again, for an error in its own terms.
+    causal.resolve_update(signatures(tensors), *scalars)
+    raise refusal
+
+
+def _cast(tensor: Any, dtype: torch.dtype, unbatched: bool = False) -> Any:
+    if tensor is None or not tensor.is_floating_point() or tensor.dtype in (dtype, torch.float64):
+        return tensor
+    if unbatched:
+        return _cast(tensor.unsqueeze(0), dtype).squeeze(0)
+    if tensor.layout != torch.strided:  # the op refuses it
+        return tensor
+    # `to` orders the dimensions of a view by their strides, which may not be the layout that the rule reads.
+    cast, channels_last = tensor.to(dtype), layout.is_channels_last(tensor)
+    if layout.is_channels_last(cast) == channels_last:
+        return cast
+    return layout.arranged(tensor, channels_last).to(dtype)
+
+
+def under_autocast(op: Any, device_type: str, *args: Any, **kwargs: Any) -> Any:
+    """Cast the input and the weight to the active dtype, as stock does: any float but float64."""
+    dtype, cast = torch.get_autocast_dtype(device_type), list(args)
+    at = [argument.name for argument in torch_private.schema(op).arguments[:3]].index("weight")
+    input, weight = args[0], args[at]
+    unbatched = at == 1 and input is not None and weight is not None and input.dim() < weight.dim()
+    cast[0], cast[at] = _cast(input, dtype, unbatched), _cast(weight, dtype)
+    with torch_private.autocast_disabled():
+        return op(*cast, **kwargs)
+
+
+COMPOSITES: dict[str, Callable[..., Any]] = {
+    "causal_conv1d": causal_conv1d,
+    "causal_conv1d_update": causal_conv1d_update,
+    "fft_conv1d": fft.fft_conv1d,
+}
+# For the shortcut: the calls that need nothing of the composite but its decisions, or a view.
+BINDERS: dict[str, Callable[[Values, Values], Run | None]] = {"causal_conv1d_update": _bind_step}
+for _rank in (1, 2, 3):
+    for _name, _body in ((f"conv{_rank}d", conv), (f"conv_transpose{_rank}d", conv_transpose)):
+        COMPOSITES[_name] = COMPOSITES[f"{_name}.padding"] = functools.partial(_body, _name, _rank)
+        BINDERS[_name] = functools.partial(_bind_convolution, _name, _rank)

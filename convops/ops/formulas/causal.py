@@ -1,0 +1,232 @@
+"""The causal family as a plain depthwise convolution over a tape.
+
+The tape holds each sequence after its own initial state:
+
+    state 0 | sequence 0 | state 1 | sequence 1 | ...
+
+so no window of a token reaches another sequence, and the final state is the end of a stretch. Its
+length depends on shapes alone, and no index is read on the host. Indices are clamped, so that wrong
+ones give wrong values and never a stray access.
+"""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from convops.core import activations, geometry, layout
+from convops.core.activations import DEFAULT_SLOPE
+from convops.ops.formulas.conv import bias_gradient
+
+ops = torch.ops.convops
+
+
+class _Tape:
+    """Where tokens and states lie on the tape. Window j covers tape[j : j + span + 1]."""
+
+    def __init__(self, input: Tensor, span: int, cu_seqlens: Tensor | None) -> None:
+        self.span, self.length, self.packed = span, input.shape[2], cu_seqlens is not None
+        self.channels_last = layout.is_channels_last(input)
+        self.sequences = input.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+        self.size = self.length + span
+        if cu_seqlens is not None:
+            self.size += geometry.at_least(self.sequences - 1, 0) * span
+            bounds = cu_seqlens.long().clamp(0, self.length)
+            tokens, sequences, columns = (
+                torch.arange(n, device=input.device) for n in (self.length, self.sequences, span)
+            )
+            starts = bounds[1:-1]
+            started = bounds.new_zeros(self.length + 1).scatter_add(0, starts, torch.ones_like(starts))
+            self.windows = tokens + started.cumsum(0)[:-1] * span  # the one that ends on each token
+            self.initial = ((bounds[:-1] + sequences * span)[:, None] + columns).flatten()
+            self.final = ((bounds[1:] + sequences * span)[:, None] + columns).flatten()
+
+    def _blank(self, like: Tensor, size: int) -> Tensor:
+        if self.channels_last:
+            return like.new_zeros(like.shape[0], size, like.shape[1]).mT
+        return like.new_zeros(*like.shape[:2], size)
+
+    def _side_by_side(self, state: Tensor) -> Tensor:
+        return state.transpose(0, 1).flatten(1)[None]
+
+    def write(self, state: Tensor | None, tokens: Tensor) -> Tensor:
+        if self.packed:
+            tape = self._blank(tokens, self.size).index_copy(2, self.windows + self.span, tokens)
+            return tape if state is None else tape.index_copy(2, self.initial, self._side_by_side(state))
+        state = self._blank(tokens, self.span) if state is None else state
+        return torch.cat([state.mT, tokens.mT], 1).mT if self.channels_last else torch.cat([state, tokens], 2)
+
+    def tokens(self, tape: Tensor) -> Tensor:
+        return self.of_tokens(tape[..., self.span :])
+
+    def state(self, tape: Tensor, final: bool) -> Tensor:
+        if not self.packed:
+            return tape.narrow(2, self.length if final else 0, self.span)
+        columns = tape.index_select(2, self.final if final else self.initial)
+        return columns[0].unflatten(1, (self.sequences, self.span)).transpose(0, 1)
+
+    def plus_final_state(self, tape: Tensor, state: Tensor) -> Tensor:
+        if self.packed:
+            return tape.index_add(2, self.final, self._side_by_side(state))
+        return tape + F.pad(state, (self.length, 0))
+
+    def of_tokens(self, per_window: Tensor) -> Tensor:
+        return per_window.index_select(2, self.windows) if self.packed else per_window
+
+    def of_windows(self, per_token: Tensor) -> Tensor:
+        if not self.packed:
+            return per_token
+        return self._blank(per_token, self.size - self.span).index_copy(2, self.windows, per_token)
+
+
+class _Filter:
+    """A depthwise filter over every window of a tape, and its two gradients."""
+
+    def __init__(self, weight: Tensor, dilation: int, tape: _Tape) -> None:
+        self.weight, self.tape = weight[:, None], tape
+        self.shared = ((1,), (0,), (dilation,), weight.shape[0])
+
+    def forward(self, x: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+        size = (self.tape.size - self.tape.span,)
+        epilogue = (self.tape.channels_last, activation, DEFAULT_SLOPE)
+        return ops.conv_forward(x, self.weight, bias, None, size, *self.shared, *epilogue)
+
+    def gradients(self, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Those of the tape and the weight, and the part of `grad` that counts."""
+        epilogue = (self.tape.channels_last, None, 0.0)
+        grad_x = ops.conv_adjoint(grad, self.weight, None, None, (self.tape.size,), *self.shared, *epilogue)
+        grad_weight = ops.conv_weight_grad(
+            x, grad, self.weight.shape[2:], *self.shared, False, self.weight.dtype
+        )
+        return grad_x, grad_weight[:, 0], grad
+
+
+class _MaskedFilter:
+    """The same under `seq_idx`. Whether a tap counts depends on the output token, so it goes tap by tap."""
+
+    def __init__(self, weight: Tensor, dilation: int, tape: _Tape, seq_idx: Tensor) -> None:
+        self.weight, self.tape = weight[:, :, None], tape
+        self.starts = [k * dilation for k in range(weight.shape[1])]
+        own = seq_idx[:, None]
+        ids = torch.cat([own[..., :1].expand(-1, -1, tape.span if tape.length else 0), own], 2)
+        self.live = own >= 0
+        self.counts = [(ids[..., start : start + tape.length] == own) & self.live for start in self.starts]
+
+    def _tap(self, x: Tensor, k: int) -> Tensor:
+        return x.narrow(2, self.starts[k], self.tape.length).where(self.counts[k], 0)
+
+    def forward(self, x: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+        z = x.new_zeros(()) if bias is None else bias.to(x.dtype)[:, None]
+        for k in range(len(self.starts)):
+            z = z + self._tap(x, k) * self.weight[:, k].to(x.dtype)
+        if activation is not None:
+            z = activations.ACTIVATIONS[activation].apply(z, DEFAULT_SLOPE)
+        return z.where(self.live, 0)
+
+    def gradients(self, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        grad_x, grad_taps = x.new_zeros(()), []
+        for k, start in enumerate(self.starts):
+            counted = grad.where(self.counts[k], 0)
+            grad_x = grad_x + F.pad(counted * self.weight[:, k].to(x.dtype), (start, self.tape.span - start))
+            grad_taps.append((counted * self._tap(x, k)).sum((0, 2)))
+        return grad_x, torch.stack(grad_taps, 1), grad.where(self.live, 0)
+
+
+def _set_up(
+    input: Tensor,
+    weight: Tensor,
+    state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    seq_idx: Tensor | None,
+    dilation: int,
+    wide: bool = False,
+) -> tuple[_Tape, _Filter | _MaskedFilter, Tensor]:
+    tape = _Tape(input, geometry.span(weight.shape[1], dilation), cu_seqlens)
+    dtype = input.dtype if state is None else torch.promote_types(input.dtype, state.dtype)
+    if wide or seq_idx is not None:  # where a sum or a gradient is rounded more than once
+        dtype = torch.promote_types(torch.promote_types(dtype, weight.dtype), torch.float32)
+    x = tape.write(None if state is None else state.to(dtype), input.to(dtype))
+    if seq_idx is None:
+        return tape, _Filter(weight, dilation, tape), x
+    return tape, _MaskedFilter(weight, dilation, tape, seq_idx), x
+
+
+def forward(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    seq_idx: Tensor | None,
+    dilation: int,
+    activation: str | None,
+    return_final_state: bool,
+) -> tuple[Tensor, Tensor | None]:
+    tape, filter, x = _set_up(input, weight, initial_state, cu_seqlens, seq_idx, dilation)
+    output = tape.of_tokens(filter.forward(x, bias, activations.canonical(activation)))
+    return output, tape.state(x, final=True) if return_final_state else None
+
+
+def backward(
+    grad_output: Tensor,
+    grad_final_state: Tensor | None,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    seq_idx: Tensor | None,
+    dilation: int,
+    activation: str | None,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    name = activations.canonical(activation)
+    tape, filter, x = _set_up(input, weight, initial_state, cu_seqlens, seq_idx, dilation, name is not None)
+    grad = grad_output.to(x.dtype)
+    if name is not None:
+        z = tape.of_tokens(filter.forward(x, bias, None))
+        grad = activations.ACTIVATIONS[name].backward(grad, z, DEFAULT_SLOPE)
+    grad_x, grad_weight, grad = filter.gradients(x, tape.of_windows(grad))
+    if grad_final_state is not None:
+        grad_x = tape.plus_final_state(grad_x, grad_final_state.to(x.dtype))
+    grad_bias = None if bias is None else bias_gradient(grad, bias.dtype)
+    grad_state = None if initial_state is None else tape.state(grad_x, final=False)
+    return tape.tokens(grad_x), grad_weight, grad_bias, grad_state
+
+
+def update(
+    input: Tensor,
+    state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    state_indices: Tensor | None,
+    cache_seqlens: Tensor | None,
+    dilation: int,
+    activation: str | None,
+) -> tuple[Tensor]:
+    (batch, _, tokens), (rows, _, columns) = input.shape, state.shape
+    if batch == 0 or rows == 0:
+        return (torch.zeros_like(input),)
+    old = state
+    if state_indices is not None:
+        live = (state_indices >= 0) & (state_indices < rows)
+        picked = state_indices.long().where(live, 0)
+        old = state.index_select(0, picked)
+
+    def rolled(ring: Tensor, by: Tensor) -> Tensor:
+        index = (torch.arange(columns, device=ring.device) + by[:, None, None]) % max(columns, 1)
+        return ring.gather(2, index.expand(ring.shape))
+
+    history = old if cache_seqlens is None else rolled(old, cache_seqlens.long())
+    newest = history[..., columns - geometry.span(weight.shape[1], dilation) :]
+    output, _ = forward(input, weight, bias, newest, None, None, dilation, activation, False)
+    new = torch.cat([history, input.to(state.dtype)], 2)[..., tokens:]
+    if cache_seqlens is not None:
+        new = rolled(new, -cache_seqlens.long() - tokens)
+    if state_indices is None:
+        state.copy_(new)
+        return (output,)
+    # Dropping the skipped rows would need their number on the host, so they repeat a live row's write.
+    source = torch.arange(batch, device=input.device).where(live, live.int().argmax())
+    state.index_copy_(0, picked[source], new.where(live[:, None, None], old)[source])
+    return (output.where(live[:, None, None], 0),)

@@ -1,0 +1,80 @@
+"""Repeated eager calls, without the dispatcher.
+
+An op passes through Python at three dispatch keys. After a large kernel all that code runs from cold
+caches, and costs more than a small convolution. On plain tensors, with nothing watching or transforming
+the call, each key decides what it did the last time. So the first such call goes through the op, and
+leaves here a function with those decisions made, behind guards on all that they depend on.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from convops.core import settings, torch_private
+from convops.core.family import Run
+from convops.dispatch import plans
+
+Values = tuple[Any, ...]
+
+# By op: from the tensors and the other arguments of a valid call to a `Run`, or to None if the call
+# has no shortcut. The registry fills it.
+BINDERS: dict[str, Callable[[Values, Values], Run | None]] = {}
+
+_MOST_CALLS = 4096  # a large model has a few hundred
+_MOST_VARIANTS = 32  # of one key: its shapes, strides, dtypes and devices
+_known: dict[Values, tuple[tuple[Callable[..., bool], Run], ...]] = {}
+_filed = itertools.count(1)
+
+
+def forget() -> None:
+    """Have every call decided anew."""
+    _known.clear()
+    plans.forget()
+
+
+def _primitive(name: str, tensors: Values, scalars: Values) -> Any:
+    return getattr(torch.ops.convops, name).default(*tensors, *scalars)
+
+
+def _is_plain(scalar: Any) -> bool:
+    """The dispatcher converts others, such as a slope in a tensor, whose value may then change."""
+    if isinstance(scalar, tuple):
+        return all(map(_is_plain, scalar))
+    return scalar is None or isinstance(scalar, (int, float, str, torch.dtype))
+
+
+def call(name: str, tensors: Values, scalars: Values, through_op: Run = _primitive) -> Any:
+    """`through_op(name, tensors, scalars)`. Lists among the scalars are given as tuples."""
+    if torch_private.is_watched(tensors[0]):
+        return through_op(name, tensors, scalars)
+    # A guard takes each tensor once, and aborts the process on a nested one.
+    distinct: list[Any] = []
+    places: dict[int, int] = {id(None): -1}
+    for tensor in tensors:
+        if id(tensor) not in places:
+            if getattr(tensor, "is_nested", True):
+                return through_op(name, tensors, scalars)
+            places[id(tensor)] = len(distinct)
+            distinct.append(tensor)
+    roles = tuple([places[id(tensor)] for tensor in tensors])
+    # The size only spreads a model's layers over more keys; the guards tell shapes apart.
+    key = (name, scalars, roles, tensors[0].numel(), torch.is_grad_enabled(), settings.current())
+    try:
+        variants = _known.get(key, ())
+    except TypeError:  # an argument is symbolic, or is of a type that the op refuses
+        return through_op(name, tensors, scalars)
+    for matches, run in variants:
+        if matches(*distinct):
+            return run(*tensors)
+
+    result = through_op(name, tensors, scalars)
+    guards = torch_private.guards_if_plain(distinct) if _is_plain(scalars) else None
+    if guards is not None and (bound := BINDERS[name](tensors, scalars)) is not None:
+        if next(_filed) % _MOST_CALLS == 0:
+            _known.clear()
+        _known[key] = ((guards, bound), *_known.get(key, ())[: _MOST_VARIANTS - 1])
+    return result

@@ -1,0 +1,104 @@
+"""The results as a table, as JSON and as a chart."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from convops.tools.bench.cases import STOCK
+from convops.tools.bench.measure import FORWARD, TRAINING
+
+Results = dict[str, Any]  # "machine", "ceilings", and "cases": name -> mode -> record
+
+
+def heading(results: Results) -> str:
+    machine, ceilings = results["machine"], results["ceilings"]
+    return (
+        f"{machine['device']}, {machine['dtype']}, {machine['threads']} thread(s), torch {machine['torch']}, "
+        f"allocator: {machine['allocator']}\n"
+        f"ceilings: copy {ceilings['bytes_per_second'] / 1e9:.0f} GB/s, "
+        f"matmul {ceilings['flops'] / 1e9:.0f} GFLOP/s"
+    )
+
+
+def _records(results: Results) -> list[tuple[str, str, dict[str, Any]]]:
+    return [
+        (name, mode, record) for name, modes in results["cases"].items() for mode, record in modes.items()
+    ]
+
+
+def _shown(value: float | None, form: str, unit: float = 1) -> str:
+    return "-" if value is None else form.format(value / unit)
+
+
+def table(results: Results) -> str:
+    records = _records(results)
+    peers = list(dict.fromkeys(peer for *_, record in records for peer in record.get("peers", ())))
+    rows = [["case", "pass", "kernels", "ms", *peers, "of copy", "of matmul", "peak MB", "stock's"]]
+    notes = []
+    for name, mode, record in records:
+        if "error" in record:
+            notes.append(f"FAILED {name}, {mode}: {record['error']}")
+            continue
+        others = record["peers"]
+        notes += [
+            f"{peer} on {name}, {mode}: {got['error']}" for peer, got in others.items() if "error" in got
+        ]
+        rows.append(
+            [
+                name,
+                "fwd" if mode == FORWARD else "fwd+bwd",
+                ",".join(record["kernels"]) or "-",
+                f"{record['seconds'] * 1e3:.3f}",
+                *(_shown(others.get(peer, {}).get("speedup"), "{:.2f}x") for peer in peers),
+                *(_shown(record.get(f"share_of_{ceiling}"), "{:.0%}") for ceiling in ("copy", "matmul")),
+                *(_shown(of.get("peak_bytes"), "{:.1f}", 1e6) for of in (record, others.get(STOCK, {}))),
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(
+            cell.ljust(n) if i < 3 else cell.rjust(n)
+            for i, (cell, n) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in rows
+    ]
+    return "\n".join([*lines, "A peer's column is its time over ours: above 1x, convops is faster.", *notes])
+
+
+def write_json(results: Results, path: Path) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(json.dumps(results, indent=1) + "\n")
+    os.replace(partial, path)
+
+
+def write_chart(results: Results, path: Path) -> bool:
+    """The speed-up over stock for each case. Returns False where matplotlib is not installed."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        return False
+    names = list(results["cases"])
+    figure = Figure(figsize=(8, 1.6 + 0.3 * len(names)), layout="constrained")
+    axes = figure.add_subplot(xscale="log", yticks=range(len(names)), yticklabels=names)
+    for mode, shift, colour in ((FORWARD, -0.2, "#2166ac"), (TRAINING, 0.2, "#e08214")):
+        found = (
+            results["cases"][name].get(mode, {}).get("peers", {}).get(STOCK, {}).get("speedup")
+            for name in names
+        )
+        ratios = {row + shift: ratio for row, ratio in enumerate(found) if ratio}
+        bars = axes.barh(
+            list(ratios), [r - 1 for r in ratios.values()], 0.4, left=1, color=colour, label=mode
+        )
+        axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], padding=2, fontsize=7)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.use_sticky_edges = False
+    axes.margins(x=0.08)
+    axes.set(xlabel="stock eager's time over ours", ylim=(len(names) - 0.4, -0.6))
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.set_title(heading(results), fontsize=8)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    figure.savefig(path, dpi=110)
+    return True

@@ -1,0 +1,129 @@
+"""Train a small depthwise-separable network under torch.compile, beside its torch.nn twin."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import os
+import shutil
+import sys
+from collections import Counter
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import convops
+from convops.testing import emulate
+from convops.tools import machine
+
+_TOLERANCE = 1e-3
+
+
+class Stock(nn.Module):
+    """A stem, a strided depthwise filter with "same" padding, a pointwise mix, and a linear head."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem, self.depthwise = nn.Conv2d(1, 16, 3, padding=1), nn.Conv2d(16, 16, 3, stride=2, groups=16)
+        self.pointwise, self.head = nn.Conv2d(16, 16, 1), nn.Linear(16, 2)
+
+    def features(self, x: Tensor) -> Tensor:
+        x = F.relu(self.stem(x))
+        x = F.silu(self.depthwise(F.pad(x, (0, 1, 0, 1))))
+        return F.relu(self.pointwise(x) + x)
+
+    def forward(self, x: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(self.head(self.features(x).mean((2, 3))), labels)
+
+
+class Ours(Stock):
+    """The same parameters, with padding, residual and activations inside the convolutions."""
+
+    def features(self, x: Tensor) -> Tensor:
+        stem, depthwise, pointwise = self.stem, self.depthwise, self.pointwise
+        x = convops.conv2d(x, stem.weight, stem.bias, padding=1, activation="relu")
+        x = convops.conv2d(x, depthwise.weight, depthwise.bias, 2, "same", groups=16, activation="silu")
+        return convops.conv2d(x, pointwise.weight, pointwise.bias, residual=x, activation="relu")
+
+
+def _stripes(count: int, device: str) -> tuple[Tensor, Tensor]:
+    """Noisy images whose class is the direction of their stripes."""
+    labels, wave = torch.arange(count) % 2, (2 * torch.arange(12.0)).sin().expand(12, 12)
+    images = 2 * torch.stack([wave, wave.T])[labels, None] + 0.5 * torch.randn(count, 1, 12, 12)
+    return images.to(device), labels.to(device)
+
+
+def _difference(ours: nn.Module, stock: nn.Module) -> float:
+    actual, expected = (
+        torch.cat([p.grad.flatten() for p in net.parameters() if p.grad is not None]) for net in (ours, stock)
+    )
+    return float((actual - expected).norm() / expected.norm())
+
+
+def _print_kernels(network: nn.Module, batch: tuple[Tensor, Tensor]) -> None:
+    steps = convops.explain(network, *batch).steps
+    for (op, device, family), count in Counter((step.op, step.device, step.family) for step in steps).items():
+        print(f"  {count} x {op:17} {device}: {family}")
+
+
+def _backend() -> str:
+    if any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++", "cl"))):
+        return "inductor"
+    print("\nInductor needs a C++ compiler and there is none, so the compiled graph runs op by op.")
+    return "aot_eager"
+
+
+def _train(ours: nn.Module, stock: nn.Module, device: str, steps: int) -> float:
+    """Returns the first step's difference; later ones include the twins' drifting apart."""
+    compiled: Any = torch.compile(ours, fullgraph=True, backend=_backend())
+    optimizers = [torch.optim.Adam(net.parameters(), 0.02) for net in (ours, stock)]
+    print(f"\n{'step':>4} {'convops loss':>13} {'torch.nn loss':>14} {'gradients differ by':>20}")
+    differences = []
+    for step in range(1, steps + 1):
+        batch, losses = _stripes(16, device), []
+        for net, optimizer in zip((compiled, stock), optimizers, strict=True):
+            optimizer.zero_grad()
+            losses.append(net(*batch))
+            losses[-1].backward()
+            optimizer.step()
+        differences.append(_difference(ours, stock))
+        print(f"{step:4} {losses[0].item():13.6f} {losses[1].item():14.6f} {differences[-1]:20.1e}")
+    return differences[0]
+
+
+def _emulated_step(stock: nn.Module) -> float:
+    print("\nThere is no CUDA GPU here, so one more step runs the Triton kernels emulated on the CPU:")
+    ours, stock, batch = Ours(), copy.deepcopy(stock).cpu(), _stripes(2, "cpu")
+    ours.load_state_dict(stock.state_dict())
+    stock.zero_grad()
+    stock(*batch).backward()
+    with emulate("cuda"), convops.use_kernel("native"):
+        _print_kernels(ours, batch)
+        ours(*batch).backward()
+    difference = _difference(ours, stock)
+    print(f"  gradients differ from torch.nn's by {difference:.1e}")
+    return difference
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="python -m convops demo", description=__doc__)
+    parser.add_argument("--steps", type=int, choices=range(1, 1001), metavar="N", default=10)
+    steps, device = parser.parse_args(argv).steps, machine.devices()[0]
+    torch.manual_seed(0)
+    # TF32 would blur the comparison.
+    torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
+    stock, ours = Stock().to(device), Ours().to(device)
+    ours.load_state_dict(stock.state_dict())
+    print(f"Training on {device} under torch.compile, which first takes a moment. The kernels:")
+    _print_kernels(ours, _stripes(16, device))
+    differences = [_train(ours, stock, device, steps)]
+    if device != "cuda" and machine.has_triton():
+        differences.append(_emulated_step(stock))
+    if all(difference < _TOLERANCE for difference in differences):
+        return 0
+    print(
+        "The gradients differ by more than rounding explains; run `python -m convops check`.", file=sys.stderr
+    )
+    return 1

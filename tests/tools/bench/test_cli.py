@@ -1,0 +1,122 @@
+"""`python -m convops bench`. These check what it does and reports, never how fast anything is."""
+
+import json
+
+import pytest
+import torch
+
+from convops.__main__ import main
+from convops.testing.compare import assert_near
+from convops.tools.bench import cases, measure, suites, timing, workloads
+
+ROW = {
+    "name": "small",
+    "x": [2, 8, 40],
+    "weight": [8, 1, 4],
+    "groups": 8,
+    "padding": [[3, 0]],
+    "activation": "silu",
+}
+CEILINGS = {"bytes_per_second": 1e9, "flops": 1e9}
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    monkeypatch.setattr(timing, "ceilings", lambda *_: CEILINGS)
+
+    def run(*arguments):
+        options = ["--device", "cpu", "--allocator", "system", "--seconds", "0.001", "--out", str(tmp_path)]
+        return main(["bench", *options, *arguments]), json.loads((tmp_path / "results.json").read_text())
+
+    return run
+
+
+def test_a_users_shape_gives_a_table_json_and_a_chart(bench, tmp_path, capsys):
+    status, results = bench("--shape", json.dumps(ROW), "--peers")
+    assert status == 0
+    assert list(results["cases"]["small"]) == ["forward", "forward+backward"]
+    record = results["cases"]["small"]["forward"]
+    assert record["peers"]["stock"]["speedup"] == record["peers"]["stock"]["seconds"] / record["seconds"]
+    assert record["share_of_copy"] == pytest.approx((2 * 640 + 32) * 4 / record["seconds"] / 1e9)
+    assert record["peak_bytes"] >= 640 * 4
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+    captured = capsys.readouterr()
+    assert "[1/1] small" in captured.err
+    assert "fwd+bwd" in captured.out
+
+
+def test_wrong_values_of_ours_are_not_timed_and_fail_the_run(bench, monkeypatch, capsys):
+    monkeypatch.setattr(cases, "reference", lambda op, *args, **kwargs: 2 * op(*args, **kwargs))
+    status, results = bench("--shape", json.dumps(ROW), "--peers")
+    assert (status, list(results["cases"]["small"]["forward"])) == (1, ["error"])
+    assert "FAILED small, forward: AssertionError" in capsys.readouterr().out
+
+
+def test_a_wrong_peer_is_noted_and_not_timed():
+    case = cases.convolution(workloads.from_row(ROW), CPU, torch.float32)
+    case.contenders["wrong"] = lambda *tensors: case.contenders["stock"](*tensors).flip(2)
+    peers = measure.measure(case, measure.TRAINING, ["stock", "wrong"], 0.001, CEILINGS)["peers"]
+    assert (list(peers["wrong"]), "speedup" in peers["stock"]) == (["error"], True)
+
+
+def test_results_so_far_survive_an_interrupt(bench, tmp_path, monkeypatch):
+    (tmp_path / "rows.json").write_text(json.dumps([ROW, ROW | {"name": "second"}]))
+    build = cases.convolution
+
+    def interrupted(row, *rest):
+        if row.name == "second":
+            raise KeyboardInterrupt
+        return build(row, *rest)
+
+    monkeypatch.setattr(cases, "convolution", interrupted)
+    status, results = bench("--file", str(tmp_path / "rows.json"))
+    assert (status, len(results["cases"]["small"])) == (130, 2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--shape", json.dumps(ROW | {"stride": [0]})], "--shape: stride is [0]"),
+        (["--file", "absent.json"], "absent.json: cannot be read"),
+        (["--only", "nothing*"], "no case matches 'nothing*'"),
+        (["--seconds", "0"], "not positive"),
+    ],
+)
+def test_bad_input_is_named(bench, capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        bench(*arguments)
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda *on: cases.decode(2, 8, *on),
+        lambda *on: cases.fft((2, 3, 16), *on),
+        lambda *on: cases.packed(workloads.from_row(ROW | {"x": [1, 8, 40]}), *on, sequences=3),
+        *(
+            lambda *on, fields=fields: cases.convolution(
+                workloads.from_row({"x": [2, 4, 9], "weight": [4, 4, 3], "bias": True, **fields}), *on
+            )
+            for fields in (
+                {"padding": [[0, 1]]},
+                {"transposed": True, "padding": [[0, 2]]},
+                {"transposed": True, "padding": [[-1, 2]]},
+            )
+        ),
+    ],
+)
+def test_stock_computes_the_same_as_ours(build):
+    case = build(CPU, torch.float32)
+    assert_near(
+        *(
+            case.contenders[name](*(t if t is None else t.clone() for t in case.tensors))
+            for name in ("convops", "stock")
+        )
+    )
+
+
+def test_every_built_in_row_is_a_case():
+    assert list(suites.SUITES["workloads"](CPU)) == [row.name for row in workloads.load()]
+    assert all(suite(CPU) for suite in suites.SUITES.values())
