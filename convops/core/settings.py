@@ -1,14 +1,18 @@
-"""The calling thread's settings: the forced kernel family, and the device being emulated."""
+"""The process's one switch, and each thread's settings: the forced kernel family, the emulated device."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from convops.core import torch_private
 from convops.core.family import Launch
 from convops.core.problem import Problem
+
+# Every call goes through the dispatcher, and every Triton kernel through Triton's own launcher.
+PLAIN = os.environ.get("CONVOPS_PLAIN") == "1"
 
 
 class Emulator:

@@ -49,7 +49,7 @@ def _is_plain(scalar: Any) -> bool:
 
 def call(name: str, tensors: Values, scalars: Values, through_op: Run = _primitive) -> Any:
     """`through_op(name, tensors, scalars)`. Lists among the scalars are given as tuples."""
-    if torch_private.is_watched(tensors[0]):
+    if settings.PLAIN or torch_private.is_watched(tensors[0]):
         return through_op(name, tensors, scalars)
     # A guard takes each tensor once, and aborts the process on a nested one.
     distinct: list[Any] = []
