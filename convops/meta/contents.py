@@ -62,8 +62,13 @@ def _share_bytes(a: Tensor, b: Tensor) -> bool:
     return bool(second.any())
 
 
-def check_state_is_apart(operands: Sequence[Any]) -> None:
+def check_state_is_writable(operands: Sequence[Any]) -> None:
     state = operands[1]
+    if state.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError(
+            "causal_conv1d_update: state is an inference tensor, which cannot be written outside "
+            "InferenceMode; pass a clone, or call under torch.inference_mode()"
+        )
     for i, tensor in enumerate(operands):
         shared = i != 1 and tensor is not None and torch_private.share_storage(state, tensor)
         if shared and _share_bytes(state, tensor):
@@ -80,6 +85,6 @@ def check_indices(op: str, operands: Sequence[Any]) -> None:
 
 def check(op: str, operands: Sequence[Any], indices: bool) -> None:
     if op == family.CAUSAL_UPDATE:
-        check_state_is_apart(operands)
+        check_state_is_writable(operands)
     if indices:
         check_indices(op, operands)

@@ -11,16 +11,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from convops.core import activations, family, layout, settings, torch_private
+from convops.core import activations, family, geometry, layout, settings, torch_private
 from convops.core.family import Run
-from convops.core.problem import Ints
+from convops.core.problem import Causal, Ints
 from convops.core.settings import Settings
 from convops.core.torch_private import Function
 from convops.ops import shortcut
@@ -110,7 +111,7 @@ class Convolution(_Recorded):
         ctx.save_for_backward(
             input if wants_weight or facts.fused else None,
             weight if wants_input or facts.fused else None,
-            bias if facts.fused else None,
+            bias if facts.activation and not facts.from_output else None,
             output if facts.from_output else None,
         )
         ctx.save_for_forward(input, weight)  # released as soon as the call returns
@@ -125,6 +126,8 @@ class Convolution(_Recorded):
         grads: list[Any] = [None] * 4
         with _as_in_forward(facts.settings):
             if facts.fused:
+                if bias is None and wanted[2]:  # only its shape and dtype are read
+                    bias = grad.new_empty(grad.shape[1], dtype=facts.bias_dtype)
                 scalars = (*shared, activation, facts.slope, wanted[:3])
                 made = shortcut.call(family.BACKWARD, (grad, input, weight, bias), scalars)
                 grads[:3] = [result if wants else None for result, wants in zip(made, wanted, strict=False)]
@@ -197,9 +200,8 @@ class CausalConvolution(_Recorded):
         operands = (grad, grad_final_state if ctx.has_final_state else None, *tensors)
         with _as_in_forward(ctx.settings):
             made = shortcut.call(family.CAUSAL_BACKWARD, operands, (ctx.dilation, ctx.activation))
-        wanted = ctx.needs_input_grad[2:6]
-        grads = [result if wants else None for result, wants in zip(made, wanted, strict=True)]
-        return None, None, *grads, None, None
+        wanted = ctx.needs_input_grad[2:]
+        return None, None, *[result if wants else None for result, wants in zip_longest(made, wanted)]
 
 
 class Activation(_Recorded):
@@ -272,6 +274,23 @@ def _recording(function: Any, below: Run, facts: Any) -> Run:
     return functools.partial(torch_private.apply_function, function, below, facts)
 
 
+def _with_copies(op: str, tensors: Values, scalars: Values, copyable: Sequence[bool]) -> Run | None:
+    """Autograd saves no inference tensor. If the call has `copyable` ones, the op on copies of them."""
+    copied = [may and t is not None and t.is_inference() for t, may in zip(tensors, copyable, strict=True)]
+
+    def run(*tensors: Any) -> Any:
+        # `clone` would not be recorded, as no ordinary tensor takes part in it.
+        copies = (t * t.new_ones(()) if copy else t for t, copy in zip(tensors, copied, strict=True))
+        return shortcut.call(op, tuple(copies), scalars)
+
+    return run if any(copied) else None
+
+
+def _pads_unevenly(input: Tensor, weight: Tensor, size: Ints, *steps: Ints) -> bool:
+    dims = zip(input.shape[2:], weight.shape[2:], size, *steps, strict=False)
+    return any(geometry.forward_size(n, geometry.span(k, d), s, o, o) != m for n, k, m, s, o, d in dims)
+
+
 def _activated_apart(op: str, scalars: Values, name: Any, *tensors: Any) -> Tensor:
     slope, apply = scalars[-1], activations.ACTIVATIONS[name].apply
     z = shortcut.call(op, tensors, (*scalars[:-2], None, slope))
@@ -295,6 +314,10 @@ def _convolution(op: str, below: Run, tensors: Values, scalars: Values) -> Run:
     is_activated = name in activations.ACTIVATIONS and input.dtype.is_floating_point
     if is_activated and (tangents or not (from_output or recomputed)):
         return functools.partial(_activated_apart, op, scalars, name)
+    # Stock saves no bias, and a padded copy of an input that it must pad unevenly.
+    is_padded = input.is_inference() and not transposed and _pads_unevenly(input, weight, size, *shared[:3])
+    if with_copies := _with_copies(op, tensors, scalars, (is_padded, False, recomputed, False)):
+        return with_copies
     facts = _Convolved(
         transposed=transposed,
         shared=tuple(shared),
@@ -321,23 +344,26 @@ def _formula(op: str, scalars: Values) -> Run:
 
 
 def _causal(below: Run, tensors: Values, scalars: Values) -> Run:
-    if torch_private.may_have_tangents(tensors[:4]):
+    if torch_private.may_have_tangents(tensors):
         return _formula(family.CAUSAL, scalars)
-    return _recording(CausalConvolution, below, scalars) if _records(tensors[:4]) else below
+    if not _records(tensors):
+        return below
+    with_copies = _with_copies(family.CAUSAL, tensors, scalars, [n != "weight" for n in Causal.OPERANDS])
+    return with_copies or _recording(CausalConvolution, below, scalars)
 
 
 def _fused_backward(op: str, below: Run, tensors: Values, scalars: Values) -> Run:
     """One pass gives first derivatives only; the formula has the rest."""
-    return _formula(op, scalars) if _is_differentiated(tensors[:6]) else below
+    return _formula(op, scalars) if _is_differentiated(tensors) else below
 
 
 def _update(below: Run, tensors: Values, scalars: Values) -> Run:
-    def recorded(*tensors: Any) -> Tensor:
-        if _records(tensors[1:2]):
-            torch_private.apply_function(OverwrittenState, lambda state: state, None, tensors[1])
-        return torch_private.apply_function(CausalUpdate, below, None, *tensors)
+    def recorded(input: Tensor, state: Tensor, *others: Any) -> Tensor:
+        if _records((state,)):
+            torch_private.apply_function(OverwrittenState, lambda state: state, None, state)
+        return torch_private.apply_function(CausalUpdate, below, None, input, state, *others)
 
-    return recorded if _is_differentiated(tensors[:4]) else below
+    return recorded if _is_differentiated(tensors) else below
 
 
 RULES: dict[str, Rule] = {

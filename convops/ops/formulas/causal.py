@@ -217,12 +217,13 @@ def update(
         index = (torch.arange(columns, device=ring.device) + by[:, None, None]) % max(columns, 1)
         return ring.gather(2, index.expand(ring.shape))
 
-    history = old if cache_seqlens is None else rolled(old, cache_seqlens.long())
+    oldest = None if cache_seqlens is None else cache_seqlens.long() % max(columns, 1)
+    history = old if oldest is None else rolled(old, oldest)
     newest = history[..., columns - geometry.span(weight.shape[1], dilation) :]
     output, _ = forward(input, weight, bias, newest, None, None, dilation, activation, False)
     new = torch.cat([history, input.to(state.dtype)], 2)[..., tokens:]
-    if cache_seqlens is not None:
-        new = rolled(new, -cache_seqlens.long() - tokens)
+    if oldest is not None:
+        new = rolled(new, -oldest - tokens)
     if state_indices is None:
         state.copy_(new)
         return (output,)

@@ -73,7 +73,7 @@ def causal_update(
         row = b if state_indices is None else int(state_indices[b])
         if row < 0:
             continue
-        oldest = 0 if cache_seqlens is None else int(cache_seqlens[b])
+        oldest = 0 if cache_seqlens is None else int(cache_seqlens[b]) % max(columns, 1)
         history = state[row].roll(-oldest, 1)
         output[b] = causal_forward(
             input[b, None], weight, bias, history[None], None, None, dilation, activation, False
