@@ -1,6 +1,7 @@
 """The structure that docs/architecture.md describes."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -46,6 +47,19 @@ def test_a_folder_imports_only_those_below_it():
                 assert levels.get(part, root) > levels[own], (path, name)
             else:  # the root may reach up for what it loads on demand, but never into the tools
                 assert part not in ("tools", "testing"), (path, name)
+
+
+def test_no_imports_run_in_a_circle():
+    """Those inside a function, or for the type checker alone, count too."""
+    trees = {
+        ".".join(("convops", *path.with_suffix("").parts)).removesuffix(".__init__"): tree
+        for path, tree in modules()
+    }
+    imports = {
+        module: {name if name in trees else name.rpartition(".")[0] for name in imported_names(tree)}
+        for module, tree in trees.items()
+    }
+    graphlib.TopologicalSorter(imports).prepare()  # raises CycleError, which names the circle
 
 
 def test_the_root_holds_few_files():

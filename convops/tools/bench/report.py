@@ -70,8 +70,11 @@ def table(results: Results) -> str:
 
 def write_json(results: Results, path: Path) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(json.dumps(results, indent=1) + "\n")
-    os.replace(partial, path)
+    try:
+        partial.write_text(json.dumps(results, indent=1) + "\n")
+        os.replace(partial, path)  # so a run that is stopped leaves valid JSON
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write_chart(results: Results, path: Path) -> bool:

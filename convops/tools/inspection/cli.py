@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import argparse
 import fnmatch
-import importlib.util
 import json
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +14,9 @@ import torch
 
 from convops import diagnostics
 from convops.core.schemas import PRIMITIVES
+from convops.tools import machine
 from convops.tools.bench import workloads
+from convops.tools.bench.report import write_json
 from convops.tools.bench.workloads import Workload, WorkloadError
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -58,16 +58,6 @@ def _rows(options: argparse.Namespace) -> list[Workload]:
     return [row for row in rows if any(fnmatch.fnmatch(row.name, p) for p in options.rows or ["*"])]
 
 
-def _write(path: Path, document: Any) -> None:
-    """Replace the file whole, so that a run which is stopped leaves valid JSON."""
-    partial = path.with_name(path.name + ".partial")
-    try:
-        partial.write_text(json.dumps(document, indent=1) + "\n")
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def _records(row: Workload, target: str, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
     from convops.tools.inspection import peers, reports, table
 
@@ -81,7 +71,7 @@ def _records(row: Workload, target: str, options: argparse.Namespace) -> Iterato
 def main(argv: list[str]) -> int:
     parser = _parser()
     options = parser.parse_args(argv)
-    if importlib.util.find_spec("triton") is None:
+    if not machine.has_triton():
         parser.error("Triton is not installed, and the kernels cannot be compiled without it")
     import triton
 
@@ -97,7 +87,7 @@ def main(argv: list[str]) -> int:
         with diagnostics.use_kernel(options.kernel or "native"):  # refuses an unknown name
             pass
         if options.json:
-            _write(options.json, document)
+            write_json(document, options.json)
     except OSError as error:
         parser.error(f"{options.json}: cannot be written: {error.strerror}")
     except (ValueError, RuntimeError) as error:
@@ -121,5 +111,5 @@ def main(argv: list[str]) -> int:
                 print(f"{row.name}: {error}", file=sys.stderr, flush=True)
             results.append(result)
             if options.json:
-                _write(options.json, document)
+                write_json(document, options.json)
     return status

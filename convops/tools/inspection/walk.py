@@ -61,6 +61,10 @@ def extend(x: Value, bits: Value, is_signed: bool) -> Value:
     return (field ^ sign) - sign if is_signed else field
 
 
+def shift_right(x: Value, count: Value) -> Value:
+    return (x.astype(np.uint64) >> count.astype(np.uint64)).astype(np.int64)
+
+
 def bit_length(x: Value) -> Value:
     return np.frexp(x.astype(np.float64))[1].astype(np.int64)
 
@@ -155,6 +159,13 @@ class Walk:
 
     def predicate(self, operand: Any) -> Value:
         raise NotImplementedError
+
+    def write(self, operand: Any, value: Value, word: int = 0) -> None:
+        raise NotImplementedError
+
+    def write_pair(self, operand: Any, value: Value) -> None:
+        self.write(operand, value)
+        self.write(operand, value >> 32, 1)
 
     def spread(self, x: Value) -> Value:
         return np.broadcast_to(x, self.shape)

@@ -9,17 +9,15 @@ import functools
 import operator
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from convops.tools.inspection import walk as bits
+from convops.tools.inspection.amdgcn.registers import AmdWalk, Operand
 from convops.tools.inspection.walk import TRUE, WORD, ZERO, Instruction, Value, signed, where
 
-if TYPE_CHECKING:
-    from convops.tools.inspection.amdgcn.code import AmdWalk, Operand
-
-Semantics = Callable[["AmdWalk", Instruction], Any]
+Semantics = Callable[[AmdWalk, Instruction], Any]
 _SEMANTICS: list[tuple[str, Semantics]] = []
 
 
@@ -77,10 +75,6 @@ def _gives_zero(w: AmdWalk, op: Instruction) -> None:
         raise bits.Lost(f"it uses {op.name}")  # scalar arithmetic is never on data
 
 
-def _shift_right(a: Value, count: Value) -> Value:
-    return (a.astype(np.uint64) >> count.astype(np.uint64)).astype(np.int64)
-
-
 def _permute_bytes(high: Value, low: Value, selector: Value) -> Value:
     pair, value = low | high << 32, ZERO
     for place in range(4):
@@ -115,8 +109,8 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "lshl_add": lambda m, a, b, c: (a << (b & m)) + c,
     "lshl_or": lambda m, a, b, c: a << (b & m) | c,
     "lshlrev": lambda m, a, b: b << (a & m),
-    "lshr": lambda m, a, b: _shift_right(a, b & m),
-    "lshrrev": lambda m, a, b: _shift_right(b, a & m),
+    "lshr": lambda m, a, b: bits.shift_right(a, b & m),
+    "lshrrev": lambda m, a, b: bits.shift_right(b, a & m),
     "med3": lambda m, a, b, c: np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c)),
     "mul_hi": lambda m, a, b: a * b >> 32,
     "nand": lambda m, a, b: ~(a & b),

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from convops.tools.inspection import walk as bits
+from convops.tools.inspection.sass.registers import Operand, SassWalk
 from convops.tools.inspection.sass.semantics import (
     PREDICATES,
     does,
@@ -20,9 +21,6 @@ from convops.tools.inspection.sass.semantics import (
     words_of,
 )
 from convops.tools.inspection.walk import TRUE, WORD, ZERO, Instruction, Value, signed, where
-
-if TYPE_CHECKING:
-    from convops.tools.inspection.sass.code import Operand, SassWalk
 
 
 @does("MOV", "LDC", "LDCU", "CS2R")
@@ -105,7 +103,7 @@ def _funnel_shift(w: SassWalk, op: Instruction) -> None:
     elif "S32" in op.modifiers or "S64" in op.modifiers:
         pair = pair >> count
     else:
-        pair = (pair.astype(np.uint64) >> count.astype(np.uint64)).astype(np.int64)
+        pair = bits.shift_right(pair, count)
     w.write(op.operands[0], pair >> 32 if "HI" in op.modifiers else pair)
 
 

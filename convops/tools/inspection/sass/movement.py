@@ -2,21 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from convops.tools.inspection import walk as bits
-from convops.tools.inspection.sass.semantics import (
-    PREDICATES,
-    does,
-    size_of,
-    words_of,
-)
+from convops.tools.inspection.sass.registers import Operand, SassWalk
+from convops.tools.inspection.sass.semantics import PREDICATES, does, size_of, words_of
 from convops.tools.inspection.walk import FALSE, TRUE, ZERO, Instruction, Value, signed
-
-if TYPE_CHECKING:
-    from convops.tools.inspection.sass.code import Operand, SassWalk
 
 _INSTRUCTION_BYTES = 16
 

@@ -7,16 +7,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from convops.tools.inspection.sass.registers import Operand, SassWalk
 from convops.tools.inspection.walk import FALSE, WORD, ZERO, Instruction, Value, signed
 
-if TYPE_CHECKING:
-    from convops.tools.inspection.sass.code import Operand, SassWalk
-
-Semantics = Callable[["SassWalk", Instruction], Any]
+Semantics = Callable[[SassWalk, Instruction], Any]
 _SEMANTICS: dict[str, Semantics] = {}
 PREDICATES = ("P", "UP")
 

@@ -1,32 +1,23 @@
-"""NVIDIA machine code: reading it from a compiled kernel, and the registers that its walk runs on."""
+"""The operands of NVIDIA's instructions, and the registers that a walk of them runs on."""
 
 from __future__ import annotations
 
 import functools
-import math
 import re
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from convops.cuda import triton_private
-from convops.tools.inspection.sass.semantics import semantics
-from convops.tools.inspection.traffic import Traffic
 from convops.tools.inspection.walk import (
     FALSE,
     TRUE,
     WORD,
     ZERO,
-    Instruction,
     Value,
     Walk,
     float_bits,
-    pack_parameters,
 )
 
-# Some disassemblers end a line with notes on scheduling, each of which starts with & or ?.
-_LINE = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@(!?U?P\w+)\s+)?([A-Z][\w.]*)\s*([^;&?]*)[^;]*;")
 _REGISTER = re.compile(r"(U?[RP])(\d+|Z|T)\b(.*)")
 _PREFIX = re.compile(r"([-~!]?)(\|?)([^|]*)\|?(.*)")
 
@@ -40,7 +31,7 @@ class Operand(NamedTuple):
 
 
 @functools.lru_cache(8192)
-def _operand(text: str) -> Operand:
+def parse_operand(text: str) -> Operand:
     text = text.replace(".reuse", "").strip()
     if re.fullmatch(r"-?0x[0-9a-f]+", text):
         return Operand("number", np.uint64(int(text, 16) % 2**64).astype(np.int64))
@@ -52,68 +43,9 @@ def _operand(text: str) -> Operand:
     if found := _REGISTER.fullmatch(body):
         return Operand(found[1], int(found[2]) if found[2].isdigit() else None, sign, bool(bar), found[3])
     if found := re.fullmatch(r"(?:(c\[0x0\]) ?|desc\[\w+\])?\[(.+)\].*", body):
-        terms = tuple(map(_operand, found[2].split("+")))
+        terms = tuple(map(parse_operand, found[2].split("+")))
         return Operand("constant" if found[1] else "address", terms, sign, bool(bar))
     return Operand("name", body)
-
-
-class Code:
-    """A compiled kernel's instructions and resources."""
-
-    def __init__(self, kernel: Any) -> None:
-        text = triton_private.disassemble(kernel.asm["cubin"])
-        self.arch: int = kernel.metadata.target.arch
-        self.warps: int = kernel.metadata.num_warps
-        self.shared: int = kernel.metadata.shared
-        self.registers, frame = (int(re.findall(rf"{key}:(\d+)", text)[0]) for key in ("REG", "STACK"))
-        self._lines = _LINE.findall(text)
-        self.names = [name for _, name, _ in self._lines]
-        # ptxas sometimes reserves a frame and then stores nothing in it.
-        self.spilled = frame if any(name.startswith("STL") for name in self.names) else 0
-        header = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0]
-        self.parameter_sizes = [max(1, int(bits) // 8) for bits in re.findall(r"\.param \.\w(\d+)", header)]
-
-    @functools.cached_property
-    def instructions(self) -> list[Instruction]:
-        instructions = []
-        for guard, name, rest in self._lines:
-            opcode, *modifiers = name.split(".")
-            operands = [_operand(text) for text in re.split(r",| (?=0x)", rest) if text.strip()]
-            run, gathers = semantics(opcode), opcode in ("BAR", "BSYNC")
-            instructions.append(
-                Instruction(name, run, modifiers, operands, _operand(guard) if guard else None, gathers)
-            )
-        return instructions
-
-    @staticmethod
-    def multiply_adds(name: str) -> int | None:
-        """What one warp's tensor-core instruction computes: 0 for any other, and None if unknown."""
-        if found := re.match(r"HGMMA\.(\d+)x(\d+)x(\d+)", name):
-            return math.prod(map(int, found.groups())) // 4  # four warps share it
-        if found := re.match(r"HMMA\.168(\d+)", name):
-            return 16 * 8 * int(found[1])
-        return None if "MMA" in name.partition(".")[0] else 0
-
-    def resident(self, threads: int, shared: int) -> int:
-        """How many programs a multiprocessor holds, given its threads and one program's shared memory."""
-        # Each of 4 schedulers has 16K registers, handed out 8 to a thread. Each program takes 1 KB more
-        # shared memory than it asks for.
-        by_registers = 4 * (16384 // (32 * -(-self.registers // 8) * 8)) // self.warps
-        by_shared = (shared + 1024) // (self.shared + 1024)
-        slots = {86: 16, 89: 24, 120: 24}.get(self.arch, 32)
-        return min(by_registers, by_shared, threads // (32 * self.warps), slots)
-
-    def start(self, arguments: Sequence[Any], grid: Sequence[int], programs: Value, traffic: Traffic) -> Walk:
-        walk = SassWalk(self, grid, programs, traffic)
-        # Where the driver puts the sizes of a program and of the grid, and the arguments.
-        sizes, parameters = (0x360, 0x380) if self.arch >= 100 else (0, 0x210 if self.arch >= 90 else 0x160)
-        block = (32 * self.warps, 1, 1, *[0] * (self.arch >= 100))
-        for start, words in (
-            (sizes, (*block, *grid)),
-            (parameters, pack_parameters(self.parameter_sizes, arguments)),
-        ):
-            walk.constants[start // 4 : start // 4 + len(words)] = words
-        return walk
 
 
 class SassWalk(Walk):
@@ -170,10 +102,6 @@ class SassWalk(Walk):
     def write(self, operand: Operand, value: Value, word: int = 0) -> None:
         if operand.value is not None:
             self.assign((operand.kind, operand.value + word), value & WORD)
-
-    def write_pair(self, operand: Operand, value: Value) -> None:
-        self.write(operand, value)
-        self.write(operand, value >> 32, 1)
 
     def decide(self, operand: Operand, value: Value) -> None:
         if operand.value is not None:
