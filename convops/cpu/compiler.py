@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import torch
 
-from convops.core import builds
+from convops.core import activations, builds
 from convops.core.family import KernelUnavailable
 
 SOURCES = Path(__file__).with_name("kernels")
@@ -62,7 +62,8 @@ def instruction_set() -> InstructionSet | None:
 
 
 def arguments(defines: Defines, instructions: InstructionSet) -> list[str]:
-    return [*FLAGS, *instructions.flags, *(f"-D{name}={value}" for name, value in defines)]
+    macros = (*activations.MACROS.items(), *defines)
+    return [*FLAGS, *instructions.flags, *(f"-D{name}={value}" for name, value in macros)]
 
 
 @functools.cache

@@ -9,11 +9,14 @@ argument, and follows PyTorch at the kinks. ACTIVATION is a key of `activations.
 import triton
 import triton.language as tl
 
+from convops.core.activations import CONSTANTS, NORMAL_TAIL
+
 _LOG2_E = tl.constexpr(1.4426950408889634)
-_NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / √(2π)
-# gelu_tanh(z) = z · σ(linear · z + cubic · z³), since (1 + tanh u) / 2 = σ(2u).
-_GELU_LINEAR = tl.constexpr(1.5957691216057308)
-_GELU_CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
+_GELU_LINEAR = tl.constexpr(CONSTANTS["GELU_LINEAR"])
+_GELU_CUBIC = tl.constexpr(CONSTANTS["GELU_CUBIC"])
+_NORMAL_PEAK = tl.constexpr(CONSTANTS["NORMAL_PEAK"])
+_NORMAL_SCALE = tl.constexpr(CONSTANTS["NORMAL_SCALE"])
+_P6, _P5, _P4, _P3, _P2, _P1, _P0 = map(tl.constexpr, NORMAL_TAIL)
 
 
 @triton.jit
@@ -57,13 +60,8 @@ def _gaussian(z):
 
 @triton.jit
 def _normal_cdf(z):
-    """Φ(z). 1 + erf cancels for negative z, so this computes the tail Φ(−|z|) itself.
-
-    The polynomial is a minimax fit of Φ(−a) · exp(a² / 2), within 9e-7 of it for a up to 14.
-    """
-    t = _reciprocal(1.0 + 0.36 * tl.abs(z))
-    fit = 0.180974936 + t * (-0.179779977 + t * 0.0470607325)
-    fit = 0.143713116 + t * (0.141771472 + t * (0.139724602 + t * (0.0265348183 + t * fit)))
+    t = _reciprocal(1.0 + _NORMAL_SCALE * tl.abs(z))
+    fit = _P0 + t * (_P1 + t * (_P2 + t * (_P3 + t * (_P4 + t * (_P5 + t * _P6)))))
     tail = t * fit * _gaussian(z)
     return tl.where(z < 0, tail, 1.0 - tail)
 
@@ -94,30 +92,29 @@ def activate(z, ACTIVATION: tl.constexpr, slope):
 
 
 @triton.jit
-def activation_gradient(z, ACTIVATION: tl.constexpr, slope):
-    """The derivative of `activate` at the pre-activation z."""
+def activate_backward(grad, z, ACTIVATION: tl.constexpr, slope):
+    """The gradient of z, given that of `activate(z)`. A flat stretch gives 0 whatever `grad` holds."""
     if ACTIVATION == "relu":
-        gradient = tl.where(z <= 0, 0.0, 1.0)
+        grad = tl.where(z <= 0, 0.0, grad)
     elif ACTIVATION == "relu6":
-        gradient = tl.where((z <= 0) | (z >= 6), 0.0, 1.0)
+        grad = tl.where((z <= 0) | (z >= 6), 0.0, grad)
     elif ACTIVATION == "leaky_relu":
-        gradient = tl.where(z > 0, 1.0, slope)
+        grad = tl.where(z > 0, grad, grad * slope)
     elif ACTIVATION == "silu":
         gate = _sigmoid(z)
-        gradient = gate + z * gate * (1.0 - gate)
+        grad *= gate + z * gate * (1.0 - gate)
     elif ACTIVATION == "gelu":
-        gradient = _normal_cdf(z) + z * _NORMAL_PEAK * _gaussian(z)
+        grad *= _normal_cdf(z) + z * _NORMAL_PEAK * _gaussian(z)
     elif ACTIVATION == "gelu_tanh":
-        z = _clamp(z, -16.0, 16.0)  # saturated by then, and z² must stay finite
-        inner = z * (_GELU_LINEAR + _GELU_CUBIC * z * z)
-        gradient = _sigmoid(inner) + z * (_GELU_LINEAR + 3 * _GELU_CUBIC * z * z) * _sigmoid_gradient(inner)
+        square = tl.minimum(z * z, 256.0)  # saturated by then, and it must stay finite
+        inner = z * (_GELU_LINEAR + _GELU_CUBIC * square)
+        grad *= _sigmoid(inner) + z * _sigmoid_gradient(inner) * (_GELU_LINEAR + 3 * _GELU_CUBIC * square)
     elif ACTIVATION == "sigmoid":
-        gradient = _sigmoid_gradient(z)
+        grad *= _sigmoid_gradient(z)
     elif ACTIVATION == "tanh":
-        gradient = 4.0 * _sigmoid_gradient(2.0 * z)
+        grad *= 4.0 * _sigmoid_gradient(2.0 * z)
     elif ACTIVATION == "hardswish":
-        gradient = tl.where(z <= -3, 0.0, tl.where(z < 3, z * (1 / 3) + 0.5, 1.0))
+        grad = tl.where(z <= -3, 0.0, tl.where(z < 3, grad * (z * (1 / 3) + 0.5), grad))
     else:
         tl.static_assert(ACTIVATION is None, "unknown activation")
-        gradient = tl.full(z.shape, 1.0, tl.float32)
-    return gradient
+    return grad

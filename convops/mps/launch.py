@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convops.core import layout, settings
+from convops.core import activations, layout, settings
 from convops.core.family import KernelUnavailable
 from convops.core.geometry import ceil_div
 from convops.core.problem import Problem, Spec
@@ -48,6 +48,7 @@ def _source(shader: str, types: Mapping[str, str], constants: Mapping[str, int],
     codes = {(name or "identity").upper(): code for name, code in ACTIVATION_CODES.items()}
     lines = [
         "#include <metal_stdlib>",
+        *(f"#define {name} {value}" for name, value in activations.MACROS.items()),
         *(f"typedef {metal} {name.title().replace('_', '')};" for name, metal in types.items()),
         *(f"constant constexpr int {name} = {value};" for name, value in {**codes, **constants}.items()),
         declarations(Tiling, arguments),

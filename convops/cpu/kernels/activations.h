@@ -1,4 +1,5 @@
 // The activations and their gradients, on arrays of vectors. NaN passes through as it does in torch.
+// The GELU and NORMAL macros come from convops/core/activations.py.
 #pragma once
 #include "vector.h"
 
@@ -57,19 +58,14 @@ struct Normal {
   Floats cdf, density;
 
   INLINE explicit Normal(Floats z) {
-    // A fit of Φ(−|z|) / exp(−z² / 2) as t × P(t), with a relative error of 1.4e-7.
-    constexpr float P[] = {0.0366490845f, -0.161172766f, 0.213037151f, -0.0596920735f,
-                           0.131666491f,  0.0989938481f, 0.120898204f, 0.119620067f};
-    Floats bell = decay(0.5f, z * z), t = 1 / (1 + 0.3f * magnitude(z)), sum = splat(P[0]);
-    UNROLL for (int i = 1; i < 8; i++) sum = sum * t + P[i];
+    constexpr float P[] = {NORMAL_TAIL};
+    Floats bell = decay(0.5f, z * z), t = 1 / (1 + NORMAL_SCALE * magnitude(z)), sum = splat(P[0]);
+    UNROLL for (unsigned i = 1; i < sizeof P / sizeof *P; i++) sum = sum * t + P[i];
     Floats tail = sum * t * bell;
     cdf = z < 0 ? tail : 1 - tail;
-    density = 0.39894228f * bell;
+    density = NORMAL_PEAK * bell;
   }
 };
-
-// gelu_tanh(z) = z σ(z (A + B z²))
-constexpr float GELU_A = 1.59576912f, GELU_B = GELU_A * 0.044715f;
 
 INLINE Floats silu(Floats z) { return z / (1 + decay(1, z)); }
 
@@ -92,7 +88,7 @@ OUT_OF_LINE inline void activate(const Activation& activation, Floats* values, I
     case Activation::SILU: return each([](Floats z) { return silu(z); });
     case Activation::GELU: return each([](Floats z) { return z * Normal(z).cdf; });
     case Activation::GELU_TANH:
-      return each([](Floats z) { return z * sigmoid(z * (GELU_A + GELU_B * z * z)); });
+      return each([](Floats z) { return z * sigmoid(z * (GELU_LINEAR + GELU_CUBIC * z * z)); });
     case Activation::SIGMOID: return each([](Floats z) { return sigmoid(z); });
     case Activation::TANH: return each([](Floats z) { return hyperbolic_tangent(z); });
     case Activation::HARDSWISH:
@@ -111,7 +107,7 @@ OUT_OF_LINE inline void activate_backward(const Activation& activation, const Fl
     case Activation::NONE: return;
     case Activation::RELU: return each([](Floats z, Floats grad) { return z <= 0 ? Floats{} : grad; });
     case Activation::RELU6:
-      return each([](Floats z, Floats grad) { return z > 0 && z < 6 ? grad : Floats{}; });
+      return each([](Floats z, Floats grad) { return z <= 0 || z >= 6 ? Floats{} : grad; });
     case Activation::LEAKY_RELU:
       return each([=](Floats z, Floats grad) { return z > 0 ? grad : grad * slope; });
     case Activation::SILU: return each([](Floats z, Floats grad) { return silu_backward(z, grad); });
@@ -122,14 +118,16 @@ OUT_OF_LINE inline void activate_backward(const Activation& activation, const Fl
       });
     case Activation::GELU_TANH:
       return each([](Floats z, Floats grad) {
-        Floats s = sigmoid(z * (GELU_A + GELU_B * z * z));
-        return grad * s * (1 + z * (1 - s) * (GELU_A + 3 * GELU_B * z * z));
+        Floats square = at_most(256, z * z);  // saturated by then, and it must stay finite
+        Floats s = sigmoid(z * (GELU_LINEAR + GELU_CUBIC * square));
+        return grad * (s + z * s * (1 - s) * (GELU_LINEAR + 3 * GELU_CUBIC * square));
       });
     case Activation::SIGMOID: return each([](Floats z, Floats grad) { return grad * sigmoid_slope(z); });
-    case Activation::TANH: return each([](Floats z, Floats grad) { return grad * 4 * sigmoid_slope(2 * z); });
+    case Activation::TANH:
+      return each([](Floats z, Floats grad) { return grad * (4 * sigmoid_slope(2 * z)); });
     case Activation::HARDSWISH:
       return each([](Floats z, Floats grad) {
-        return z <= -3 ? Floats{} : z >= 3 ? grad : grad * (z * (1.f / 3) + 0.5f);
+        return z <= -3 ? Floats{} : z < 3 ? grad * (z * (1.f / 3) + 0.5f) : grad;
       });
   }
 }

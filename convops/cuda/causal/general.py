@@ -16,7 +16,7 @@ import triton.language as tl
 from convops.core.activations import DEFAULT_SLOPE
 from convops.cuda.causal import sequences
 from convops.cuda.depthwise1d.taps import zeros
-from convops.cuda.epilogue import activate, activation_gradient
+from convops.cuda.epilogue import activate, activate_backward
 from convops.cuda.scalars import offset_of, revealed
 
 SLOPE = tl.constexpr(DEFAULT_SLOPE)
@@ -143,7 +143,7 @@ def causal_by_place(
             y = activate(z, ACTIVATION, SLOPE)
         else:
             y = token_at(grad_output, strides.grad_output, place, channels, position, mask)
-            y *= activation_gradient(z, ACTIVATION, SLOPE)
+            y = activate_backward(y, z, ACTIVATION, SLOPE)
         y = tl.where(sequences.tap_counts(seq_idx, strides.seq_idx, place, position, position), y, 0.0)
         tl.store(element(output, strides.result, row, channel, start + position), y, mask & in_channels)
 

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from convops.cuda.epilogue import activate, activation_gradient
+from convops.cuda.epilogue import activate, activate_backward
 
 DEAD = tl.constexpr(0xFF)  # the mark with which no tap counts
 
@@ -138,7 +138,7 @@ def through_activation(grads, inputs, marks, terms, slope, FILTER: tl.constexpr)
         grad = grads[o]
         if ACTIVATION is not None:
             z = _pre_activation(inputs[o : o + FILTER.span + 1], terms, (marks[o],), FILTER)
-            grad *= activation_gradient(z, ACTIVATION, slope)
+            grad = activate_backward(grad, z, ACTIVATION, slope)
         if ACTIVATION is not None or not marks[o].dtype.is_int1():
             grad = tl.where(_counts(marks[o], FILTER.taps - 1), grad, 0.0)
         results += (grad,)

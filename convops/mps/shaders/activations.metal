@@ -1,4 +1,4 @@
-// The activations and their gradients, in fp32. The codes come from the table in convops/core/activations.py.
+// The activations and their gradients, in fp32. Codes and macros come from convops/core/activations.py.
 //
 // PyTorch compiles with IEEE arithmetic unless PYTORCH_MPS_FAST_MATH is set. For that case the functions
 // are the precise ones, no exponential can overflow, and NaN is recognised by its bits.
@@ -17,25 +17,17 @@ inline float logistic_slope(float z) {
 
 inline float bell(float z) { return metal::precise::exp(-0.5f * z * z); }
 
-// Metal has no erf. The tail beyond |z| is t P(t) bell(z) with t = 1 / (1 + |z| / 4), where P is a
-// least-squares fit on |z| <= 14 with a relative error under 1e-6, so small values keep their digits.
+constant constexpr float TAIL_FIT[] = {NORMAL_TAIL};
+constant constexpr int TAIL_TERMS = int(sizeof(TAIL_FIT) / sizeof(float));
+
 inline float normal_cdf(float z) {
-  const float t = 1.0f / (1.0f + 0.25f * metal::abs(z));
-  float p = -0.0304525662f;
-  p = metal::fma(p, t, 0.0491986014f);
-  p = metal::fma(p, t, 0.0696518794f);
-  p = metal::fma(p, t, 0.0164757241f);
-  p = metal::fma(p, t, 0.109718002f);
-  p = metal::fma(p, t, 0.084634915f);
-  p = metal::fma(p, t, 0.101125091f);
-  p = metal::fma(p, t, 0.0996481031f);
+  const float t = 1.0f / (1.0f + NORMAL_SCALE * metal::abs(z));
+  float p = TAIL_FIT[0];
+#pragma unroll
+  for (int i = 1; i < TAIL_TERMS; ++i) p = metal::fma(p, t, TAIL_FIT[i]);
   const float tail = t * p * bell(z);
   return z < 0.0f ? tail : 1.0f - tail;
 }
-
-// gelu_tanh(z) = z (1 + tanh u) / 2 = z logistic(2u), and 2u = z (LINEAR + CUBIC z^2).
-constant constexpr float LINEAR = 1.5957691216f;
-constant constexpr float CUBIC = 0.0713548163f;
 
 inline float activate(float z, int activation, float slope) {
   if (activation == IDENTITY || is_nan(z)) return z;
@@ -45,10 +37,10 @@ inline float activate(float z, int activation, float slope) {
     case LEAKY_RELU: return z > 0.0f ? z : z * slope;
     case SILU: return z * logistic(z);
     case GELU: return z * normal_cdf(z);
-    case GELU_TANH: return z * logistic(z * (LINEAR + CUBIC * z * z));
+    case GELU_TANH: return z * logistic(z * (GELU_LINEAR + GELU_CUBIC * z * z));
     case SIGMOID: return logistic(z);
     case TANH: return metal::precise::tanh(z);
-    case HARDSWISH: return z * metal::clamp(z + 3.0f, 0.0f, 6.0f) / 6.0f;
+    case HARDSWISH: return z * (metal::clamp(z + 3.0f, 0.0f, 6.0f) / 6.0f);
     default: return z;
   }
 }
@@ -60,13 +52,15 @@ inline float activation_gradient(float grad, float z, int activation, float slop
     case RELU6: return z <= 0.0f || z >= 6.0f ? 0.0f : grad;
     case LEAKY_RELU: return z > 0.0f ? grad : grad * slope;
     case SILU: return grad * (logistic(z) + z * logistic_slope(z));
-    case GELU: return grad * (normal_cdf(z) + z * 0.3989422804f * bell(z));
+    case GELU: return grad * (normal_cdf(z) + z * NORMAL_PEAK * bell(z));
     case GELU_TANH: {
-      const float inner = z * (LINEAR + CUBIC * z * z);
-      return grad * (logistic(inner) + z * logistic_slope(inner) * (LINEAR + 3.0f * CUBIC * z * z));
+      const float square = metal::min(z * z, 256.0f);  // saturated by then, and it must stay finite
+      const float inner = z * (GELU_LINEAR + GELU_CUBIC * square);
+      const float rate = GELU_LINEAR + 3.0f * GELU_CUBIC * square;
+      return grad * (logistic(inner) + z * logistic_slope(inner) * rate);
     }
     case SIGMOID: return grad * logistic_slope(z);
-    case TANH: return grad * 4.0f * logistic_slope(2.0f * z);
+    case TANH: return grad * (4.0f * logistic_slope(2.0f * z));
     case HARDSWISH: return z <= -3.0f ? 0.0f : z < 3.0f ? grad * (z / 3.0f + 0.5f) : grad;
     default: return grad;
   }
