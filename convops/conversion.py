@@ -10,14 +10,19 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from convops import nn
 from convops.compat import adapters
+from convops.compat.stock import convolution
+from convops.compiler import gains
 
 _OURS: dict[type, type] = {
     torch.nn.Conv1d: nn.Conv1d,
@@ -29,19 +34,29 @@ _OURS: dict[type, type] = {
 }
 _ENTRY_POINTS = ("forward", "_conv_forward")
 
+Choice = Callable[[str, Any], bool]
+
 
 class _Converted:
     """The first base of every converted class. It reads no attribute that a stock layer lacks."""
 
     _convops_origin: tuple[type, bool]  # the class before, and keep_layout
-    _convops_channels_last: bool | None
 
     def _convops_options(self: Any) -> dict[str, Any]:
         padding = self.padding
         if self.padding_mode != "zeros":  # stock then reads this list, in F.pad's order, and not `padding`
             amounts = self._reversed_padding_repeated_twice
             padding = [amounts[i : i + 2] for i in range(len(amounts) - 2, -1, -2)]
-        return {"padding": padding, "channels_last": self._convops_channels_last}
+        return {"padding": padding}
+
+    def _convops_run(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
+        rank, padding = len(self.kernel_size), self.padding
+        if rank == 1 and self._convops_origin[1]:
+            return nn.Conv1d._convops_run(self, input, weight, bias, **options)
+        if self.padding_mode != "zeros":  # each device's padding chooses a layout of its own
+            input, padding = F.pad(input, self._reversed_padding_repeated_twice, self.padding_mode), 0
+        steps = (self.stride, padding, self.dilation, self.groups, options.get("output_padding"))
+        return convolution(input, weight, bias, *steps, rank)
 
     def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
         return _unpickle, self._convops_origin, self.__getstate__()
@@ -60,13 +75,7 @@ def _torch_base(cls: type) -> type | None:
 def _converted_class(stock: type, keep_layout: bool) -> type:
     base = _torch_base(stock)
     assert base is not None
-    # Stock 1d layers give contiguous outputs whatever they are given, and models call `.view` on them.
-    pinned = base in (torch.nn.Conv1d, torch.nn.ConvTranspose1d) and not keep_layout
-    members: dict[str, Any] = {
-        "__module__": __name__,
-        "_convops_origin": (stock, keep_layout),
-        "_convops_channels_last": False if pinned else None,
-    }
+    members: dict[str, Any] = {"__module__": __name__, "_convops_origin": (stock, keep_layout)}
     if (forward := adapters.forward_for(stock)) is not None:
         members["forward"] = forward
     bases = (_Converted, _OURS[base]) if stock is base else (_Converted, stock, _OURS[base])
@@ -147,22 +156,54 @@ def _check_model(caller: str, model: Any) -> None:
         raise TypeError(f"{caller}: model is a {type(model).__name__}, but must be a torch.nn.Module")
 
 
-def convert(model: torch.nn.Module, *, keep_layout: bool = False) -> Report:
+def _is_faster(name: str, layer: Any) -> bool:
+    channels = (layer.in_channels, layer.out_channels)[:: 1 if layer.transposed else -1]
+    # Reading `weight` would run its parametrizations, and spectral norm's has a state.
+    shape, tensor = (
+        (channels[0], channels[1] // layer.groups, *layer.kernel_size),
+        next(layer.parameters(), None),
+    )
+    device = (layer.weight if tensor is None else tensor).device
+    return gains.has_faster_kernel(shape, layer.stride, layer.groups, layer.transposed, device.type)
+
+
+def _selection(layers: Any) -> tuple[Choice, str]:
+    """Which layers to convert, and why the others are not."""
+    if callable(layers) and not isinstance(layers, (type, torch.nn.Module)):
+        return layers, "the function given as layers did not choose it"
+    if not isinstance(layers, str) or layers not in ("all", "faster"):
+        error = ValueError if isinstance(layers, str) else TypeError
+        raise error(
+            f'convert: layers is {layers!r}, but must be "all", "faster" or a function of (name, layer)'
+        )
+    return (
+        _is_faster if layers == "faster" else lambda *_: True,
+        "convops has no faster kernel for it on its device",
+    )
+
+
+def convert(model: torch.nn.Module, *, layers: str | Choice = "all", keep_layout: bool = False) -> Report:
     """Make a model's convolution layers run on convops, in place, and report on each.
 
-    Parameters, ties, hooks, parametrizations, state_dict keys and isinstance checks stay as they are.
+    Parameters, ties, hooks, parametrizations, state_dict keys and isinstance checks stay as they are, and
+    outputs have the layout that stock's would.
 
     Args:
+        layers: "all"; "faster", those for which we have a faster kernel on the device that they are on; or a
+            function of (name, layer) that says whether to convert it. The others are left, or made, stock.
         keep_layout: let a 1d layer give a channels-last output for a channels-last input, which saves a
-            transposition. By default it is contiguous, as stock's is, so that a later `.view` works.
+            transposition. Stock's is contiguous, and a later `.view` may need that.
     """
     _check_model("convert", model)
-    report, changes = Report({}, {}), []
+    (chooses, refusal), report, changes = _selection(layers), Report({}, {}), []
     for name, layer in model.named_modules():
         if not _is_convolution(layer):
             continue
         if (reason := _obstacle(layer)) is not None:
             report.skipped[name] = reason
+        elif not chooses(name, layer):
+            changes.append((layer, _reverted_class(type(layer))))
+            report.skipped[name] = refusal
         else:
             changes.append((layer, _new_class(layer, bool(keep_layout))))
             report.converted[name] = type(layer).__name__

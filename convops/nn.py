@@ -45,6 +45,10 @@ def _stock_takes(padding: Padding) -> bool:
 class _Layer(torch.nn.Module):
     """What the six convolutions share. It has no class attribute that could hide a converted layer's own."""
 
+    _convops_function: Callable[..., Tensor]
+    kernel_size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
     padding: Any
     activation: str | None
     negative_slope: float
@@ -69,6 +73,10 @@ class _Layer(torch.nn.Module):
             "channels_last": self.channels_last,
         }
 
+    def _convops_run(self, input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
+        options = {"dilation": self.dilation, "groups": self.groups, **self._convops_options(), **options}
+        return self._convops_function(input, weight, bias, self.stride, **options)
+
     def extra_repr(self) -> str:
         options = self._convops_options()
         names = ["activation", "channels_last"]
@@ -79,8 +87,6 @@ class _Layer(torch.nn.Module):
 
 
 class _Conv(_Layer):
-    _convops_function: Callable[..., Tensor]
-
     def __init__(
         self,
         in_channels: int,
@@ -104,24 +110,10 @@ class _Conv(_Layer):
         self._set_convops_options(padding, activation, negative_slope, channels_last)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self._convops_function(
-            input,
-            weight,
-            bias,
-            self.stride,
-            dilation=self.dilation,
-            groups=self.groups,
-            padding_mode=self.padding_mode,
-            **self._convops_options(),
-        )
+        return self._convops_run(input, weight, bias, padding_mode=self.padding_mode)
 
 
 class _ConvTranspose(_Layer):
-    _convops_function: Callable[..., Tensor]
-    kernel_size: tuple[int, ...]
-    stride: tuple[int, ...]
-    dilation: tuple[int, ...]
-
     def __init__(
         self,
         in_channels: int,
@@ -170,16 +162,7 @@ class _ConvTranspose(_Layer):
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
         extra = self.output_padding if output_size is None else self._output_padding_for(input, output_size)
-        return self._convops_function(
-            input,
-            self.weight,
-            self.bias,
-            self.stride,
-            output_padding=extra,
-            groups=self.groups,
-            dilation=self.dilation,
-            **self._convops_options(),
-        )
+        return self._convops_run(input, self.weight, self.bias, output_padding=extra)
 
 
 class Conv1d(_Conv, torch.nn.Conv1d):

@@ -244,3 +244,43 @@ def test_a_bare_import_reaches_the_layers_and_loads_no_model_library():
         "assert not {'timm', 'transformers', 'kernels', 'triton', 'torch._dynamo'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def mixed_model():
+    return nn.Sequential(nn.Conv2d(2, 8, 3), nn.Conv2d(8, 8, 3, groups=8), nn.LazyConv2d(2, 1))
+
+
+def test_faster_leaves_dense_layers_stock():
+    model = mixed_model()
+    convops.convert(model)
+    report = convops.convert(model, layers="faster")
+    assert list(report.converted) == ["1"] and "no faster kernel" in report.skipped["0"]
+    assert type(model[0]) is nn.Conv2d and isinstance(model[1], convops.nn.Conv2d)
+
+
+def test_choosing_the_faster_layers_runs_no_parametrization():
+    layer = parametrizations.spectral_norm(nn.Conv2d(8, 8, 3, groups=8), n_power_iterations=1)
+    before = copy.deepcopy(layer.state_dict())
+    assert convops.convert(layer, layers="faster").converted
+    torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_function_chooses_among_the_layers_that_can_be_converted():
+    model, asked = mixed_model(), {}
+    report = convops.convert(model, layers=lambda name, layer: asked.setdefault(name, layer).groups == 1)
+    assert asked == {"0": model[0], "1": model[1]}
+    assert list(report.converted) == ["0"] and "did not choose it" in report.skipped["1"]
+    assert isinstance(model[0], convops.nn.Conv2d) and type(model[1]) is nn.Conv2d
+
+
+def test_a_function_that_raises_leaves_the_model_as_it_was():
+    model = mixed_model()
+    with pytest.raises(KeyError):
+        convops.convert(model, layers=lambda name, _: {"0": True}[name])
+    assert type(model[0]) is nn.Conv2d
+
+
+@pytest.mark.parametrize("layers", ["fast", None, ["0"], True, nn.Conv2d])
+def test_any_other_choice_of_layers_is_refused(layers):
+    with pytest.raises((ValueError, TypeError), match='must be "all", "faster" or a function of'):
+        convops.convert(mixed_model(), layers=layers)

@@ -11,12 +11,14 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from convops import functional
+from convops.compat import stock
 
 
 def _convolve(layer: Any, input: Tensor, weight: Tensor, same: bool) -> Tensor:
     padding = "same" if same else layer.padding
-    return functional.conv2d(input, weight, layer.bias, layer.stride, padding, layer.dilation, layer.groups)
+    return stock.convolution(
+        input, weight, layer.bias, layer.stride, padding, layer.dilation, layer.groups, None, 2
+    )
 
 
 def _standardized(layer: Any, gain: Tensor | None) -> Tensor:

@@ -232,6 +232,12 @@ def never_compile(function: Callable[..., Any]) -> None:
         set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
 
 
+def constant_when_compiled(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without its import of Dynamo."""
+    function._dynamo_marked_constant = True
+    return function
+
+
 def onednn_supports(dtype: torch.dtype) -> bool:
     """Whether this processor has oneDNN convolutions in a 16-bit dtype."""
     name = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}[dtype]
