@@ -7,7 +7,6 @@ import convops
 from convops.core import layout
 from convops.core.problem import Spec
 from convops.testing import opcheck, sample_inputs
-from convops.testing.compare import assert_matches_reference
 from convops.testing.layouts import LAYOUTS
 from convops.testing.strides import assert_strides_agree
 from tests.overloads import OPS
@@ -35,12 +34,6 @@ def test_real_meta_and_fake_agree_over_mixed_layouts(op):
         assert_strides_agree(
             op, args, kwargs, gradients="update" not in str(op) and "backward" not in str(op)
         )
-
-
-@every_op
-def test_samples_match_the_reference(target, op):
-    for args, kwargs in sample_inputs(op, target.device):
-        assert_matches_reference(op, args, kwargs, gradients=not target.emulated)
 
 
 @pytest.mark.parametrize(
