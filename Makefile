@@ -4,21 +4,31 @@ VENV ?= .venv
 TORCH ?= torch
 PYTEST_ARGS ?=
 RUN = $(VENV)/bin/python
+PYTEST = OMP_NUM_THREADS=1 $(RUN) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+# What runs a second time without the eager shortcut and the direct launcher.
+CORE = tests/test_coverage.py tests/test_nn.py tests/ops/test_convolutions.py tests/ops/test_causal.py
 
-.PHONY: demo test lint fuzz mutants test-versions
+# pip compiles nothing, so Python must keep the bytecode of what is used, or each process compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-all lint fuzz mutants test-versions
 
 demo: $(VENV)/has-package
 	$(RUN) -m convops demo
 
 test: $(VENV)/has-tests
-	OMP_NUM_THREADS=1 $(RUN) -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(PYTEST_ARGS)
+	HF_HUB_OFFLINE=1 $(PYTEST) -m 'not slow' $(PYTEST_ARGS)
+	CONVOPS_PLAIN=1 $(PYTEST) -m 'not slow' -k 'not emulated' $(CORE)
+
+test-all: test
+	$(PYTEST) -m slow $(PYTEST_ARGS)
 
 lint: $(VENV)/has-lint
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
 
-# The long form of tests/test_properties.py.
+# The long form of tests/ops/test_properties.py.
 fuzz: $(VENV)/has-tests
 	$(RUN) -m tests.fuzz.run $(FUZZ_ARGS)
 
@@ -28,8 +38,8 @@ mutants: $(VENV)/has-tests
 
 # The oldest supported torch, and the newest release.
 test-versions:
-	$(MAKE) test VENV=.venv-oldest TORCH='torch==2.11.*'
-	$(MAKE) test VENV=.venv-newest TORCH='--upgrade torch'
+	$(MAKE) test-all VENV=.venv-oldest TORCH='torch==2.11.*'
+	$(MAKE) test-all VENV=.venv-newest TORCH='--upgrade torch'
 
 $(VENV)/has-package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,7 @@
+import gc
 import importlib.util
+import os
+import shutil
 
 import pytest
 import torch
@@ -8,6 +11,17 @@ from tests.targets import TARGETS
 
 if not importlib.util.find_spec("triton"):  # it exists on Linux only, and these import it
     collect_ignore_glob = ["cuda/*", "tools/inspection/*", "testing/test_cuda_*", "models/test_on_triton.py"]
+
+# Inductor would start a pool of compilers beside each worker, and a process to try each instruction set.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+
+# torch and the model libraries hold millions of objects, which the collector would keep walking.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +37,16 @@ def target(request):
     """Runs a test once on each way that this machine has of running the ops."""
     with request.param.active():
         yield request.param
+
+
+@pytest.fixture
+def clang():
+    """The path of clang++. Without one the test is skipped, but in CI it fails."""
+    path = shutil.which("clang++-19") or shutil.which("clang++")
+    if path is None:
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop("needs clang++: on Debian, `apt-get install clang-19`")
+    return path
 
 
 def pytest_runtest_setup(item):

@@ -31,7 +31,7 @@ jobs:
           cache: pip
           cache-dependency-path: pyproject.toml
       - name: Run the suite
-        run: make test
+        run: make test test-all
       - name: Require that a GPU took part
         # Without one, the suite passes on the stand-in alone.
         run: .venv/bin/python -c "import torch; assert torch.ones(2, device='mps').sum() == 2"

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +12,6 @@ import torch
 from convops.cpu import compiler
 from tests.cpu import sweep
 
-CLANG = shutil.which("clang++-19") or shutil.which("clang++") or "clang++"
 QUICKER_TO_COMPILE = (
     "-fno-sanitize-address-use-after-scope --param=asan-instrumentation-with-call-threshold=0"
 )
@@ -43,14 +41,14 @@ def test_avx2_under_address_sanitizer():
     assert done.returncode == 0, done.stderr[:4000]
 
 
-def test_clang_with_the_four_lanes_and_portable_code_of_neon(monkeypatch, restart):
-    monkeypatch.setenv("CXX", f"{CLANG} -Wall -Werror")
+def test_clang_with_the_four_lanes_and_portable_code_of_neon(clang, monkeypatch, restart):
+    monkeypatch.setenv("CXX", f"{clang} -Wall -Werror")
     monkeypatch.setattr(compiler, "instruction_set", lambda: compiler.NEON)
     sweep.sweep_each_source()
 
 
-def test_clang_on_this_processor(monkeypatch, restart):
-    monkeypatch.setenv("CXX", f"{CLANG} -Wall -Werror")
+def test_clang_on_this_processor(clang, monkeypatch, restart):
+    monkeypatch.setenv("CXX", f"{clang} -Wall -Werror")
     sweep.sweep(sweep.update, 30)
     sweep.decode(4, 4, "contiguous", (torch.bfloat16, torch.float16))
 
@@ -81,10 +79,10 @@ def test_avx512_builds_on_any_processor(instructions, tmp_path):
         ),
     ],
 )
-def test_arm64_compiles_to_vector_instructions(target, source, defines):
+def test_arm64_compiles_to_vector_instructions(clang, target, source, defines):
     flags = compiler.arguments(tuple(pair.split("=") for pair in defines.split()), compiler.NEON)
     command = [
-        CLANG,
+        clang,
         f"--target={target}",
         *flags,
         "-Wall",

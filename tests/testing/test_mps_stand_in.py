@@ -185,9 +185,8 @@ def test_what_metal_forbids_fails_to_build(name):
 
 
 @pytest.mark.parametrize("name", ILL_TYPED)
-def test_clang_checks_types_or_the_run_says_that_it_did_not(name):
-    left_out = pytest.warns(UserWarning, match="type check was left out")
-    with pytest.raises(SyntaxError, match="error") if build.type_checker() else left_out:
+def test_clang_checks_types(clang, name):
+    with pytest.raises(SyntaxError, match="error"):
         StandIn.compile_shader(shader(ILL_TYPED[name]))
 
 
