@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):
@@ -22,8 +22,10 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "example"}
     try:
-        for example in examples(page):
-            exec(compile(example, str(page), "exec"), namespace)
+        for number, example in enumerate(examples(page), 1):
+            file = tmp_path / f"{page.stem}_{number}.py"  # Triton reads a kernel's source from its file
+            file.write_text(example)
+            exec(compile(example, file, "exec"), namespace)
         for name, test in namespace.items():
             if name.startswith("test_"):
                 test()
