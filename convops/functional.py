@@ -301,7 +301,8 @@ def causal_conv1d(
         weight: (C, K) or (C, 1, K). The last tap multiplies the current token.
         initial_state: (sequences, C, span or more), the inputs before each sequence, oldest first.
         return_final_state: return `(output, final_state)`, whose state continues the sequences.
-        cu_seqlens: (sequences + 1,) offsets that pack sequences into a batch of one.
+        cu_seqlens: (sequences + 1,) offsets that pack sequences into a batch of one. Tokens past the last
+            offset give 0, get no gradient and reach nothing else.
         seq_idx: (B, L) ids. A tap counts where its token has the output token's id, and a negative id
             gives 0. It excludes `cu_seqlens` and the final state.
     """

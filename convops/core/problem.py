@@ -206,7 +206,8 @@ class CausalBase(Problem):
 class Causal(CausalBase):
     """`causal_forward`. States are (sequences, C, span) exactly.
 
-    `cu_seqlens` (sequences + 1, with B = 1) rises from 0 to L; sequences may be empty. The final
+    `cu_seqlens` (sequences + 1, with B = 1) rises from 0 to at most L; sequences may be empty. Tokens
+    past its end give 0, get a gradient of 0, and reach nothing else, even if they hold NaN. The final
     state has the input's dtype; a sequence shorter than span keeps the tail of its initial state.
 
     With `seq_idx` (B, L), a tap counts where its token's id equals the output token's, a negative id

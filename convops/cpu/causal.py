@@ -6,6 +6,7 @@ fewer loads. lines.cpp takes the rest.
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 from torch import Tensor
@@ -51,11 +52,13 @@ def plan(problem: Causal | CausalBackward) -> Launch:
             "grad_bias": p.grad_bias,
         }
         backward = tiles.plan(Backward(grad_output=p.grad_output, **results, **shared))
-        return lambda grad_output, _, *tensors: backward(grad_output, *tensors[:3], *tensors[6:9])
+        names = p.OPERANDS + p.RESULTS
+        shared_tensors = operator.itemgetter(*map(names.index, Backward.OPERANDS + Backward.RESULTS))
+        return lambda *tensors: backward(*shared_tensors(tensors))
     forward = tiles.plan(Conv(residual=None, output=p.output, transposed=False, **shared))
 
     def launch(input: Tensor, weight: Tensor, bias: Tensor | None, *others: Tensor | None) -> None:
-        output, final_state = others[-2:]
+        *_, output, final_state = others
         forward(input, weight, bias, None, output)
         if final_state is not None:
             final_state.copy_(input[..., -p.span :])

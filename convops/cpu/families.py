@@ -65,6 +65,8 @@ def _plan_convolution(problem: tiles.Depthwise) -> Launch:
 def _declines_causal(problem: Causal | CausalBackward) -> str | None:
     if problem.span > lines.MOST_SPAN:
         return f"the filter spans more than {lines.MOST_SPAN} tokens"
+    if problem.seq_idx and not problem.initial_state and problem.span > 64 * problem.input.shape[2]:
+        return "each row's ids would be padded by a span far longer than the row"
     return launch.unsupported(problem)
 
 

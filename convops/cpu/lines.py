@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from convops.core.activations import DEFAULT_SLOPE
 from convops.core.family import Launch
@@ -50,7 +52,7 @@ def _runs_in_place(problem: Line, along_time: bool, taps: int) -> bool:
 
 def _kernel(problem: Line, axis: Axis, tensors: Sequence[Spec | None]) -> Launch:
     (batch, channels), lanes = problem.input.shape[:2], launch.lanes()
-    cu_seqlens, seq_idx = tensors[4:6]
+    cu_seqlens, seq_idx = (getattr(problem, name, None) for name in ("cu_seqlens", "seq_idx"))
     backward, along_time = isinstance(problem, (Backward, CausalBackward)), _runs_along_time(problem)
     in_place = _runs_in_place(problem, along_time, axis.taps)
 
@@ -66,7 +68,7 @@ def _kernel(problem: Line, axis: Axis, tensors: Sequence[Spec | None]) -> Launch
     ahead = piece if launch.outgrows_cache(images_of(problem)) else 0
     streams = launch.outgrows_cache([problem.input])  # the result is about as large
 
-    extents = (batch, axis.x_size, axis.y_size, batch if cu_seqlens is None else cu_seqlens.shape[2] - 1)
+    extents = (batch, axis.x_size, axis.y_size, batch if cu_seqlens is None else cu_seqlens.shape[0] - 1)
     taps = (axis.taps, axis.dilation, axis.offset)
     return launch.kernel(
         "lines.cpp",
@@ -84,18 +86,34 @@ def _kernel(problem: Line, axis: Axis, tensors: Sequence[Spec | None]) -> Launch
     )
 
 
+def _clear_padding(result: Tensor, cu_seqlens: Tensor | None) -> None:
+    """The kernel goes by sequences, and leaves what follows the last."""
+    if cu_seqlens is not None and (end := int(cu_seqlens[-1])) < result.shape[2]:
+        result[..., end:].zero_()
+
+
 def plan_causal(problem: Causal | CausalBackward) -> Launch:
     p, length = problem, problem.input.shape[2]
     axis = Axis(length, length, p.weight.shape[1], 1, p.span, p.dilation)
-    tensors = [p.input, as_sample(p.weight), as_sample(p.bias), p.initial_state]
-    tensors += [as_indices(p.cu_seqlens), as_indices(p.seq_idx)]
+    primals = (p.input, as_sample(p.weight), as_sample(p.bias), p.initial_state)
+    operands = (*primals, as_indices(p.cu_seqlens), as_indices(p.seq_idx))
     if isinstance(p, Causal):
-        run = _kernel(p, axis, [*tensors, None, *p.results])
-        return lambda *given: run(*given[:6], None, *given[6:])
-    tensors += [p.grad_output, p.grad_final_state]
-    tensors += [p.grad_input, as_sample(p.grad_weight), as_sample(p.grad_bias), p.grad_initial_state]
-    run = _kernel(p, axis, tensors)
-    return lambda *given: run(*given[2:8], *given[:2], *given[8:])
+        run = _kernel(p, axis, (*operands, None, *p.results))
+    else:
+        grads = (p.grad_input, as_sample(p.grad_weight), as_sample(p.grad_bias), p.grad_initial_state)
+        run = _kernel(p, axis, (*operands, p.grad_output, p.grad_final_state, *grads))
+
+    def forward(*tensors: Any) -> None:
+        input, weight, bias, state, cu_seqlens, seq_idx, output, final_state = tensors
+        run(input, weight, bias, state, cu_seqlens, seq_idx, None, output, final_state)
+        _clear_padding(output, cu_seqlens)
+
+    def backward(*tensors: Any) -> None:
+        grad, grad_final, input, weight, bias, state, cu_seqlens, seq_idx, grad_input, *grads = tensors
+        run(input, weight, bias, state, cu_seqlens, seq_idx, grad, grad_final, grad_input, *grads)
+        _clear_padding(grad_input, cu_seqlens)
+
+    return forward if isinstance(p, Causal) else backward
 
 
 def suits(problem: Conv | Backward) -> bool:

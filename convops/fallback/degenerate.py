@@ -1,11 +1,12 @@
 """The problems that no device has to handle.
 
-They have an empty tensor, over three spatial dimensions, or steps so much longer than the tensors that a
-kernel which stages a padded row, or counts in 32 bits, would fail.
+They have an empty tensor, no sequence, over three spatial dimensions, or steps so much longer than the
+tensors that a kernel would overflow 32 bits, or a padded copy would dwarf them.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,8 @@ from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, Launch
 from convops.core.problem import Conv, Problem, Relation, WeightGrad
 
 ops = torch.ops.convops
+
+_SMALL_COPY = 2**18  # elements; a padded input of that size harms nobody
 
 
 def _finished(problem: Conv | WeightGrad, sums: Tensor, epilogue: tuple[Any, ...]) -> tuple[Tensor]:
@@ -47,11 +50,14 @@ def _awkward_dimension(problem: Relation) -> int | None:
     if problem.rank > 3:
         return 0
     x, w, y = (spec.shape[2:] for spec in problem.xwy)
-    for dim, (stride, dilation, offset) in enumerate(
-        zip(problem.stride, problem.dilation, problem.offset, strict=True)
-    ):
-        if y[dim] * stride + w[dim] * dilation + abs(offset) > 2**16 + 64 * (x[dim] + w[dim] + y[dim]):
-            return dim
+    dims = zip(y, problem.stride, w, problem.dilation, problem.offset, strict=True)
+    padded = [n * stride + k * dilation + abs(offset) for n, stride, k, dilation, offset in dims]
+    sizes = [sum(n) for n in zip(x, w, y, strict=True)]
+    ratios = [n / size for n, size in zip(padded, sizes, strict=True)]
+    overflows = any(n > 2**16 + 64 * size for n, size in zip(padded, sizes, strict=True))
+    is_large = math.prod((*problem.xwy[0].shape[:2], *padded)) > _SMALL_COPY
+    if overflows or (is_large and math.prod(ratios) > 2 * 2**problem.rank):
+        return ratios.index(max(ratios))
     return None
 
 
@@ -102,7 +108,8 @@ _TAPS = Family("taps", (FORWARD, ADJOINT, WEIGHT_GRAD), _plan_taps, kind="compos
 
 def families(problem: Problem) -> tuple[Family, ...]:
     """What replaces the device's families for this problem, if anything does."""
-    if problem.empty:
+    cu_seqlens = getattr(problem, "cu_seqlens", None)
+    if problem.empty or (cu_seqlens and cu_seqlens.shape == (1,)):  # which packs no sequence
         return (_EMPTY,)
     is_awkward = isinstance(problem, Relation) and _awkward_dimension(problem) is not None
     return (_TAPS,) if is_awkward else ()

@@ -16,10 +16,10 @@ from convops.core.problem import CausalUpdate, Spec
 
 def check_offsets(input: Tensor, cu_seqlens: Tensor) -> None:
     offsets, length = cu_seqlens.tolist(), input.shape[2]
-    if offsets[0] != 0 or offsets[-1] != length:
+    if offsets[0] != 0 or offsets[-1] > length:
         raise RuntimeError(
-            f"causal_conv1d: cu_seqlens runs from {offsets[0]} to {offsets[-1]}, but must run from 0 to the "
-            f"input's length, {length}"
+            f"causal_conv1d: cu_seqlens runs from {offsets[0]} to {offsets[-1]}, but must run from 0 to at "
+            f"most the input's length, {length}"
         )
     for i, (start, end) in enumerate(pairwise(offsets)):
         if end < start:

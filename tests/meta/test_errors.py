@@ -213,14 +213,14 @@ def test_the_cpu_checks_the_values_of_indices_and_leaves_the_state_alone():
     before = state.clone()
     assert_expected_inline(
         messages(
-            lambda: causal_conv1d(x[:1], taps, cu_seqlens=torch.tensor([0, 3, 7])),
+            lambda: causal_conv1d(x[:1], taps, cu_seqlens=torch.tensor([0, 3, 9])),
             lambda: causal_conv1d(x[:1], taps, cu_seqlens=torch.tensor([0, 5, 3, 8])),
             lambda: causal_conv1d_update(x, state, taps, state_indices=torch.tensor([0, 3])),
             lambda: causal_conv1d_update(x, state, taps, state_indices=torch.tensor([1, 1])),
             lambda: causal_conv1d_update(x, state[:2], taps, cache_seqlens=torch.tensor([1, -1])),
         ),
         """\
-causal_conv1d: cu_seqlens runs from 0 to 7, but must run from 0 to the input's length, 8
+causal_conv1d: cu_seqlens runs from 0 to 9, but must run from 0 to at most the input's length, 8
 causal_conv1d: cu_seqlens falls from 5 to 3 at 2, but must rise
 causal_conv1d_update: state_indices holds 3, but state has 3 rows
 causal_conv1d_update: state_indices names row 1 twice

@@ -82,6 +82,11 @@ inline Sequence sequence_of_token(thread const Operands& operands, constant Stre
   }
   Sequence sequence = numbered_sequence(operands, stream, number, channel);
   if (sequence.has_ids) sequence.id = sequence.ids[token * sequence.id_stride];
+  if (token >= sequence.end) {  // what follows the last packed sequence is padding, like a negative id
+    sequence.earliest = sequence.start = sequence.end;
+    sequence.end = Index(stream.length);
+    sequence.id = SeqIdx(-1);
+  }
   return sequence;
 }
 
@@ -134,6 +139,6 @@ template <typename T>
 inline float final_state_gradient(device const T* grad_final_state, constant View& view,
                                   constant Stream& stream, thread const Sequence& sequence, Index position) {
   const Index column = position - (sequence.end - stream.span);
-  if (!view.present || column < 0 || column >= stream.span) return 0.0f;
+  if (!view.present || sequence.id < 0 || column < 0 || column >= stream.span) return 0.0f;
   return float(grad_final_state[element(view, sequence.number, sequence.channel, column)]);
 }

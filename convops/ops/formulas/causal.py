@@ -7,9 +7,14 @@ The tape holds each sequence after its own initial state:
 so no window of a token reaches another sequence, and the final state is the end of a stretch. Its
 length depends on shapes alone, and no index is read on the host. Indices are clamped, so that wrong
 ones give wrong values and never a stray access.
+
+A call without states has no tensor of the span's size, and neither may its tape: it leaves out the taps
+that reach no token, and where the gaps would outweigh the tokens, it tells sequences apart by masks.
 """
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +27,14 @@ from convops.ops.formulas.conv import bias_gradient
 ops = torch.ops.convops
 
 
+def _unpacked(cu_seqlens: Tensor, length: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The offsets; for each token, the number of its sequence; and whether it comes before their end."""
+    bounds = cu_seqlens.long().clamp(0, length)
+    starts = bounds[1:-1]
+    started = bounds.new_zeros(length + 1).scatter_add(0, starts, torch.ones_like(starts))
+    return bounds, started.cumsum(0)[:-1], torch.arange(length, device=bounds.device) < bounds[-1]
+
+
 class _Tape:
     """Where tokens and states lie on the tape. Window j covers tape[j : j + span + 1]."""
 
@@ -32,13 +45,11 @@ class _Tape:
         self.size = self.length + span
         if cu_seqlens is not None:
             self.size += geometry.at_least(self.sequences - 1, 0) * span
-            bounds = cu_seqlens.long().clamp(0, self.length)
+            bounds, numbers, self.live = _unpacked(cu_seqlens, self.length)
             tokens, sequences, columns = (
                 torch.arange(n, device=input.device) for n in (self.length, self.sequences, span)
             )
-            starts = bounds[1:-1]
-            started = bounds.new_zeros(self.length + 1).scatter_add(0, starts, torch.ones_like(starts))
-            self.windows = tokens + started.cumsum(0)[:-1] * span  # the one that ends on each token
+            self.windows = tokens + numbers * span  # the one that ends on each token
             self.initial = ((bounds[:-1] + sequences * span)[:, None] + columns).flatten()
             self.final = ((bounds[1:] + sequences * span)[:, None] + columns).flatten()
 
@@ -47,12 +58,15 @@ class _Tape:
             return like.new_zeros(like.shape[0], size, like.shape[1]).mT
         return like.new_zeros(*like.shape[:2], size)
 
+    def _spread(self, per_token: Tensor, size: int, places: Tensor) -> Tensor:
+        return self._blank(per_token, size).index_copy(2, places, per_token.where(self.live, 0))
+
     def _side_by_side(self, state: Tensor) -> Tensor:
         return state.transpose(0, 1).flatten(1)[None]
 
     def write(self, state: Tensor | None, tokens: Tensor) -> Tensor:
         if self.packed:
-            tape = self._blank(tokens, self.size).index_copy(2, self.windows + self.span, tokens)
+            tape = self._spread(tokens, self.size, self.windows + self.span)
             return tape if state is None else tape.index_copy(2, self.initial, self._side_by_side(state))
         state = self._blank(tokens, self.span) if state is None else state
         return torch.cat([state.mT, tokens.mT], 1).mT if self.channels_last else torch.cat([state, tokens], 2)
@@ -72,12 +86,10 @@ class _Tape:
         return tape + F.pad(state, (self.length, 0))
 
     def of_tokens(self, per_window: Tensor) -> Tensor:
-        return per_window.index_select(2, self.windows) if self.packed else per_window
+        return per_window.index_select(2, self.windows).where(self.live, 0) if self.packed else per_window
 
     def of_windows(self, per_token: Tensor) -> Tensor:
-        if not self.packed:
-            return per_token
-        return self._blank(per_token, self.size - self.span).index_copy(2, self.windows, per_token)
+        return self._spread(per_token, self.size - self.span, self.windows) if self.packed else per_token
 
 
 class _Filter:
@@ -108,28 +120,31 @@ class _MaskedFilter:
     def __init__(self, weight: Tensor, dilation: int, tape: _Tape, seq_idx: Tensor) -> None:
         self.weight, self.tape = weight[:, :, None], tape
         self.starts = [k * dilation for k in range(weight.shape[1])]
-        own = seq_idx[:, None]
-        ids = torch.cat([own[..., :1].expand(-1, -1, tape.span if tape.length else 0), own], 2)
-        self.live = own >= 0
-        self.counts = [(ids[..., start : start + tape.length] == own) & self.live for start in self.starts]
+        self.own = seq_idx[:, None]
+        self.ids = torch.cat([self.own[..., :1].expand(-1, -1, tape.span if tape.length else 0), self.own], 2)
+        self.live = self.own >= 0
 
-    def _tap(self, x: Tensor, k: int) -> Tensor:
-        return x.narrow(2, self.starts[k], self.tape.length).where(self.counts[k], 0)
+    def _taps(self, x: Tensor) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
+        """For each tap: where it starts on the tape, its weights, where it counts, and its inputs."""
+        for k, start in enumerate(self.starts):
+            counts = (self.ids[..., start : start + self.tape.length] == self.own) & self.live
+            inputs = x.narrow(2, start, self.tape.length).where(counts, 0)
+            yield start, self.weight[:, k].to(x.dtype), counts, inputs
 
     def forward(self, x: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
         z = x.new_zeros(()) if bias is None else bias.to(x.dtype)[:, None]
-        for k in range(len(self.starts)):
-            z = z + self._tap(x, k) * self.weight[:, k].to(x.dtype)
+        for _, weights, _, inputs in self._taps(x):
+            z = z.addcmul(inputs, weights)
         if activation is not None:
             z = activations.ACTIVATIONS[activation].apply(z, DEFAULT_SLOPE)
         return z.where(self.live, 0)
 
     def gradients(self, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         grad_x, grad_taps = x.new_zeros(()), []
-        for k, start in enumerate(self.starts):
-            counted = grad.where(self.counts[k], 0)
-            grad_x = grad_x + F.pad(counted * self.weight[:, k].to(x.dtype), (start, self.tape.span - start))
-            grad_taps.append((counted * self._tap(x, k)).sum((0, 2)))
+        for start, weights, counts, inputs in self._taps(x):
+            counted = grad.where(counts, 0)
+            grad_x = grad_x + F.pad(counted * weights, (start, self.tape.span - start))
+            grad_taps.append((counted * inputs).sum((0, 2)))
         return grad_x, torch.stack(grad_taps, 1), grad.where(self.live, 0)
 
 
@@ -140,9 +155,18 @@ def _set_up(
     cu_seqlens: Tensor | None,
     seq_idx: Tensor | None,
     dilation: int,
+    has_final_state: bool,
     wide: bool = False,
 ) -> tuple[_Tape, _Filter | _MaskedFilter, Tensor]:
-    tape = _Tape(input, geometry.span(weight.shape[1], dilation), cu_seqlens)
+    length, span = input.shape[2], geometry.span(weight.shape[1], dilation)
+    if state is None and not has_final_state and isinstance(span, int):
+        if isinstance(length, int):
+            weight = weight[:, -max(geometry.ceil_div(length, dilation), 1) :]
+            span = geometry.span(weight.shape[1], dilation)
+        if cu_seqlens is not None and not layout.certainly(2 * span * (cu_seqlens.shape[0] - 1) <= length):
+            _, numbers, live = _unpacked(cu_seqlens, length)
+            cu_seqlens, seq_idx = None, numbers.where(live, -1)[None]
+    tape = _Tape(input, span, cu_seqlens)
     dtype = input.dtype if state is None else torch.promote_types(input.dtype, state.dtype)
     if wide or seq_idx is not None:  # where a sum or a gradient is rounded more than once
         dtype = torch.promote_types(torch.promote_types(dtype, weight.dtype), torch.float32)
@@ -163,7 +187,7 @@ def forward(
     activation: str | None,
     return_final_state: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    tape, filter, x = _set_up(input, weight, initial_state, cu_seqlens, seq_idx, dilation)
+    tape, filter, x = _set_up(input, weight, initial_state, cu_seqlens, seq_idx, dilation, return_final_state)
     output = tape.of_tokens(filter.forward(x, bias, activations.canonical(activation)))
     return output, tape.state(x, final=True) if return_final_state else None
 
@@ -181,7 +205,8 @@ def backward(
     activation: str | None,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     name = activations.canonical(activation)
-    tape, filter, x = _set_up(input, weight, initial_state, cu_seqlens, seq_idx, dilation, name is not None)
+    flags = {"has_final_state": grad_final_state is not None, "wide": name is not None}
+    tape, filter, x = _set_up(input, weight, initial_state, cu_seqlens, seq_idx, dilation, **flags)
     grad = grad_output.to(x.dtype)
     if name is not None:
         z = tape.of_tokens(filter.forward(x, bias, None))
@@ -189,6 +214,7 @@ def backward(
     grad_x, grad_weight, grad = filter.gradients(x, tape.of_windows(grad))
     if grad_final_state is not None:
         grad_x = tape.plus_final_state(grad_x, grad_final_state.to(x.dtype))
+    grad_weight = F.pad(grad_weight, (weight.shape[1] - grad_weight.shape[1], 0))
     grad_bias = None if bias is None else bias_gradient(grad, bias.dtype)
     grad_state = None if initial_state is None else tape.state(grad_x, final=False)
     return tape.tokens(grad_x), grad_weight, grad_bias, grad_state

@@ -34,7 +34,8 @@ def causal_forward(
             )
             outputs.append(alone[0])
             states.append(alone[1])
-        return torch.cat(outputs, 2), torch.cat(states) if return_final_state else input.new_empty(0)
+        output = F.pad(torch.cat(outputs, 2), (0, length - int(cu_seqlens[-1])))
+        return output, torch.cat(states) if return_final_state else input.new_empty(0)
     state = input.new_zeros(batch, channels, span) if initial_state is None else initial_state
     history = torch.cat([state[..., state.shape[2] - span :], input], 2)
     ids = torch.zeros(batch, length) if seq_idx is None else seq_idx
