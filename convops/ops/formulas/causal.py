@@ -14,6 +14,7 @@ that reach no token, and where the gaps would outweigh the tokens, it tells sequ
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -132,12 +133,16 @@ class _MaskedFilter:
             yield start, self.weight[:, k].to(x.dtype), counts, inputs
 
     def forward(self, x: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-        z = x.new_zeros(()) if bias is None else bias.to(x.dtype)[:, None]
-        for _, weights, _, inputs in self._taps(x):
-            z = z.addcmul(inputs, weights)
-        if activation is not None:
-            z = activations.ACTIVATIONS[activation].apply(z, DEFAULT_SLOPE)
-        return z.where(self.live, 0)
+        taps, sums = self._taps(x), None
+        for _, weights, _, inputs in itertools.islice(taps, len(self.starts) - 1):
+            sums = inputs * weights if sums is None else sums.addcmul(inputs, weights)
+        # The primitive takes the last tap, and brings the epilogue with its derivatives.
+        _, weights, _, inputs = next(taps)
+        pointwise = ((self.tape.length,), (1,), (0,), (1,), weights.shape[0])
+        epilogue = (self.tape.channels_last, activation, DEFAULT_SLOPE)
+        return ops.conv_forward(inputs, weights[:, None], bias, sums, *pointwise, *epilogue).where(
+            self.live, 0
+        )
 
     def gradients(self, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         grad_x, grad_taps = x.new_zeros(()), []
