@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from convops import nn, registry  # noqa: F401
+from convops import compat, export, nn, registry  # noqa: F401
 from convops.conversion import convert, revert
 from convops.diagnostics import explain, use_kernel
 from convops.functional import (
@@ -39,6 +39,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("compat", "export", "testing"):  # loaded on demand, to keep the import short
+    if name == "testing":  # loaded on demand, to keep the import short
         return importlib.import_module(f"convops.{name}")
     raise AttributeError(f"module 'convops' has no attribute {name!r}")

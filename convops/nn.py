@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from convops import functional
+from convops.compat.torch_tools import refuse_torchscript_onnx
 from convops.core import activations, geometry
 from convops.core.activations import DEFAULT_SLOPE
 from convops.functional import Padding, Sizes
@@ -74,6 +75,7 @@ class _Layer(torch.nn.Module):
         }
 
     def _convops_run(self, input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
+        refuse_torchscript_onnx()
         options = {"dilation": self.dilation, "groups": self.groups, **self._convops_options(), **options}
         return self._convops_function(input, weight, bias, self.stride, **options)
 
@@ -228,6 +230,7 @@ class CausalConv1d(Conv1d):
         seq_idx: Tensor | None = None,
     ) -> Any:
         """The output for a (B, C, L) input, or `(output, final_state)`."""
+        refuse_torchscript_onnx()
         return functional.causal_conv1d(
             input,
             self.weight,

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from convops import cpu, cuda, mps
+from convops import cpu, cuda, export, mps
+from convops.compat import torch_tools
 from convops.core import family, torch_private
 from convops.core.schemas import PRIMITIVES, SCHEMAS
 from convops.core.torch_private import Keys, Op
@@ -53,10 +54,22 @@ def _with_negations_resolved(op: Op, *args: Any) -> Any:
     return output
 
 
+def _predict(name: str, *args: Any) -> Any:
+    torch_tools.warn_if_quantizing()
+    return plans.predict(name, *args)
+
+
 def _register_primitive(name: str) -> None:
     for key, backend in BACKENDS.items():
         _implement(name, key, functools.partial(plans.run, name, backend.name))
-    torch.library.register_fake(_op(name), functools.partial(plans.predict, name), lib=_library)
+    torch.library.register_fake(_op(name), functools.partial(_predict, name), lib=_library)
+    rules = {torch_private.FunctionalTensorMode: export.lower_while_tracing}
+    if name in torch_tools.CONVOLUTIONS:
+        rules |= dict.fromkeys(
+            torch_private.SELECTIVE_CHECKPOINT_MODES, torch_tools.under_selective_checkpoint
+        )
+    for mode, handler in rules.items():
+        torch.library.register_torch_dispatch(_op(name), mode, handler, lib=_library)
     rule, count = autograd.RULES[name], len(PRIMITIVES[name].OPERANDS)
     _implement(name, "Autograd", functools.partial(_at_autograd, rule, _op(name), count), with_keyset=True)
     shortcut.BINDERS[name] = functools.partial(_bind, name)

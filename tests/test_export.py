@@ -57,10 +57,10 @@ def assert_same(function, module, *inputs):
         assert_near(got, wanted)
 
 
-def in_onnx_runtime(program):
+def in_onnx_runtime(*exported):
     import onnxruntime
 
-    model = torch.onnx.export(program, verbose=False).model_proto
+    model = torch.onnx.export(*exported, verbose=False).model_proto
     assert {node.domain for node in model.graph.node} == {""}
     session = onnxruntime.InferenceSession(model.SerializeToString())
 
@@ -115,8 +115,8 @@ def test_a_lowered_program_runs_without_convops(lowered_network, tmp_path):
 
 
 @pytest.mark.models
-def test_onnx_runtime_runs_a_network_at_any_size(lowered_network):
-    model, program = lowered_network
+def test_onnx_runtime_runs_a_network_at_any_size(network):
+    model, program = network
     assert_same_at_other_sizes(in_onnx_runtime(program), model)
 
 
@@ -197,7 +197,7 @@ def test_packing_and_decoding_lower_with_their_writes(name):
 def test_onnx_runtime_packs_and_decodes(name):
     function, make = SEQUENCE_CALLS[name]
     module, inputs = Call(function, (4, 3), 4).eval(), make()
-    actual = in_onnx_runtime(lowered(torch.export.export(module, inputs)))(*inputs)
+    actual = in_onnx_runtime(module, inputs)(*inputs)
     for got, wanted in zip(actual, tensors_in(module(*inputs)), strict=True):
         assert_near(got, wanted)
 

@@ -6,6 +6,7 @@ channels-last only if the back end that it picks has that. A test holds this to 
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from convops import functional
+from convops.compat.torch_tools import refuse_torchscript_onnx
 from convops.core import torch_private
 from convops.core.problem import Ints
 
@@ -27,18 +29,15 @@ _GPU_HAS_CHANNELS_LAST = torch.version.hip is None or os.environ.get("PYTORCH_MI
 
 def _shape(tensor: Tensor) -> Any:
     """Under `torch.jit.trace`, `shape` holds tensors, and each test of one warns."""
-    return torch.ops.aten.size(tensor) if torch.jit.is_tracing() else tensor.shape
+    return tuple(torch.ops.aten.size(tensor)) if torch.jit.is_tracing() else tensor.shape
 
 
-def _suggests_channels_last(tensor: Tensor, rank: int, known: Known) -> bool:
+def _suggests_channels_last(shape: Ints, strides: Ints, exactly: bool, known: Known) -> bool:
     """Whether the strides grow from the channels, through the last dimension and back, to the batch."""
-    strides = tensor.stride()
-    if known(strides[-rank - 1] > strides[-1]) or known(strides[-rank - 1] == 0):
+    if known(strides[1] == 0):
         return False
-    shape, reach, exactly = _shape(tensor), 1, tensor.is_mps
-    if len(shape) == rank + 1:
-        shape, strides = (1, *shape), (shape[0] * strides[0], *strides)
-    for dim in (1, *range(rank + 1, 1, -1), 0):
+    reach = 1
+    for dim in (1, *range(len(shape) - 1, 1, -1), 0):
         if dim == 0 and known(reach == strides[1]):
             return False
         # A slice may have strides that no symbol relates to its sizes. They are then taken to be in order,
@@ -50,6 +49,29 @@ def _suggests_channels_last(tensor: Tensor, rank: int, known: Known) -> bool:
             return False
         reach = strides[dim] * shape[dim]
     return True
+
+
+def _suggestion(
+    shape: Ints, strides: Ints, weight_shape: Ints, weight_strides: Ints, exactly: bool, known: Known
+) -> bool | None:
+    """Whether either tensor suggests channels-last. None if not, but a dense copy of the input might."""
+    if len(shape) == len(weight_shape) - 1:
+        shape, strides = (1, *shape), (shape[0] * strides[0], *strides)
+    if len(shape) != len(weight_shape) or len(shape) < 3:  # the op says what is wrong
+        return False
+    if _suggests_channels_last(weight_shape, weight_strides, exactly, known):
+        return True
+    is_contiguous = all(
+        known(n == 1) or known(strides[i] == math.prod(shape[i + 1 :])) for i, n in enumerate(shape)
+    )
+    if len(shape) == 3 and not is_contiguous:  # in 1d, stock first makes it contiguous
+        return False
+    if _suggests_channels_last(shape, strides, exactly, known):
+        return True
+    return False if is_contiguous or known(strides[1] > strides[-1]) else None
+
+
+_remembered_suggestion = functools.lru_cache(maxsize=1024)(_suggestion)
 
 
 @torch_private.constant_when_compiled
@@ -102,25 +124,25 @@ def convolution(
     rank: int,
 ) -> Tensor:
     """It is transposed if it has an `output_padding`. Choosing the layout adds no compile guard."""
-    if isinstance(input, torch.fx.Proxy):  # it has no strides yet
-        arguments = (input, weight, bias, stride, padding, dilation, groups, output_padding, rank)
-        return input.tracer.create_proxy("call_function", convolution, arguments, {})
+    refuse_torchscript_onnx()
+    suggestion: Callable[..., bool | None] = _remembered_suggestion
     known: Known = bool
-    if torch.compiler.is_compiling():
-        from torch.fx.experimental.symbolic_shapes import statically_known_true as known  # slow to import
+    if torch.compiler.is_compiling() or type(input) is not Tensor:
+        if isinstance(input, torch.fx.Proxy):  # it has no strides yet
+            arguments = (input, weight, bias, stride, padding, dilation, groups, output_padding, rank)
+            return input.tracer.create_proxy("call_function", convolution, arguments, {})
+        from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
 
-    last = False
-    is_strided = isinstance(input, Tensor) and input.layout == torch.strided and not input.is_nested
-    if is_strided and rank < input.dim() <= weight.dim() == rank + 2:  # or the op says what is wrong
-        last = _suggests_channels_last(input, rank, known)
-        is_decided = last or known(input.stride(-rank - 1) > input.stride(-1))
-        if not is_decided and (dtype := _autocast_dtype(input)) != input.dtype:
-            input = input.to(dtype)  # the copy of a slice is dense, and may suggest it
-            last = _suggests_channels_last(input, rank, known)
-        if last and rank == 1:  # stock first makes it contiguous
-            last = any(known(n == 1) for n in _shape(input)[-2:]) and input.is_contiguous()
-        last = last or _suggests_channels_last(weight, rank, known)
-        last = last and _has_channels_last(input, weight, stride, dilation, groups, output_padding, known)
+        suggestion, known = _suggestion, statically_known_true
+
+    last: bool | None = False
+    if isinstance(input, Tensor) and input.layout == torch.strided and not input.is_nested:
+        rest = (_shape(weight), weight.stride(), input.is_mps, known)
+        last = suggestion(_shape(input), input.stride(), *rest)
+        if last is None and (dtype := _autocast_dtype(input)) != input.dtype:
+            input = input.to(dtype)
+            last = suggestion(_shape(input), input.stride(), *rest)
+    last = bool(last) and _has_channels_last(input, weight, stride, dilation, groups, output_padding, known)
 
     if output_padding is None:
         output = _FORWARD[rank](input, weight, bias, stride, padding, dilation, groups, channels_last=last)
@@ -128,9 +150,8 @@ def convolution(
         steps = (stride, padding, output_padding, groups, dilation)
         output = _TRANSPOSED[rank](input, weight, bias, *steps, channels_last=last)
     if last:
-        shape = _shape(output)
-        channels, sizes = shape[-rank - 1], shape[-rank:]
-        if known(channels == 1) or known(math.prod(sizes) == 1):
+        shape, c = _shape(output), -rank - 1
+        if known(shape[c] == 1) or (known(shape[-1] == 1) and known(math.prod(shape[-rank:]) == 1)):
             # The two layouts differ only in strides of size-1 dimensions, which the next layer reads.
-            return output.view(*shape[: -rank - 1], *sizes, channels).movedim(-1, -rank - 1)
+            return output.view(*shape[:c], *shape[-rank:], shape[c]).movedim(-1, c)
     return output

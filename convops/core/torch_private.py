@@ -30,6 +30,7 @@ try:
     )
     from torch._functorch.utils import enable_single_level_autograd_function
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
     from torch.autograd.forward_ad import (  # type: ignore[attr-defined]
         _current_level,  # noqa: F401
         _is_fwd_grad_enabled,
@@ -39,6 +40,7 @@ try:
     from torch.autograd.profiler import _is_profiler_enabled  # noqa: F401
     from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._pytree import tree_leaves, tree_map_only
+    from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 except ImportError as error:
     # Without these a gradient could be silently wrong, so there is no slower path to take.
     raise ImportError(
@@ -48,7 +50,7 @@ except ImportError as error:
 
 TensorGuards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)  # or every call is dispatched
 
-__all__ = ["FakeTensor", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
+__all__ = ["FakeTensor", "FunctionalTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 Op = torch._ops.OpOverload
 OpPacket = torch._ops.OpOverloadPacket
@@ -62,6 +64,8 @@ class _Function(_SingleLevelFunction):
 
 
 Function: Any = _Function
+
+SELECTIVE_CHECKPOINT_MODES = (_CachingTorchDispatchMode, _CachedTorchDispatchMode)
 
 autocast_disabled = _DisableAutocast
 share_storage = _is_alias_of
@@ -257,13 +261,6 @@ def cpu_allocations(work: Callable[[], Any]) -> list[int]:
 def c_function_address(name: str) -> int:
     """A function of torch's stable C ABI. The look-up covers the libraries that the extension links."""
     return ctypes.cast(ctypes.CDLL(torch._C.__file__)[name], ctypes.c_void_p).value or 0
-
-
-def functionalization_mode() -> type:
-    """The dispatch mode that removes mutations from a traced graph."""
-    from torch._subclasses.functional_tensor import FunctionalTensorMode
-
-    return FunctionalTensorMode
 
 
 def active_decompositions() -> Any:
