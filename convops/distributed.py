@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from convops import functional
-from convops.meta import causal
+from convops.meta import causal, contents
 from convops.meta.signature import signatures
 from convops.ops import sharding  # noqa: F401
 
@@ -105,6 +105,9 @@ def causal_conv1d(
     # Every rank refuses a bad call before any of them waits for a message.
     tensors = signatures((input, weight, bias, initial_state, None, None))
     span = causal.resolve_conv(tensors, dilation, activation, return_final_state).span
+    contents.check_storage(
+        "causal_conv1d", input=input, weight=weight, bias=bias, initial_state=initial_state
+    )
     if dist.get_rank(group) < 0:
         raise RuntimeError("convops.distributed.causal_conv1d: this rank is not a member of group")
     if span > 0:

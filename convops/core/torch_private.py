@@ -228,6 +228,13 @@ def has_values(tensor: torch.Tensor) -> bool:
     return is_plain and tensor.is_cpu and not _len_torch_dispatch_stack()
 
 
+def stored(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The dense tensor in memory that this is, or that torch.func wraps in it. None if it stands for one."""
+    tensor = torch.func.debug_unwrap(tensor)
+    is_ordinary = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return tensor if is_ordinary and torch._C._has_storage(tensor) and not tensor.is_nested else None
+
+
 def never_compile(function: Callable[..., Any]) -> None:
     """Keep Dynamo out of a kernel that eager code calls from inside a compiled region, at no cost a call."""
     with contextlib.suppress(ImportError):

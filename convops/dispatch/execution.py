@@ -44,7 +44,15 @@ def _filling(launch: Launch, specs: tuple[Any, ...], device: torch.device) -> Ru
         launch(*operands, *results)
         return returned(results, operands[0])
 
-    return execute
+    def execute_one(*operands: Any) -> Tensor:  # a tiny call is all Python
+        result = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        launch(*operands, result)
+        return result
+
+    if len(specs) > 1:
+        return execute
+    ((shape, strides, dtype),) = specs
+    return execute_one
 
 
 def _adopting_one(launch: Launch, spec: Any) -> Run:

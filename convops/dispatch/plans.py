@@ -13,7 +13,7 @@ from torch.autograd.graph import increment_version
 from convops import meta
 from convops.core import layout, settings, torch_private
 from convops.core.family import CAUSAL_UPDATE, Backend, Family, Run
-from convops.core.problem import CausalBase, Problem
+from convops.core.problem import Problem
 from convops.core.schemas import PRIMITIVES
 from convops.core.settings import Emulator, Settings
 from convops.dispatch import execution, selection
@@ -29,9 +29,16 @@ LAST_RESORTS: list[Family] = []  # after the families of any device
 @dataclasses.dataclass
 class Plan:
     problem: Problem
+    admission: Sequence[contents.Check]  # what every call's operands go through first
     families: Sequence[Family]
     default: Choice
     measured: Choice | None = None
+
+
+def _announce_write(operands: Sequence[Any]) -> None:
+    """So that a backward which saved the state notices."""
+    _, state, *_ = operands
+    increment_version(state)
 
 
 @functools.lru_cache(signature.CACHE_SIZE)
@@ -48,7 +55,10 @@ def _plan(
     problem = dataclasses.replace(problem, tf32=tf32 and tensors[0][2] == torch.float32)
     available = degenerate.families(problem) or backend.families()
     families = [family for family in (*available, *LAST_RESORTS) if op in family.ops]
-    return Plan(problem, families, selection.choose(op, families, problem, forced, strict))
+    admission = contents.checks(op, problem, indices=backend.name == "cpu")
+    if op == CAUSAL_UPDATE:
+        admission.append(_announce_write)
+    return Plan(problem, admission, families, selection.choose(op, families, problem, forced, strict))
 
 
 def forget() -> None:
@@ -94,12 +104,6 @@ def _situation(device_type: str) -> tuple[Backend, Settings]:
     return backend, active
 
 
-def _admit(op: str, backend: Backend, operands: tuple[Any, ...]) -> None:
-    contents.check(op, operands, indices=backend.name == "cpu")
-    if op == CAUSAL_UPDATE:
-        increment_version(operands[1])  # so that a backward which saved the state notices
-
-
 def _measures(op: str, backend: Backend) -> bool:
     return op != CAUSAL_UPDATE and backend.measures()  # timing an update would repeat its writes
 
@@ -109,7 +113,8 @@ def run(op: str, device_type: str, *args: Any) -> Any:
     backend, active = _situation(device_type)
     plan = plan_for(op, backend, args, active)
     operands = args[: len(plan.problem.OPERANDS)]
-    _admit(op, backend, operands)
+    for step in plan.admission:
+        step(operands)
     choice = _measured(plan, backend, operands, active) if _measures(op, backend) else plan.default
     return _execute(plan, choice, operands, active.emulator)
 
@@ -124,19 +129,21 @@ def bound(op: str, tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Run:
     execute = execution.executor(plan.problem, plan.default, None)
 
     def checked(*operands: Any) -> Any:
-        _admit(op, backend, operands)
+        for step in plan.admission:
+            step(operands)
         return execute(*operands)
 
-    return checked if isinstance(plan.problem, CausalBase) else execute
+    return checked
 
 
 def predict(op: str, *args: Any) -> Any:
     """The Meta and fake implementation of every primitive."""
     count = len(PRIMITIVES[op].OPERANDS)
-    if not isinstance(args[0], torch_private.FakeTensor):
-        if backend_for("meta", settings.current().emulator) is not None:
-            return run(op, "meta", *args)
-        contents.check(op, args[:count], indices=False)
+    is_meta = not isinstance(args[0], torch_private.FakeTensor)
+    if is_meta and backend_for("meta", settings.current().emulator) is not None:
+        return run(op, "meta", *args)
     problem = meta.describe(op, signature.signatures(args[:count]), signature.frozen(args[count:]))
+    for check in contents.checks(op, problem, indices=False) if is_meta else ():
+        check(args[:count])
     results = [None if spec is None else layout.allocate(spec, problem.device) for spec in problem.results]
     return execution.returned(results, args[0])

@@ -22,8 +22,10 @@ from torch.autograd import forward_ad
 from convops.core import activations, family, geometry, layout, settings, torch_private
 from convops.core.family import Run
 from convops.core.problem import Causal, Ints
+from convops.core.schemas import PRIMITIVES
 from convops.core.settings import Settings
 from convops.core.torch_private import Function
+from convops.meta.contents import check_storage
 from convops.ops import shortcut
 from convops.ops.formulas.conv import bias_gradient
 from convops.ops.formulas.standin import decomposed
@@ -53,6 +55,11 @@ def _convolve(transposed: bool, input: Tensor, weight: Tensor, form: _Form, shar
 
 def _correlate(x: Tensor, y: Tensor, form: _Form, shared: Values) -> Tensor:
     return shortcut.call(family.WEIGHT_GRAD, (x, y), (form.size, *shared, form.channels_last, form.dtype))
+
+
+def _conjugate(saved: Tensor) -> Tensor:
+    check_storage("backward", **{"a saved tensor": saved})  # torch copies a conjugate before our op sees it
+    return saved.conj()
 
 
 _UNCHANGED = contextlib.nullcontext()
@@ -121,6 +128,8 @@ class Convolution(_Recorded):
         input, weight, bias, output = ctx.saved_tensors
         facts, wanted = ctx.facts, ctx.needs_input_grad[2:]
         shared, activation = facts.shared, facts.activation
+        if facts.from_output or wanted[3] or not facts.fused:  # ATen reads them before any primitive does
+            check_storage("backward", grad_output=grad, output=output)
         if facts.from_output:
             grad, activation = activations.ACTIVATIONS[activation].backward(grad, output, facts.slope), None
         grads: list[Any] = [None] * 4
@@ -134,10 +143,10 @@ class Convolution(_Recorded):
             else:
                 is_complex = facts.input.dtype.is_complex
                 if wanted[0]:
-                    weight = weight.conj() if is_complex else weight
+                    weight = _conjugate(weight) if is_complex else weight
                     grads[0] = _convolve(not facts.transposed, grad, weight, facts.input, shared)
                 if wanted[1]:
-                    input = input.conj() if is_complex else input
+                    input = _conjugate(input) if is_complex else input
                     x, y = (grad, input) if facts.transposed else (input, grad)
                     grads[1] = _correlate(x, y, facts.weight, shared)
                 if wanted[2]:
@@ -173,8 +182,8 @@ class WeightGradient(_Recorded):
     def backward(ctx: Any, grad: Tensor) -> Values:
         x, y = ctx.saved_tensors
         with _as_in_forward(ctx.settings):
-            grad_x = None if y is None else _convolve(True, y.conj(), grad, ctx.x, ctx.shared)
-            grad_y = None if x is None else _convolve(False, x.conj(), grad, ctx.y, ctx.shared)
+            grad_x = None if y is None else _convolve(True, _conjugate(y), grad, ctx.x, ctx.shared)
+            grad_y = None if x is None else _convolve(False, _conjugate(x), grad, ctx.y, ctx.shared)
         return None, None, grad_x, grad_y
 
     @staticmethod
@@ -216,6 +225,7 @@ class Activation(_Recorded):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Values:
         (z,) = ctx.saved_tensors
+        check_storage("backward", grad_output=grad, **{"the pre-activation": z})
         return None, None, activations.ACTIVATIONS[ctx.name].backward(grad, z, ctx.slope)
 
     @staticmethod
@@ -279,6 +289,7 @@ def _with_copies(op: str, tensors: Values, scalars: Values, copyable: Sequence[b
     copied = [may and t is not None and t.is_inference() for t, may in zip(tensors, copyable, strict=True)]
 
     def run(*tensors: Any) -> Any:
+        check_storage(op, **dict(zip(PRIMITIVES[op].OPERANDS, tensors, strict=True)))
         # `clone` would not be recorded, as no ordinary tensor takes part in it.
         copies = (t * t.new_ones(()) if copy else t for t, copy in zip(tensors, copied, strict=True))
         return shortcut.call(op, tuple(copies), scalars)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from convops.core import family
+from convops.meta.contents import check_storage
 
 ops = torch.ops.convops
 Dims = tuple[Any, ...]
@@ -29,6 +30,7 @@ def _size(tensor: Tensor, mapped: int | None, dim: int) -> int:
 
 def _convolution(op: Any, info: Any, dims: Dims, *args: Any) -> tuple[Tensor, int]:
     input, weight, bias, residual, size, stride, offset, dilation, groups, *rest = args
+    check_storage("vmap", input=input, weight=weight, bias=bias, residual=residual)
     count, into = info.batch_size, int(dims[1] is not None or dims[2] is not None)
     if into:
         weight, bias = _folded(weight, dims[1], count, 0), _folded(bias, dims[2], count, 0)
@@ -41,6 +43,7 @@ def _convolution(op: Any, info: Any, dims: Dims, *args: Any) -> tuple[Tensor, in
 
 def _weight_grad(info: Any, dims: Dims, *args: Any) -> tuple[Tensor, int]:
     x, y, size, stride, offset, dilation, groups, *rest = args
+    check_storage("vmap", input=x, grad_output=y)
     count = info.batch_size
     x, y = _folded(x, dims[0], count, 1), _folded(y, dims[1], count, 1)
     w = ops.conv_weight_grad(x, y, size, stride, offset, dilation, groups * count, *rest)

@@ -14,6 +14,7 @@ from convops.core import family, layout, torch_private
 from convops.core.activations import DEFAULT_SLOPE
 from convops.core.family import Run
 from convops.meta import causal, public
+from convops.meta.contents import check_storage
 from convops.meta.signature import signatures
 from convops.ops import fft, shortcut
 from convops.ops.shortcut import Values
@@ -62,6 +63,8 @@ def _convolve(
         activation,
         channels_last,
     )
+    if not batched or margins is not None:
+        check_storage(name, input=input, residual=residual)
     if not batched:
         input, residual = input[None], None if residual is None else residual[None]
     if margins is not None:
@@ -134,6 +137,7 @@ def causal_conv1d(
     tensors = signatures((input, weight, bias, initial_state, cu_seqlens, seq_idx))
     call = causal.resolve_conv(tensors, dilation, activation, return_final_state)
     if initial_state is not None and (unused := initial_state.shape[2] - call.span) > 0:
+        check_storage("causal_conv1d", initial_state=initial_state)
         initial_state = layout.arranged(initial_state, layout.is_channels_last(initial_state))[..., unused:]
     operands = (input, _as_matrix(weight), bias, initial_state, cu_seqlens, seq_idx)
     return shortcut.call(family.CAUSAL, operands, (dilation, call.activation, return_final_state))
@@ -177,6 +181,7 @@ def causal_conv1d_update(
 def _cast(tensor: Any, dtype: torch.dtype, unbatched: bool = False) -> Any:
     if tensor is None or not tensor.is_floating_point() or tensor.dtype in (dtype, torch.float64):
         return tensor
+    check_storage("autocast", **{"an input or a weight": tensor})
     if unbatched:
         return _cast(tensor.unsqueeze(0), dtype).squeeze(0)
     if tensor.layout != torch.strided:  # the op refuses it

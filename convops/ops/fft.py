@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from convops.core import layout
-from convops.meta import causal
+from convops.meta import causal, contents
 from convops.meta.signature import signatures
 
 
@@ -33,6 +33,7 @@ def fft_conv1d(
     post_gate: Tensor | None = None,
 ) -> Tensor:
     causal.resolve_fft(signatures((input, weight, pre_gate, post_gate)))
+    contents.check_storage("fft_conv1d", input=input, weight=weight, pre_gate=pre_gate, post_gate=post_gate)
     channels_last, length = layout.is_channels_last(input), input.shape[2]
     dtype = torch.float64 if input.dtype == torch.float64 else torch.float32
     signal, taps = layout.arranged(input, channels_last).to(dtype), layout.arranged(weight, False).to(dtype)

@@ -25,9 +25,11 @@ def decomposed(op: str, *args: Any) -> Any:
     """What the fused op `op` returns, with the same checks, dtypes and strides."""
     count = len(PRIMITIVES[op].OPERANDS)
     problem = meta.describe(op, signature.signatures(args[:count]), signature.frozen(args[count:]))
+    contents.check_storage(op, **dict(zip(problem.OPERANDS, args, strict=False)))
     indices = [t for t in args[:count] if t is not None and not t.is_floating_point()]
     if settings.current().emulator is None and all(map(torch_private.has_values, indices)):
-        contents.check_indices(op, args[:count])
+        for check in contents.index_checks(problem):
+            check(args)
     made = formulas.FORMULAS[op](*args)
     results = [
         _as_promised(result, spec, args[0]) for result, spec in zip(made, problem.results, strict=True)
