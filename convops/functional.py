@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from convops.core import family
 from convops.core.activations import DEFAULT_SLOPE
-from convops.meta import checks
-from convops.meta.public import negative_padding
-from convops.ops import shortcut
+from convops.core.family import Run
+from convops.meta import checks, public
+from convops.meta.signature import signatures
+from convops.ops import composite, shortcut
 from convops.ops.shortcut import Values
 
 ops = torch.ops.convops
@@ -32,6 +35,8 @@ def _int(op: str, name: str, value: Any) -> Any:
 def _is_list(value: Any) -> bool:
     if isinstance(value, Tensor):
         return value.numel() != 1
+    if isinstance(value, (int, torch.SymInt)):  # Dynamo cannot ask a symbol for an attribute
+        return False
     return isinstance(value, (tuple, list, range)) or getattr(value, "ndim", 0) > 0
 
 
@@ -64,7 +69,7 @@ def _sides(op: str, padding: Any) -> tuple[Any, Any]:
             if _is_list(item):
                 raise RuntimeError(f"{op}: padding is {padding}, but a pair must be (before, after)")
             if amounts[0] < 0:
-                raise RuntimeError(f"{op}: {negative_padding(padding)}")
+                raise RuntimeError(f"{op}: {public.negative_padding(padding)}")
         before.append(amounts[0])
         after.append(amounts[-1])
     return tuple(before), tuple(after)
@@ -80,14 +85,15 @@ def _check_64_bits(op: str, **arguments: Any) -> None:
 
 def _convolution_op(name: str, tensors: Values, scalars: Values) -> Tensor:
     stride, padding, after, extra, dilation, groups, padding_mode, activation, channels_last, slope = scalars
+    input, weight, bias, residual = tensors
     # Only what differs from the defaults is passed: each keyword costs the dispatcher a look-up.
     options: dict[str, Any] = {}
     if after is not None:
         options["padding_after"] = after
     if padding_mode != "zeros":
         options["padding_mode"] = padding_mode
-    if tensors[3] is not None:
-        options["residual"] = tensors[3]
+    if residual is not None:
+        options["residual"] = residual
     if activation is not None:
         options["activation"] = activation
     if activation == "leaky_relu":
@@ -101,7 +107,22 @@ def _convolution_op(name: str, tensors: Values, scalars: Values) -> Tensor:
     if not torch.compiler.is_dynamo_compiling():  # where a comparison would add a guard
         _check_64_bits(name, stride=stride, padding=padding, dilation=dilation, groups=(groups,))
         _check_64_bits(name, padding=after, output_padding=extra)
-    return op(*tensors[:3], stride, padding, *rest, **options)
+    return op(input, weight, bias, stride, padding, *rest, **options)
+
+
+def _bind_convolution(name: str, tensors: Values, scalars: Values) -> Run | None:
+    """A call has a shortcut if it needs nothing of the public op but its decisions."""
+    stride, padding, after, extra, dilation, groups, padding_mode, activation, channels_last, slope = scalars
+    steps = (stride, padding, after, extra, dilation, groups)
+    call = public.resolve(
+        name, int(name[-2]), signatures(tensors), *steps, padding_mode, activation, channels_last
+    )
+    if not call.batched or call.margins is not None:
+        return None
+    op = family.FORWARD if extra is None else family.ADJOINT
+    return shortcut.bind(
+        op, tensors, (call.size, *call.geometry, call.channels_last, call.activation, float(slope))
+    )
 
 
 def _call(
@@ -118,19 +139,13 @@ def _call(
     channels_last: bool | None,
 ) -> Tensor:
     padding, after = (padding, None) if isinstance(padding, str) else _sides(name, padding)
-    scalars = (
-        _ints(name, "stride", stride),
-        padding,
-        after,
-        _ints(name, "output_padding", output_padding) if "transpose" in name else None,
-        _ints(name, "dilation", dilation),
-        _int(name, "groups", groups),
-        padding_mode,
-        activation,
-        channels_last,
-        negative_slope if activation == "leaky_relu" else DEFAULT_SLOPE,
-    )
-    return shortcut.call(name, tensors, scalars, _convolution_op)
+    stride, dilation = _ints(name, "stride", stride), _ints(name, "dilation", dilation)
+    extra = _ints(name, "output_padding", output_padding) if "transpose" in name else None
+    groups = _int(name, "groups", groups)
+    slope = negative_slope if activation == "leaky_relu" else DEFAULT_SLOPE
+    # A named tuple would show in the time of a small call, so the two functions above unpack this one.
+    scalars = stride, padding, after, extra, dilation, groups, padding_mode, activation, channels_last, slope
+    return shortcut.call(name, tensors, scalars, _convolution_op, _bind_convolution)
 
 
 def conv1d(
@@ -321,10 +336,14 @@ def causal_conv1d(
 
 
 def _update_op(name: str, tensors: Values, scalars: Values) -> Tensor:
-    indices = {"state_indices": tensors[4], "cache_seqlens": tensors[5]}
-    return ops.causal_conv1d_update.default(
-        *tensors[:4], dilation=scalars[0], activation=scalars[1], **indices
-    )
+    (*operands, state_indices, cache_seqlens), (dilation, activation) = tensors, scalars
+    indices = {"state_indices": state_indices, "cache_seqlens": cache_seqlens}
+    return ops.causal_conv1d_update.default(*operands, dilation=dilation, activation=activation, **indices)
+
+
+def _bind_update(name: str, tensors: Values, scalars: Values) -> Run:
+    primitive = shortcut.bind(family.CAUSAL_UPDATE, composite.step_operands(*tensors), scalars)
+    return functools.partial(composite.step, primitive)
 
 
 def causal_conv1d_update(
@@ -349,7 +368,9 @@ def causal_conv1d_update(
             The caller advances them.
     """
     name, tensors = "causal_conv1d_update", (input, state, weight, bias, state_indices, cache_seqlens)
-    return shortcut.call(name, tensors, (_int(name, "dilation", dilation), activation), _update_op)
+    return shortcut.call(
+        name, tensors, (_int(name, "dilation", dilation), activation), _update_op, _bind_update
+    )
 
 
 def fft_conv1d(

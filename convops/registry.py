@@ -104,7 +104,6 @@ torch.library.register_fake("convops_private::no_derivative", _no_derivative, li
 
 plans.BACKENDS.update({backend.name: backend for backend in BACKENDS.values()})
 plans.LAST_RESORTS.append(formulas.FAMILY)
-shortcut.BINDERS.update(composite.BINDERS)
 for _name, _schema in SCHEMAS.items():
     # Layouts choose kernels and the strides of gradients, so Inductor must not change them.
     _library.define(_name + _schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))

@@ -75,15 +75,6 @@ def _convolve(
     return output if batched else output.squeeze(0)
 
 
-def _bind_convolution(name: str, rank: int, tensors: Values, scalars: Values) -> Run | None:
-    """`scalars` are the arguments of `public.resolve`, and then the slope."""
-    call = public.resolve(name, rank, signatures(tensors), *scalars[:-1])
-    if not call.batched or call.margins is not None:
-        return None
-    bind = shortcut.BINDERS[family.ADJOINT if "transpose" in name else family.FORWARD]
-    return bind(tensors, (call.size, *call.geometry, call.channels_last, call.activation, float(scalars[-1])))
-
-
 # The dispatcher leaves out trailing arguments that equal the schema's defaults, hence those here.
 def conv(
     name: str,
@@ -143,18 +134,14 @@ def causal_conv1d(
     return shortcut.call(family.CAUSAL, operands, (dilation, call.activation, return_final_state))
 
 
-def _step(primitive: Run, input: Tensor, state: Tensor, weight: Tensor, *others: Tensor | None) -> Tensor:
-    if input.dim() != 2:
-        return primitive(input, state, _as_matrix(weight), *others)
-    return primitive(input.unsqueeze(2), state, _as_matrix(weight), *others).squeeze(2)
+def step_operands(input: Tensor, state: Tensor, weight: Tensor, *others: Tensor | None) -> Values:
+    """The tensors of an update, as its primitive takes them."""
+    return input.unsqueeze(2) if input.dim() == 2 else input, state, _as_matrix(weight), *others
 
 
-def _bind_step(tensors: Values, scalars: Values) -> Run:
-    input, state, weight, *others = tensors
-    operands = (input.unsqueeze(2) if input.dim() == 2 else input, state, _as_matrix(weight), *others)
-    primitive = shortcut.BINDERS[family.CAUSAL_UPDATE](operands, scalars)
-    assert primitive is not None
-    return functools.partial(_step, primitive)
+def step(primitive: Run, input: Tensor, *others: Any) -> Tensor:
+    output = primitive(*step_operands(input, *others))
+    return output.squeeze(2) if input.dim() == 2 else output
 
 
 def causal_conv1d_update(
@@ -170,7 +157,7 @@ def causal_conv1d_update(
 ) -> Tensor:
     tensors, scalars = (input, state, weight, bias, state_indices, cache_seqlens), (dilation, activation)
     try:
-        return _step(lambda *operands: shortcut.call(family.CAUSAL_UPDATE, operands, scalars), *tensors)
+        return step(lambda *operands: shortcut.call(family.CAUSAL_UPDATE, operands, scalars), *tensors)
     except (RuntimeError, AttributeError) as error:
         refusal = error
     # A step is mostly overhead, so only a failed call is checked again, for an error in its own terms.
@@ -209,9 +196,6 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "causal_conv1d_update": causal_conv1d_update,
     "fft_conv1d": fft.fft_conv1d,
 }
-# For the shortcut: the calls that need nothing of the composite but its decisions, or a view.
-BINDERS: dict[str, Callable[[Values, Values], Run | None]] = {"causal_conv1d_update": _bind_step}
 for _rank in (1, 2, 3):
     for _name, _body in ((f"conv{_rank}d", conv), (f"conv_transpose{_rank}d", conv_transpose)):
         COMPOSITES[_name] = COMPOSITES[f"{_name}.padding"] = functools.partial(_body, _name, _rank)
-        BINDERS[_name] = functools.partial(_bind_convolution, _name, _rank)

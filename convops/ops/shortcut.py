@@ -20,9 +20,8 @@ from convops.dispatch import plans
 
 Values = tuple[Any, ...]
 
-# By op: from the tensors and the other arguments of a valid call to a `Run`, or to None if the call
-# has no shortcut. The registry fills it.
-BINDERS: dict[str, Callable[[Values, Values], Run | None]] = {}
+# By primitive: from the tensors and the other arguments of a valid call to a `Run`. The registry fills it.
+BINDERS: dict[str, Callable[[Values, Values], Run]] = {}
 
 _MOST_CALLS = 4096  # a large model has a few hundred
 _MOST_VARIANTS = 32  # of one key: its shapes, strides, dtypes and devices
@@ -40,6 +39,10 @@ def _primitive(name: str, tensors: Values, scalars: Values) -> Any:
     return getattr(torch.ops.convops, name).default(*tensors, *scalars)
 
 
+def bind(name: str, tensors: Values, scalars: Values) -> Run:
+    return BINDERS[name](tensors, scalars)
+
+
 def _is_plain(scalar: Any) -> bool:
     """The dispatcher converts others, such as a slope in a tensor, whose value may then change."""
     if isinstance(scalar, tuple):
@@ -47,8 +50,11 @@ def _is_plain(scalar: Any) -> bool:
     return scalar is None or isinstance(scalar, (int, float, str, torch.dtype))
 
 
-def call(name: str, tensors: Values, scalars: Values, through_op: Run = _primitive) -> Any:
-    """`through_op(name, tensors, scalars)`. Lists among the scalars are given as tuples."""
+def call(name: str, tensors: Values, scalars: Values, through_op: Run = _primitive, bind: Run = bind) -> Any:
+    """`through_op(name, tensors, scalars)`. Lists among the scalars are given as tuples.
+
+    `bind` takes the same, and gives the function of the tensors that does it from then on, or None.
+    """
     if settings.PLAIN or torch_private.is_watched(tensors[0]):
         return through_op(name, tensors, scalars)
     # A guard takes each tensor once, and aborts the process on a nested one.
@@ -73,7 +79,7 @@ def call(name: str, tensors: Values, scalars: Values, through_op: Run = _primiti
 
     result = through_op(name, tensors, scalars)
     guards = torch_private.guards_if_plain(distinct) if _is_plain(scalars) else None
-    if guards is not None and (bound := BINDERS[name](tensors, scalars)) is not None:
+    if guards is not None and (bound := bind(name, tensors, scalars)) is not None:
         if next(_filed) % _MOST_CALLS == 0:
             _known.clear()
         _known[key] = ((guards, bound), *_known.get(key, ())[: _MOST_VARIANTS - 1])
