@@ -50,6 +50,7 @@ class Family:
     # Only a "native" launch is handed its results. The others take the operands alone and return a
     # tuple of tensors, which `dispatch` adopts or copies into the promised strides.
     kind: Literal["native", "aten", "composed"] = "native"
+    alias: str | None = None  # another family's name, which forces this one too
 
 
 # Runs a function that launches work on a device, and returns the seconds that the work takes.

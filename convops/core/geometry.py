@@ -24,6 +24,12 @@ class Geometry(NamedTuple):
     groups: int
 
 
+def reciprocal(divisor: int) -> tuple[int, int]:
+    """(magic, shift) such that n // divisor = (n + (n × magic >> 32)) >> shift, both being below 2³¹."""
+    shift = (divisor - 1).bit_length()
+    return 2**32 * (2**shift - divisor) // divisor + 1, shift
+
+
 def at_least(value: int, floor: int) -> int:
     """max, without a guard on a symbolic value."""
     return cast(int, torch.sym_max(value, floor))

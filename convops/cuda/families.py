@@ -1,14 +1,13 @@
 """The CUDA kernel families, in order of preference."""
 
-from convops.cuda import banded, causal, depthwise, depthwise1d, gemm, vendor
+from convops.cuda import banded, depthwise, gemm, short, vendor
 
 FAMILIES = (
-    *causal.FAMILIES,
     # Long depthwise filters are bound by arithmetic, so they go to the tensor cores.
-    *banded.FAMILIES,
+    banded.FAMILY,
     # Short ones are bound by memory, so they get wide accesses and a fused epilogue.
-    *depthwise1d.FAMILIES,
-    *depthwise.FAMILIES,
+    *short.FAMILIES,
+    depthwise.FAMILY,
     # Accepts every problem in its dtypes, but defers to cuDNN on plain dense ones.
     *gemm.FAMILIES,
     vendor.FAMILY,

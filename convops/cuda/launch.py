@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+import triton
 from torch import Tensor
 
 from convops.core import settings
 from convops.cuda import triton_private
 
 Tensors = Sequence[Tensor | None]
+_Built = TypeVar("_Built")
 
 # Triton publishes a loaded kernel before it has finished checking it, so first launches take turns.
 _first_launch = threading.Lock()
 
 
 class DoesNotFit(RuntimeError):
-    """A kernel needs more shared memory than the device has."""
+    """A kernel needs more shared memory, or other resources, than the device has."""
 
 
 class Interceptor(settings.Emulator):
@@ -58,7 +62,7 @@ class KernelLaunch:
         num_stages: int = 3,
         **options: Any,
     ) -> None:
-        self.kernel, self.arguments = kernel, dict(arguments)
+        self.kernel = kernel
         self.grid = (*grid, 1, 1)[: max(3, len(grid))]
         self.pointers, self.scalars = _split_parameters(kernel, arguments)
         # Triton has announced that it will stop fusing multiply-adds unless it is asked to.
@@ -86,43 +90,42 @@ class KernelLaunch:
 
     def _launch(self, device: int, tensors: Tensors) -> None:
         key = (device, *map(triton_private.pointer_traits, tensors))
-        runner = self._runners.get(key)
-        if runner is None:
+        if runner := self._runners.get(key):
+            runner(tensors)
+        else:
             with _first_launch:
-                runner = self._runners[key] = self._prepare(device, tensors)
-        runner(tensors)
+                first = functools.partial(self._launch_first, tensors)
+                self._runners[key] = self.fitted(first, nvidia=torch.version.hip is None)
 
-    def _prepare(self, device: int, tensors: Tensors) -> Callable[[Tensors], Any]:
-        kernel, grid, scalars = self.kernel, self.grid, self.scalars
-        compiled, options = self.fitted(
-            lambda options: kernel.warmup(*tensors, *scalars, grid=grid, **options),
-            triton_private.shared_memory_limit(device),
-            nvidia=torch.version.hip is None,
-        )
-        if not triton_private.KNOWN_VERSION:  # it may specialise on more than our key holds
-            return lambda tensors: kernel[grid](*tensors, *scalars, **options)
-        return triton_private.direct_runner(compiled, grid, scalars, device)
+    def _launch_first(self, tensors: Tensors, options: dict[str, Any]) -> Callable[[Tensors], Any]:
+        """Launch by Triton's public path, which compiles. Returns the way to launch such tensors again."""
 
-    def fitted(
-        self, build: Callable[[dict[str, Any]], Any], shared_limit: int, nvidia: bool
-    ) -> tuple[Any, dict[str, Any]]:
-        """`build(options)` and those options, with as many pipeline stages as shared memory holds."""
+        def public(tensors: Tensors) -> Any:
+            return self.kernel[self.grid](*tensors, *self.scalars, **options)
+
+        compiled = public(tensors)
+        if settings.PLAIN or not triton_private.KNOWN_VERSION:  # it may specialise on more than our key holds
+            return public
+        return triton_private.direct_runner(compiled, self.grid, self.scalars)
+
+    def fitted(self, build: Callable[[dict[str, Any]], _Built], nvidia: bool) -> _Built:
+        """`build(options)`, with as many pipeline stages as shared memory holds."""
         known = {name: value for name, value in self.options.items() if nvidia or name != "maxnreg"}
         for stages in range(max(1, self.options["num_stages"]), 0, -1):
-            options = {**known, "num_stages": stages}
-            compiled = build(options)
-            if compiled.metadata.shared <= shared_limit:
-                return compiled, options
+            try:
+                return build({**known, "num_stages": stages})
+            except triton.OutOfResources as error:
+                needed, resource, limit = error.required, error.name, error.limit
         raise DoesNotFit(
-            f"{self.name} needs {compiled.metadata.shared} bytes of shared memory even without pipelining, "
-            f"but the device has {shared_limit}"
+            f"{self.name} needs {needed} of {resource} even without pipelining, but the device has {limit}"
         )
 
 
 def _split_parameters(kernel: Any, arguments: Mapping[str, Any]) -> tuple[tuple[str, ...], tuple[Any, ...]]:
     """The names of the leading pointers, and the values of all later parameters in their order."""
-    defaults = triton_private.defaults(kernel)
-    names, values = kernel.arg_names, {**defaults, **arguments}
+    parameters = inspect.signature(kernel.fn).parameters
+    defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+    names, values = list(parameters), {**defaults, **arguments}
     if unknown := [name for name in arguments if name not in names]:
         raise TypeError(f"{kernel.__name__} has no parameter {', '.join(unknown)}")
     count = next((i for i, name in enumerate(names) if name in values), len(names))

@@ -9,11 +9,9 @@ from convops.core.problem import CausalBase, Problem, Relation
 # An H100's. Plans are shared by all targets, so that a result does not depend on the card's size.
 MULTIPROCESSORS = 132
 VECTOR_BYTES = 16  # the widest access of a thread
+VECTOR = VECTOR_BYTES // 2  # 16-bit elements in it
 
 _DTYPES = {torch.float16, torch.bfloat16, torch.float32}
-
-# Half of int32's range, which leaves room to add two indices, or a tile's overhang to one.
-_NARROW_INDEX_LIMIT = 2**30
 
 
 def unsupported_dtype(problem: Problem) -> str | None:
@@ -22,13 +20,8 @@ def unsupported_dtype(problem: Problem) -> str | None:
     return None
 
 
-def is_wide(*indices: int) -> bool:
-    """Whether any of these is too large for a kernel to compute with in int32."""
-    return max(indices) >= _NARROW_INDEX_LIMIT
-
-
-def needs_64_bits(problem: Problem) -> bool:
-    """Whether an element's offset, a count of elements or a coordinate in the padding can overflow int32."""
+def largest_index(problem: Problem) -> int:
+    """Of the elements' offsets, the counts of elements and the coordinates in the padding."""
     specs = [spec for spec in problem.operands + problem.results if spec is not None]
     indices = [max(spec.extent, spec.numel) for spec in specs]
     if isinstance(problem, Relation):
@@ -39,4 +32,4 @@ def needs_64_bits(problem: Problem) -> bool:
         ]
     elif isinstance(problem, CausalBase):
         indices.append(problem.span + problem.dilation)
-    return is_wide(*indices)
+    return max(indices)

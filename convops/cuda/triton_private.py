@@ -24,10 +24,6 @@ _ON_ROCM = torch.version.hip is not None
 _BUFFER_BYTES = 2**31 - 1  # up to this size, AMD kernels address a storage with 32-bit offsets
 
 
-def defaults(kernel: Any) -> dict[str, Any]:
-    return {param.name: param.default for param in kernel.params if param.has_default}
-
-
 def pointer_traits(tensor: Tensor | None) -> tuple[Any, ...] | None:
     """All that Triton specialises a kernel on, of one pointer."""
     if tensor is None:
@@ -36,21 +32,13 @@ def pointer_traits(tensor: Tensor | None) -> tuple[Any, ...] | None:
     return tensor.dtype, tensor.data_ptr() % 16 == 0, small
 
 
-@functools.cache
-def shared_memory_limit(device: int) -> int:
-    return int(triton.runtime.driver.active.utils.get_device_properties(device)["max_shared_mem"])
-
-
-def direct_runner(
-    compiled: Any, grid: Sequence[int], scalars: tuple[Any, ...], device: int
-) -> Callable[[Sequence[Tensor | None]], None]:
-    """Load a kernel on the current device. Its runner skips Triton's binding and hashing of arguments."""
-    run, current_stream = compiled[grid], triton.runtime.driver.active.get_current_stream
+def direct_runner(compiled: Any, grid: Sequence[int], scalars: tuple[Any, ...]) -> Callable[..., None]:
+    """Launches a loaded kernel on the current stream, without Triton's binding and hashing of arguments."""
+    run = compiled[grid]
 
     def runner(tensors: Sequence[Tensor | None]) -> None:
         # Given a tensor instead of its address, the launcher would ask the driver about each pointer.
-        addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-        run(*addresses, *scalars, stream=current_stream(device))
+        run(*[None if tensor is None else tensor.data_ptr() for tensor in tensors], *scalars)
 
     return runner
 

@@ -21,7 +21,7 @@ class Choice(NamedTuple):
 
 def _obeys(family: Family, forced: str | None) -> bool:
     # A composed family calls the primitives, each of which obeys in its turn.
-    return forced in (None, family.name, family.kind) or family.kind == "composed"
+    return forced in (None, family.name, family.alias, family.kind) or family.kind == "composed"
 
 
 _warned: set[str] = set()

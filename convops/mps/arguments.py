@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, NamedTuple
 
 from convops.core.activations import ACTIVATIONS
-from convops.core.geometry import ceil_div
+from convops.core.geometry import ceil_div, reciprocal
 
 Offset = Annotated[int, "always 64 bits"]
 
@@ -59,7 +59,7 @@ def words(arguments: tuple[Any, ...]) -> Iterator[int]:
 
 
 class Divisor(NamedTuple):
-    """n // value = (n + (n × reciprocal >> 32)) >> shift, for n and value below 2³¹."""
+    """A number, with what it takes to divide by it in a multiplication and a shift."""
 
     value: int
     reciprocal: Offset
@@ -67,8 +67,7 @@ class Divisor(NamedTuple):
 
     @classmethod
     def of(cls, value: int) -> Divisor:
-        shift = (value - 1).bit_length()
-        return cls(value, 2**32 * (2**shift - value) // value + 1, shift)
+        return cls(value, *reciprocal(value))
 
 
 class Digit(NamedTuple):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import convops
-from convops.cuda import banded
+from convops.cuda.banded import plans
 from convops.ops import shortcut
 from convops.testing import emulate, reference
 from convops.testing.compare import assert_matches_reference, assert_near
@@ -94,8 +94,8 @@ def test_gradients_of_ragged_rows_with_a_wider_epilogue(randn):
     [("ragged rows", 2), ("a long filter, read from a table", 1), ("planes, read from a table", 2)],
 )
 def test_other_tilings_agree(randn, monkeypatch, request, case, variant):
-    for kernel in (banded.convolve, banded.weight_grad):
-        monkeypatch.setattr(kernel, "tilings", lambda p, usual=kernel.tilings: usual(p)[: variant + 1][-1:])
+    usual = plans.tilings
+    monkeypatch.setattr(plans, "tilings", lambda problem: usual(problem)[: variant + 1][-1:])
     shortcut.forget()
     request.addfinalizer(shortcut.forget)
     for op, args in primitives(*tensors(randn, case))[::2]:

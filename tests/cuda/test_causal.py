@@ -14,7 +14,7 @@ from convops.testing.layouts import LAYOUTS
 from tests.targets import TARGETS
 
 both_layouts = pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
-# 12 taps are too many for depthwise1d's registers.
+# 12 taps are too many for the bulk's registers.
 both_paths = pytest.mark.parametrize("width", [4, 12], ids=["short", "long"])
 
 
@@ -123,7 +123,7 @@ def test_the_last_tokens_and_the_final_state_past_32_bits(shape, order, width):
     """Only the ends of each grid run, so the rest of each tensor is never touched."""
     x, w = torch.empty_permuted(shape, order, dtype=torch.bfloat16), torch.randn(shape[1], width)
     tail, offsets = x[:, -1:, -6:].normal_(), torch.tensor([0, shape[2] - 6, shape[2]])
-    with ends_of_grids(40), convops.use_kernel("causal"):
+    with ends_of_grids(128), convops.use_kernel("causal"):
         found = torch.ops.convops.causal_forward(x, w, None, None, offsets, None, 1, None, True)
     output, final_state = reference(causal_conv1d, tail, w[-1:], return_final_state=True)
     assert_near(found[0][:, -1:, -6:], output)

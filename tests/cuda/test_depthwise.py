@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import convops
-from convops.cuda.depthwise import operands, tiling
+from convops.cuda.depthwise import plans, tiling
 from convops.ops import shortcut
 from convops.testing import emulate, reference
 from convops.testing.compare import assert_matches_reference, assert_near
@@ -122,7 +122,7 @@ def test_every_variant_is_right(randn, monkeypatch, last, primitive):
     case = same((2, 4, 15, 20), (1, 2), last)
     call, ranked = case.call(primitive, *case.tensors(randn)), tiling.tilings
     for rank in (1, 2):
-        monkeypatch.setattr(operands, "tilings", lambda problem, rank=rank: ranked(problem)[rank:])
+        monkeypatch.setattr(plans, "tilings", lambda problem, rank=rank: ranked(problem)[rank:])
         shortcut.forget()
         check(*call)
 

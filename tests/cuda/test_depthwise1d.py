@@ -5,7 +5,7 @@ import torch
 
 import convops
 from convops.core import settings
-from convops.cuda.depthwise1d import FAMILIES
+from convops.cuda.short import FAMILIES
 from convops.testing import reference
 from convops.testing.compare import assert_matches_reference, assert_near
 from convops.testing.cuda.interpreter import ends_of_grids

@@ -10,7 +10,7 @@ import convops
 from convops.core import layout, settings
 from convops.core.problem import Conv, WeightGrad
 from convops.cuda import depthwise
-from convops.cuda.depthwise import stencil, weight_grad
+from convops.cuda.depthwise import split, stencil
 from convops.cuda.depthwise.stencil import Dimension
 from convops.cuda.depthwise.tiling import SMALL, spatial, tilings
 from convops.cuda.limits import MULTIPROCESSORS
@@ -44,8 +44,8 @@ def problems(shape, taps, last, filters=None, dtype=torch.bfloat16):
 )
 def test_refusals_give_their_reason(channels, filters, dtype, reason):
     cases = problems((2, channels, 9, 9), 3, False, filters, dtype)
-    for family, problem in zip(depthwise.FAMILIES, cases, strict=True):
-        assert reason in family.declines(problem)
+    for problem in cases:
+        assert reason in depthwise.FAMILY.declines(problem)
 
 
 @pytest.mark.parametrize("stride", [2, 3, 4])
@@ -79,9 +79,9 @@ def test_small_problems_get_a_small_tile():
 @pytest.mark.parametrize(("channels", "side"), [(72, 56), (96, 112), (120, 28), (144, 56), (384, 14)])
 def test_a_weight_gradient_fills_the_card_with_few_partial_sums(channels, side, taps, last):
     _, problem = problems((128, channels, side, side), taps, last)
-    split = weight_grad.split(problem, tilings(problem)[0])
-    assert split.teams * split.parts >= 2 * MULTIPROCESSORS
-    assert split.parts * problem.grad_weight.numel * 8 < 0.05 * problem.input.numel * 4
+    work = split.split(problem, tilings(problem)[0])
+    assert work.teams * work.parts >= 2 * MULTIPROCESSORS
+    assert work.parts * problem.grad_weight.numel * 8 < 0.05 * problem.input.numel * 4
 
 
 class VariantCounter(Compiler):
@@ -96,8 +96,8 @@ def test_a_hundred_sizes_share_four_variants(rank, taps, last):
     with settings.changed(emulator=counter), convops.use_kernel("depthwise"):
         for _ in range(100):
             shape = (sizes.randint(1, 64), 96, *(sizes.randint(2, 200) for _ in range(rank)))
-            for family, problem in zip(depthwise.FAMILIES, problems(shape, taps, last), strict=True):
+            for problem in problems(shape, taps, last):
                 specs = problem.operands + problem.results
-                family.plan(problem)(*(spec and layout.allocate(spec, problem.device) for spec in specs))
+                depthwise.FAMILY.plan(problem)(*(spec and layout.allocate(spec, problem.device) for spec in specs))
     for kernel in ("depthwise_convolve", "depthwise_weight_grad"):
         assert 1 < len({variant for name, variant in counter.launches if name == kernel}) <= 4

@@ -14,7 +14,7 @@ import triton.language as tl  # noqa: E402
 
 from convops.cuda.epilogue import activate, activate_backward  # noqa: E402
 from convops.cuda.launch import KernelLaunch  # noqa: E402
-from convops.cuda.reduction import plan_sum  # noqa: E402
+from convops.cuda.schedule import plan_sum  # noqa: E402
 
 SLOPE = 0.1
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

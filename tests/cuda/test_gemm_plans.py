@@ -12,7 +12,6 @@ from convops.tools.bench import workloads
 pytest.importorskip("triton")
 
 from convops.cuda.gemm import convolve_plan, correlate_plan, tiling
-from convops.cuda.gemm.repack import unchanged
 
 ROWS = {row.name: row for row in workloads.load()}
 
@@ -78,7 +77,7 @@ def test_a_strided_adjoint_gives_each_phase_its_own_programs():
 )
 def test_the_input_is_copied_only_to_widen_its_accesses(name, copied):
     _, gemm, _ = planned(name)
-    assert (gemm.input.prepare is not unchanged) == copied
+    assert gemm.input.copied == copied
 
 
 @pytest.mark.parametrize("name", ["resnet50_3x3", "hifigan_res_k11_d5", "resnext50_g32"])

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
+from convops.core import settings
 from convops.cuda import triton_private
 from convops.cuda.launch import KernelLaunch
 from convops.testing import emulate
@@ -77,6 +78,10 @@ class GpuTensor:
         self.untyped_storage, self.nbytes = lambda: self, lambda: nbytes
 
 
+def address(pointer):
+    return pointer.data_ptr() if isinstance(pointer, GpuTensor) else pointer
+
+
 def _scale(x, bias, y, n, sizes, BLOCK: tl.constexpr = 64):
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(y + i, tl.load(x + i, i < n) * sizes[0], i < n)
@@ -97,25 +102,26 @@ def scale():
 @pytest.fixture
 def driver(monkeypatch):
     fake, loaded = FakeDriver([], []), []
+    monkeypatch.setattr(settings, "PLAIN", False)
     monkeypatch.setattr(triton.runtime.driver, "_active", fake)
     monkeypatch.setattr(torch.cuda, "current_device", fake.get_current_device)
     monkeypatch.setattr(torch.cuda, "device", fake.on)
     triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: loaded.append(fn.jit_function)
-    limits = (triton_private.shared_memory_limit, triton.compiler.compiler.max_shared_mem)
     yield fake
     triton.knobs.runtime.jit_post_compile_hook = None
     for kernel in loaded:  # or they would be unloaded from the real driver later
         for compiled in [k for cache, *_ in kernel.device_caches.values() for k in cache.values()]:
             compiled.module = None
-    for limit in limits:
-        limit.cache_clear()
+    triton.compiler.compiler.max_shared_mem.cache_clear()
 
 
 def test_the_launcher_gets_what_tritons_own_launch_would_give_it(driver):
     launch, x, y = scale(), GpuTensor(4096), GpuTensor(8192)
     launch(x, None, y)
+    launch(x, None, y)
     launch.kernel[3, 2](x, None, y, 100, (5, 1), num_warps=2, num_stages=3, enable_fp_fusion=True)
-    ours, theirs = driver.launches
+    first, ours, theirs = driver.launches
+    assert first == theirs
     assert ours.arguments == (4096, None, 8192, 100, (5, 1), 64)
     assert ours == theirs._replace(arguments=(4096, None, 8192, *theirs.arguments[3:]))
     assert driver.loads == [0]
@@ -154,15 +160,20 @@ def test_a_cached_launch_does_not_bind_arguments_again(driver):
     launch(x, None, x)
     launch.kernel.run = None
     launch(GpuTensor(64), None, x)
-    assert [one.arguments[0] for one in driver.launches] == [4096, 64]
+    assert [one.arguments[0] for one in driver.launches] == [x, 64]
 
 
-def test_an_unknown_triton_takes_the_public_path(driver, monkeypatch):
-    monkeypatch.setattr(triton_private, "KNOWN_VERSION", False)
-    x = GpuTensor(device=1)
-    scale()(x, None, x)
-    (one,) = driver.launches
-    assert (one.grid, one.stream, one.arguments) == ((3, 2, 1), "default of 1", (x, None, x, 100, (5, 1), 64))
+@pytest.mark.parametrize(
+    "switch", [(settings, "PLAIN", True), (triton_private, "KNOWN_VERSION", False)], ids=["asked", "unknown"]
+)
+def test_every_launch_takes_the_public_path_if_asked_or_if_triton_is_unknown(driver, monkeypatch, switch):
+    monkeypatch.setattr(*switch)
+    monkeypatch.delattr(triton_private, "direct_runner")
+    launch, x = scale(), GpuTensor(device=1)
+    for _ in range(2):
+        launch(x, None, x)
+    seen = [(one.grid, one.stream, one.arguments) for one in driver.launches]
+    assert seen == [((3, 2, 1), "default of 1", (x, None, x, 100, (5, 1), 64))] * 2
 
 
 def test_an_unknown_triton_that_cannot_be_emulated_says_so(monkeypatch):
@@ -192,7 +203,7 @@ def test_threads_share_one_launch(driver):
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(32)))
     assert sorted(driver.loads) == [0, 1]
-    seen = sorted((one.arguments[0], one.function[1], one.stream) for one in driver.launches)
+    seen = sorted((address(one.arguments[0]), one.function[1], one.stream) for one in driver.launches)
     assert seen == [(16 * n, n % 2, f"thread {n} of {n % 2}") for n in range(32)]
 
 

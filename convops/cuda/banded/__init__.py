@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from types import ModuleType
 
 import torch
 
 from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family
 from convops.core.problem import Conv, WeightGrad
-from convops.cuda.banded import convolve, weight_grad
+from convops.cuda.banded import plans
 from convops.cuda.banded.geometry import Geometry
 from convops.cuda.limits import unsupported_dtype
 
@@ -23,7 +22,7 @@ _DIRECT, _DIRECT_TAP = 10, 1.5  # a kernel that sums tap by tap, with its loads 
 
 
 def _geometry(problem: Conv | WeightGrad) -> Geometry:
-    tiling = (convolve.tilings(problem) if isinstance(problem, Conv) else weight_grad.tilings(problem))[0]
+    tiling = plans.tilings(problem)[0]
     return Geometry(problem, tiling.patch, tiling.patches)
 
 
@@ -62,15 +61,11 @@ def _defers(problem: Conv | WeightGrad) -> str | None:
     return None
 
 
-def _family(ops: tuple[str, ...], kernel: ModuleType) -> Family:
-    return Family(
-        "banded",
-        ops,
-        plan=lambda problem: kernel.plan(problem, kernel.tilings(problem)[0]),
-        declines=_declines,
-        defers=_defers,
-        variants=lambda problem: [kernel.plan(problem, tiling) for tiling in kernel.tilings(problem)[1:]],
-    )
-
-
-FAMILIES = (_family((FORWARD, ADJOINT), convolve), _family((WEIGHT_GRAD,), weight_grad))
+FAMILY = Family(
+    "banded",
+    (FORWARD, ADJOINT, WEIGHT_GRAD),
+    plan=lambda problem: plans.plan(problem, plans.tilings(problem)[0]),
+    declines=_declines,
+    defers=_defers,
+    variants=lambda problem: [plans.plan(problem, tiling) for tiling in plans.tilings(problem)[1:]],
+)

@@ -1,19 +1,16 @@
 # mypy: ignore-errors
 """The forward convolution, and the adjoint, which at stride 1 is one with the filter reversed."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from convops.core.family import Launch
-from convops.core.problem import Conv
-from convops.cuda.banded import staging, tiles
-from convops.cuda.banded.geometry import WIDEST, Geometry, Stacks, Window, packed
+from convops.cuda.banded import tiles
+from convops.cuda.banded.geometry import Stacks, Window
+from convops.cuda.banded.tiles import Position
 from convops.cuda.epilogue import activate
-from convops.cuda.launch import KernelLaunch, scratch
+from convops.cuda.indexing import decode, unstack
 
 
 class Filter(NamedTuple):
@@ -28,19 +25,19 @@ class Filter(NamedTuple):
 
 @triton.jit
 def _window_positions(first, COUNT: tl.constexpr, window, FORM: tl.constexpr):
-    """(row, vector, lane) of COUNT positions of the window, in row-major order from the vector `first`."""
+    """COUNT positions of the window, in row-major order from the vector `first`."""
     position = tl.arange(0, COUNT)[None, :]
     row, vector = 0, first + position // FORM.vector
     if FORM.rank == 2:
         row = (vector.to(tl.uint32) // window.vectors.to(tl.uint32)).to(tl.int32)
         vector -= row * window.vectors
-    return row, vector, position % FORM.vector
+    return Position(row, vector, position % FORM.vector)
 
 
 @triton.jit
-def _load_window(start, plane, corner, window, position, FORM: tl.constexpr):
-    row, vector, lane = position
-    return tiles.load(start, plane, corner, (window.top + row, window.left + vector, lane), FORM)
+def _load_window(channel, corner, window, position, FORM: tl.constexpr):
+    position = Position(window.top + position.row, window.left + position.vector, position.lane)
+    return tiles.load(channel, corner, position, FORM)
 
 
 @triton.jit
@@ -67,37 +64,36 @@ def _load_band(taps, filter, window, column_shift, position, FORM: tl.constexpr,
 
 
 @triton.jit
-def _is_whole(start, plane, corner, vector, FORM: tl.constexpr):
-    column = (corner[2] + vector) * FORM.vector - start[1]
-    return (column >= 0) & (column + FORM.vector <= plane.width)
+def _is_whole(channel, corner, vector, FORM: tl.constexpr):
+    column = (corner.vector + vector) * FORM.vector - channel.phase
+    return (column >= 0) & (column + FORM.vector <= channel.plane.width)
 
 
 @triton.jit
-def _store_row_ends(start, plane, corner, values, FORM: tl.constexpr):
+def _store_row_ends(channel, corner, values, FORM: tl.constexpr):
     """Lane by lane, the vectors that a ragged row shares with its neighbours."""
     VECTORS: tl.constexpr = FORM.patch_columns // FORM.vector
     vector = tl.arange(0, VECTORS)[None, :]
-    pointers, touches = tiles.locate(start, plane, corner, (0, vector, 0), FORM)
-    shared = ~_is_whole(start, plane, corner, vector, FORM)
-    by_last_bit = tl.split(tl.reshape(values, (values.shape[0], VECTORS, 2, 2, 2)))
-    for lane in tl.static_range(8):
-        value = tl.split(tl.split(by_last_bit[lane % 2])[lane // 2 % 2])[lane // 4]
-        ours = shared & tiles.in_row(start, plane, corner, (0, vector, lane), FORM)
-        tl.store(pointers + lane, value, touches & ours)
+    pointers, touches = tiles.locate(channel, corner, Position(0, vector, 0), FORM)
+    shared = ~_is_whole(channel, corner, vector, FORM)
+    lanes = unstack(tl.reshape(values, (values.shape[0], VECTORS, 8)), 1)
+    for lane in tl.static_range(len(lanes)):
+        ours = shared & tiles.in_row(channel, corner, Position(0, vector, lane), FORM)
+        tl.store(pointers + lane, tl.reshape(lanes[lane], (values.shape[0], VECTORS)), touches & ours)
 
 
 @triton.jit
 def _finish(total, corner, target, residual, slope, FORM: tl.constexpr, ACTIVATION: tl.constexpr):
-    """Add the residual, activate and store. Each of the two tensors is (start, plane)."""
+    """Add the residual, activate and store."""
     position = tiles.rectangle(FORM.patch_rows, FORM.patch_columns, FORM)
     if len(residual) > 0:
-        pointers, touches = tiles.locate(*residual, corner, position, FORM)
+        pointers, touches = tiles.locate(residual, corner, position, FORM)
         total += tl.load(pointers, touches, 0.0).to(tl.float32)
-    pointers, touches = tiles.locate(*target, corner, position, FORM)
+    pointers, touches = tiles.locate(target, corner, position, FORM)
     values = activate(total, ACTIVATION, slope).to(pointers.dtype.element_ty)
     if FORM.ragged:
-        tl.store(pointers, values, touches & _is_whole(*target, corner, position[1], FORM))
-        _store_row_ends(*target, corner, values, FORM)
+        tl.store(pointers, values, touches & _is_whole(target, corner, position.vector, FORM))
+        _store_row_ends(target, corner, values, FORM)
     else:
         tl.store(pointers, values, touches)
 
@@ -105,7 +101,7 @@ def _finish(total, corner, target, residual, slope, FORM: tl.constexpr, ACTIVATI
 @triton.jit(do_not_specialize=["bias_stride"])
 def banded_convolve(
     source,
-    taps,
+    weight,
     bias,
     residual,
     target,
@@ -128,45 +124,38 @@ def banded_convolve(
 
     Its patches lie side by side in successive images, so they share the rows of the window that fall in
     the padding, and it skips those. A channel's programs are neighbours, which keeps its input in L2.
-    `taps` is the weight, whose columns lie STEP apart, or without a STEP the table of `shift_filter`.
+    The weight's columns lie STEP apart. Without a STEP, it is the table of `shift_filter`.
     """
-    source_plane = tiles.unpacked_plane(source_plane, INDEX)
-    target_plane = tiles.unpacked_plane(target_plane, INDEX)
-    stacks = Stacks(*tiles.unpacked(stacks))
-    window = Window(*tiles.unpacked(window))
-    filter = Filter(*tiles.unpacked(filter, INDEX))
-
+    stacks, window = Stacks(*decode(stacks, tl.int32)), Window(*decode(window, tl.int32))
+    filter = Filter(*decode(filter, INDEX))
     programs = tl.cdiv(stacks.total, STACKS)
     channel, first_stack = tl.program_id(0) // programs, tl.program_id(0) % programs * STACKS
     end_stack = tl.minimum(first_stack + STACKS, stacks.total)
-    source = tiles.channel_start(source, source_plane, channel, FORM)
-    target = tiles.channel_start(target, target_plane, channel, FORM)
-    taps += (filter.first + channel * filter.channel_stride) * (FORM.vector if STEP is None else 1)
-    column_shift = window.column_shift + target[1] - source[1]
-    added = ()
-    if residual is not None:
-        residual_plane = tiles.unpacked_plane(residual_plane, INDEX)
-        added = tiles.channel_start(residual, residual_plane, channel, FORM), residual_plane
+    source = tiles.channel_of(source, source_plane, channel, FORM, INDEX)
+    target = tiles.channel_of(target, target_plane, channel, FORM, INDEX)
+    taps = weight + (filter.first + channel * filter.channel_stride) * (FORM.vector if STEP is None else 1)
+    column_shift = window.column_shift + target.phase - source.phase
+    added = () if residual is None else tiles.channel_of(residual, residual_plane, channel, FORM, INDEX)
     initial = 0.0 if bias is None else tl.load(bias + channel * bias_stride).to(tl.float32)
 
     begin, end = 0, window.vectors
     if FORM.rank == 2:
-        highest = tiles.corner_of(first_stack, 0, stacks, FORM)[1] + window.top
-        lowest = tiles.corner_of(end_stack - 1, 0, stacks, FORM)[1] + window.top
+        highest = tiles.corner_of(first_stack, 0, stacks, FORM).row + window.top
+        lowest = tiles.corner_of(end_stack - 1, 0, stacks, FORM).row + window.top
         begin = tl.maximum(-lowest, 0) * window.vectors
-        end = tl.minimum(source_plane.height - highest, window.rows) * window.vectors
+        end = tl.minimum(source.plane.height - highest, window.rows) * window.vectors
 
     AREA: tl.constexpr = FORM.patch_rows * FORM.patch_columns
     corner = tiles.corners(first_stack, STACKS, stacks, FORM)
     total = tl.full((STACKS * FORM.stack, AREA), initial, tl.float32)
     for first in range(begin, end, DEPTH // FORM.vector):
         position = _window_positions(first, DEPTH, window, FORM)
-        inputs = _load_window(source, source_plane, corner, window, position, FORM)
+        inputs = _load_window(source, corner, window, position, FORM)
         band, _ = _load_band(taps, filter, window, column_shift, position, FORM, STEP)
         total = tl.dot(inputs, tl.trans(band), total)
 
     if tiles.is_finite(total):
-        _finish(total, corner, (target, target_plane), added, slope, FORM, ACTIVATION)
+        _finish(total, corner, target, added, slope, FORM, ACTIVATION)
     else:
         # An Inf or NaN times the band's zeros has spoilt its whole patch. Sum each again without them.
         for patch in range((end_stack - first_stack) * FORM.stack):
@@ -174,11 +163,11 @@ def banded_convolve(
             terms = tl.zeros((AREA, tiles.FEW), tl.float32)
             for first in range(begin, end, tiles.FEW // FORM.vector):
                 position = _window_positions(first, tiles.FEW, window, FORM)
-                values = _load_window(source, source_plane, one, window, position, FORM).to(tl.float32)
+                values = _load_window(source, one, window, position, FORM).to(tl.float32)
                 factors, is_tap = _load_band(taps, filter, window, column_shift, position, FORM, STEP)
                 terms += tl.where(is_tap, values * factors.to(tl.float32), 0.0)
             sums = initial + tl.sum(terms, 1)[None, :]
-            _finish(sums, one, (target, target_plane), added, slope, FORM, ACTIVATION)
+            _finish(sums, one, target, added, slope, FORM, ACTIVATION)
 
 
 @triton.jit
@@ -188,9 +177,8 @@ def shift_filter(weight, table, filter, shifted, window, STEP: tl.constexpr, COP
     Each row of the band is the one before it moved by one element, so no one copy of the filter could be
     read in aligned vectors for all of them. The lead aligns the copies with the window.
     """
-    filter = Filter(*tiles.unpacked(filter, tl.int64))
-    shifted = Filter(*tiles.unpacked(shifted))
-    window = Window(*tiles.unpacked(window))
+    filter, shifted = Filter(*decode(filter, tl.int64)), Filter(*decode(shifted, tl.int32))
+    window = Window(*decode(window, tl.int32))
     channel = tl.program_id(0).to(tl.int64)
     weight += filter.first + channel * filter.channel_stride
     table += channel * shifted.channel_stride * COPIES
@@ -202,80 +190,3 @@ def shift_filter(weight, table, filter, shifted, window, STEP: tl.constexpr, COP
         pointers = weight + row * filter.row_stride + column.to(tl.int64) * STEP
         tap = tl.load(pointers, tiles.is_tap(row, column, window), 0.0)
         tl.store(table + vector * COPIES + lane, tap, vector < shifted.channel_stride)
-
-
-class Tiling(NamedTuple):
-    patch: tuple[int, int]
-    patches: int  # to a program
-    depth: int  # positions of the window to a step
-    warps: int
-    stages: int
-
-
-def tilings(problem: Conv) -> tuple[Tiling, ...]:
-    """The default, then the others worth timing."""
-    if problem.rank == 2:
-        # The squarer a patch, the smaller its window, and so the fewer of the band's zeros are multiplied.
-        return Tiling((8, 16), 128, 64, 8, 3), Tiling((8, 16), 64, 64, 4, 3), Tiling((4, 16), 128, 32, 4, 4)
-    taps, offset = problem.weight.shape[-1], problem.offset[0]
-    lead = (offset - taps + 1 if problem.transposed else -offset) % WIDEST
-    in_phase = (problem.input.shape[-1] - problem.output.shape[-1]) % WIDEST == 0
-    # One or two steps cover these windows, which leaves nothing to pipeline.
-    if in_phase and lead + taps <= 33:
-        return Tiling((1, 32), 128, 64, 4, 1), Tiling((1, 32), 64, 64, 4, 1), Tiling((1, 64), 64, 32, 4, 3)
-    if taps <= 48:
-        return Tiling((1, 64), 128, 64, 4, 1), Tiling((1, 32), 128, 32, 4, 3), Tiling((1, 64), 64, 32, 4, 3)
-    return Tiling((1, 64), 128, 64, 4, 3), Tiling((1, 128), 128, 64, 8, 3), Tiling((1, 64), 64, 64, 4, 3)
-
-
-def _weight_as_filter(problem: Conv) -> tuple[Filter, int]:
-    """The weight, reversed for the adjoint, and its column stride."""
-    shape, strides, _ = problem.weight
-    steps = [stride if n > 1 else 0 for n, stride in zip(shape[2:], strides[2:], strict=True)]
-    first = 0
-    if problem.transposed:
-        first = sum((n - 1) * step for n, step in zip(shape[2:], steps, strict=True))
-        steps = [-step for step in steps]
-    return Filter(first, strides[0], 0, [0, *steps][-2], shape[-1]), steps[-1]
-
-
-def _table(geometry: Geometry, tiling: Tiling) -> Filter | None:
-    """Shifted copies of the filter, if they speed up a loop and add under a tenth to the output."""
-    copies, window = geometry.vector, geometry.window
-    width = triton.cdiv(window.tap_columns + -window.column_shift % copies + copies - 1, copies)
-    vectors = copies * window.tap_rows * width
-    loops = window.rows * window.vectors * copies > tiling.depth and tiling.stages > 1
-    small = 10 * vectors * copies * geometry.problem.groups <= geometry.target.numel
-    if geometry.ragged or not loops or not small:  # a ragged row's shift differs from channel to channel
-        return None
-    return Filter(0, vectors, window.tap_rows * width, width, width)
-
-
-def plan(problem: Conv, tiling: Tiling) -> Launch:
-    geometry = Geometry(problem, tiling.patch, tiling.patches)
-    channels, copies = problem.groups, geometry.vector
-    filter, step = _weight_as_filter(problem)
-    shifted = _table(geometry, tiling)
-    arguments = {
-        **geometry.arguments(),
-        "residual_plane": problem.residual and packed(geometry.plane(problem.residual)),
-        "filter": packed(shifted or filter),
-        "bias_stride": problem.bias.strides[0] if problem.bias else 0,
-        "slope": float(problem.negative_slope),
-        "STEP": None if shifted else step,
-        "STACKS": tiling.patches // geometry.stack,
-        "DEPTH": tiling.depth,
-        "ACTIVATION": problem.activation,
-    }
-    grid = (channels * geometry.tiles,)
-    launch = convolve = KernelLaunch(banded_convolve, grid, arguments, tiling.warps, tiling.stages)
-    if shifted:
-        sizes = {"filter": packed(filter), "shifted": packed(shifted), "window": arguments["window"]}
-        shift = KernelLaunch(shift_filter, (channels,), {**sizes, "STEP": step, "COPIES": copies})
-
-        def launch(input, weight, *others):
-            table = scratch((channels, shifted.channel_stride * copies), weight.dtype, weight.device)
-            shift(weight, table)
-            convolve(input, table, *others)
-
-    return staging.around(launch, geometry, (problem.input, None, None, problem.residual), problem.output)

@@ -14,17 +14,16 @@ rows of a channel start `phase` elements after one (they are *ragged*), the band
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import triton
-import triton.language as tl
 
 from convops.core import layout
+from convops.core.geometry import reciprocal
 from convops.core.problem import Conv, Spec, WeightGrad
-from convops.cuda.limits import is_wide, needs_64_bits
-from convops.cuda.scalars import disguised
+from convops.cuda.limits import VECTOR, largest_index
+from convops.cuda.scalars import encode, index_type
 
-WIDEST = 8  # 16-bit elements in a 128-bit access
 _STACKS = 16  # Triton deals every 16th row of our tiles to the same thread
 
 
@@ -66,35 +65,27 @@ class Window(NamedTuple):
     tap_columns: int
 
 
-_Sizes = TypeVar("_Sizes", bound=tuple[int, ...])
-
-
-def packed(sizes: _Sizes) -> _Sizes:
-    """With each member disguised, so that Triton does not specialise on it."""
-    return type(sizes)(*disguised(*sizes))  # type: ignore[arg-type]
-
-
 def _divisor(n: int) -> tuple[int, int, int]:
-    """n, and (magic, shift) such that m // n = (2m · magic) >> (32 + shift) for every m below 2³¹."""
-    shift = (n - 1).bit_length()
-    return n, triton.cdiv(1 << (31 + shift), n), shift
+    """Kernels drop the 33rd bit of a reciprocal, which makes it a 64-bit argument whatever n is."""
+    magic, shift = reciprocal(n)
+    return n, 2**32 + magic, shift
 
 
 def _vector(spec: Spec) -> int:
     """The widest access of which every row holds a whole, aligned number."""
     outer = [stride for n, stride in zip(spec.shape[:-1], spec.strides, strict=False) if n > 1]
-    return math.gcd(WIDEST, spec.shape[-1], *outer) if spec.strides[-1] == 1 else 1
+    return math.gcd(VECTOR, spec.shape[-1], *outer) if spec.strides[-1] == 1 else 1
 
 
 def _has_one_phase_a_channel(spec: Spec) -> bool:
     """Being dense, such a tensor also owns all of each vector that one of its rows touches."""
     dense = layout.same_addresses(spec.shape, spec.strides, layout.dense(spec.shape, spec.dtype).strides)
-    return dense and math.prod(spec.shape[1:]) % WIDEST == 0
+    return dense and math.prod(spec.shape[1:]) % VECTOR == 0
 
 
 def padded(spec: Spec) -> Spec:
     """The channels-first copy, with rows of whole vectors, that stands in for a tensor without them."""
-    return layout.dense((*spec.shape[:-1], triton.cdiv(spec.shape[-1], WIDEST) * WIDEST), spec.dtype)
+    return layout.dense((*spec.shape[:-1], triton.cdiv(spec.shape[-1], VECTOR) * VECTOR), spec.dtype)
 
 
 def _pair(values: tuple[int, ...], absent: int) -> tuple[int, int]:
@@ -105,8 +96,7 @@ class Geometry:
     """A problem as a correlation from `source` to `target`, cut into patches of the target."""
 
     def __init__(self, problem: Conv | WeightGrad, patch: tuple[int, int], patches: int) -> None:
-        self.problem, self.source = problem, problem.input
-        self.patch = patch
+        self.problem, self.source, self.patch = problem, problem.input, patch
         if isinstance(problem, Conv):
             self.target, weight, residual = problem.output, problem.weight, problem.residual
         else:
@@ -119,15 +109,15 @@ class Geometry:
         self.ragged = (
             problem.rank == 1
             and all(map(_has_one_phase_a_channel, specs))
-            and any(spec.shape[-1] % WIDEST for spec in specs)
+            and any(spec.shape[-1] % VECTOR for spec in specs)
         )
         # A plane is often too narrow for 128 bits. An asynchronous copy moves 32 or more.
-        narrowest = WIDEST if problem.rank == 1 else 2
+        narrowest = VECTOR if problem.rank == 1 else 2
         self.staged = set() if self.ragged else {spec for spec in specs if _vector(spec) < narrowest}
         direct = [_vector(spec) for spec in specs if not self.ragged and spec not in self.staged]
-        self.vector = min(direct, default=WIDEST)
+        self.vector = min(direct, default=VECTOR)
         largest = max((padded(spec).numel for spec in self.staged), default=0)
-        self.index = tl.int64 if needs_64_bits(problem) or is_wide(largest) else tl.int32
+        self.index = index_type(largest_index(problem), largest)
 
         source, target = self.plane(self.source), self.plane(self.target)
         phases = [
@@ -170,10 +160,10 @@ class Geometry:
     def arguments(self) -> dict[str, Any]:
         """What both kernels are told."""
         return {
-            "source_plane": packed(self.plane(self.source)),
-            "target_plane": packed(self.plane(self.target)),
-            "stacks": packed(self.stacks),
-            "window": packed(self.window),
+            "source_plane": encode(self.plane(self.source)),
+            "target_plane": encode(self.plane(self.target)),
+            "stacks": encode(self.stacks),
+            "window": encode(self.window),
             "FORM": Form(self.problem.rank, *self.patch, self.stack, self.vector, self.ragged),
             "INDEX": self.index,
         }

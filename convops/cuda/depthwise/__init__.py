@@ -5,8 +5,7 @@ from __future__ import annotations
 from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family
 from convops.core.problem import Conv, WeightGrad
 from convops.cuda import limits
-from convops.cuda.depthwise import convolve, weight_grad
-from convops.cuda.depthwise.operands import Planner, launches
+from convops.cuda.depthwise.plans import launches
 from convops.cuda.depthwise.tiling import multiplier, roles
 
 # From 16 outputs a group, an implicit GEMM fills the narrowest tile of the tensor cores.
@@ -23,14 +22,10 @@ def _declines(problem: Conv | WeightGrad) -> str | None:
     return limits.unsupported_dtype(problem)
 
 
-def _family(ops: tuple[str, ...], plan: Planner) -> Family:
-    return Family(
-        "depthwise",
-        ops,
-        plan=lambda problem: next(launches(plan, problem)),
-        declines=_declines,
-        variants=lambda problem: list(launches(plan, problem))[1:],
-    )
-
-
-FAMILIES = (_family((FORWARD, ADJOINT), convolve.plan), _family((WEIGHT_GRAD,), weight_grad.plan))
+FAMILY = Family(
+    "depthwise",
+    (FORWARD, ADJOINT, WEIGHT_GRAD),
+    plan=lambda problem: next(launches(problem)),
+    declines=_declines,
+    variants=lambda problem: list(launches(problem))[1:],
+)

@@ -6,81 +6,60 @@ with a lane to each thread. Picking from a tuple costs nothing, where shifting a
 shared memory. Accesses are wide along channels when a lane has several, and along the row otherwise.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from convops.cuda.scalars import unsigned
+from convops.cuda.indexing import decode, stack, unsigned, unstack
+
+
+class Dims(NamedTuple):
+    depth: int
+    height: int
+    width: int
+
+
+class Strides(NamedTuple):
+    batch: int
+    channel: int
+    depth: int
+    height: int
+    width: int
 
 
 @triton.jit
-def digits(index, radices):
-    """An index in a mixed radix, fastest digit first. There is one digit more than there are radices."""
-    found = ()
-    rest = unsigned(index)
-    for i in tl.static_range(len(radices)):
-        radix = radices[i].to(rest.dtype)
-        quotient = rest // radix
-        found += ((rest - quotient * radix).to(index.dtype),)
-        rest = quotient
-    found += (rest.to(index.dtype),)
-    return found
+def dims(scalars, INDEX: tl.constexpr):
+    return Dims(*decode(scalars, INDEX))
 
 
 @triton.jit
 def _accesses(volume, strides, sizes, corner, live, PATCH: tl.constexpr):
-    """The pointers and masks of a patch. `strides`, `sizes` and `corner` are (depth, height, width)."""
-    first = volume + (corner[0] * strides[0] + corner[1] * strides[1] + corner[2] * strides[2])
+    """The pointers and masks of a patch."""
+    first = volume + (
+        corner.depth * strides.depth + corner.height * strides.height + corner.width * strides.width
+    )
     in_width = ()
     if PATCH.masked:
         # Unsigned, a negative coordinate is too large, so one comparison tests both ends.
-        height, width, top, left = (
-            unsigned(sizes[1]),
-            unsigned(sizes[2]),
-            unsigned(corner[1]),
-            unsigned(corner[2]),
-        )
-        in_depth = (unsigned(corner[0]) < unsigned(sizes[0])) & live
+        height, width = unsigned(sizes.height), unsigned(sizes.width)
+        top, left = unsigned(corner.height), unsigned(corner.width)
+        in_depth = (unsigned(corner.depth) < unsigned(sizes.depth)) & live
         for j in tl.static_range(len(PATCH.pieces)):
-            in_width += (left + PATCH.pieces[j][0] < width,)
+            in_width += (left + PATCH.pieces[j].first < width,)
     pointers, masks = (), ()
     for i in tl.static_range(len(PATCH.rows)):
-        row = first + strides[1] * PATCH.rows[i]
+        row = first + strides.height * PATCH.rows[i]
         if PATCH.masked:
             in_height = in_depth & (top + PATCH.rows[i] < height)
         for j in tl.static_range(len(PATCH.pieces)):
-            pointer = row + strides[2] * PATCH.pieces[j][0]
-            if PATCH.pieces[j][1] > 1:
-                pointer += tl.arange(0, PATCH.pieces[j][1])[None, :]
+            pointer = row + strides.width * PATCH.pieces[j].first
+            if PATCH.pieces[j].width > 1:
+                pointer += tl.arange(0, PATCH.pieces[j].width)[None, :]
             pointers += (pointer,)
             if PATCH.masked:
                 masks += (in_height & in_width[j],)
     return pointers, masks
-
-
-@triton.jit
-def unstack(stacked, CHANNELS: tl.constexpr):
-    """A (lanes, CHANNELS · n) tensor as n of shape (lanes, CHANNELS), without leaving the thread."""
-    if stacked.shape[1] == CHANNELS:
-        return (stacked,)
-    else:
-        even, odd = tl.split(tl.reshape(stacked, (stacked.shape[0], stacked.shape[1] // 2, 2)))
-        evens, odds = unstack(even, CHANNELS), unstack(odd, CHANNELS)
-        values = ()
-        for i in tl.static_range(len(evens)):
-            values += (evens[i], odds[i])
-        return values
-
-
-@triton.jit
-def stack(values):
-    """The inverse of `unstack`."""
-    for _ in tl.static_range(len(values).bit_length() - 1):
-        pairs = ()
-        for i in tl.static_range(len(values) // 2):
-            pair = tl.join(values[i], values[i + len(values) // 2])
-            pairs += (tl.reshape(pair, (pair.shape[0], pair.shape[1] * 2)),)
-        values = pairs
-    return values[0]
 
 
 @triton.jit
@@ -117,5 +96,5 @@ def store_patch(volume, strides, sizes, corner, live, values, PATCH: tl.constexp
     COLUMNS: tl.constexpr = len(values) // len(PATCH.rows)
     for i in tl.static_range(len(PATCH.rows)):
         for j in tl.static_range(len(PATCH.pieces)):
-            piece = stack(values[i * COLUMNS + PATCH.pieces[j][0] :][: PATCH.pieces[j][1]])
+            piece = stack(values[i * COLUMNS + PATCH.pieces[j].first :][: PATCH.pieces[j].width])
             tl.store(pointers[i * len(PATCH.pieces) + j], piece, masks[i * len(PATCH.pieces) + j])

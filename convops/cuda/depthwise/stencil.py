@@ -132,13 +132,18 @@ def cut_singly(dimension: Dimension) -> Cut:
     return Cut(axis, offset // stride)
 
 
-def pieces(positions: list[int] | Ints, vector: int) -> tuple[tuple[int, int], ...]:
-    """The (first, width) of accesses that cover sorted positions: the narrowest in each aligned vector."""
+class Piece(NamedTuple):
+    first: int
+    width: int
+
+
+def pieces(positions: list[int] | Ints, vector: int) -> tuple[Piece, ...]:
+    """The accesses that cover sorted positions: the narrowest in each aligned vector."""
     blocks: dict[int, list[int]] = {}
     for position in positions:
         blocks.setdefault(position // vector, []).append(position)
     widths = ((block[0], 1 << (block[0] ^ block[-1]).bit_length()) for block in blocks.values())
-    return tuple((first // width * width, width) for first, width in widths)
+    return tuple(Piece(first // width * width, width) for first, width in widths)
 
 
 class Product(NamedTuple):
@@ -182,10 +187,10 @@ def terms(sums: int, triples: Iterable[tuple[int, int, int]]) -> Terms:
 
 
 class Patch(NamedTuple):
-    """What a lane accesses of one plane: in each of `rows`, the (first column, width) of `pieces`."""
+    """What a lane accesses of one plane: in each of `rows`, the columns of `pieces`."""
 
     rows: Ints
-    pieces: tuple[tuple[int, int], ...]
+    pieces: tuple[Piece, ...]
     masked: bool = True
 
 

@@ -24,17 +24,10 @@ import triton.language as tl
 
 from convops.core.problem import Ints
 from convops.cuda.epilogue import activate
-from convops.cuda.gemm.indexing import (
-    Access,
-    advance,
-    load,
-    locate,
-    multiply_add,
-    store,
-    unravel,
-    whole_runs,
-)
-from convops.cuda.scalars import Scalar, decode, within
+from convops.cuda.gemm.loop import advance, multiply_add, offset_of, strides_of, whole_runs
+from convops.cuda.gemm.tiling import Group
+from convops.cuda.indexing import Access, decode, load, store, unravel, within
+from convops.cuda.scalars import Scalars
 
 
 class Axis(NamedTuple):
@@ -46,7 +39,7 @@ class Axis(NamedTuple):
     step: int  # from the input of one tap of a phase to that of its next
 
 
-class Tile(NamedTuple):
+class ConvTile(NamedTuple):
     rows: int
     channels: int  # the columns are (*fold, channels)
     fold: Ints
@@ -58,10 +51,10 @@ class Tile(NamedTuple):
 
 
 class PerTensor(NamedTuple):
-    input: Access | tuple[Scalar, ...]
-    weight: Access | tuple[Scalar, ...]
-    residual: Access | tuple[Scalar, ...]
-    output: Access | tuple[Scalar, ...]
+    input: Access | Scalars
+    weight: Access | Scalars
+    residual: Access | Scalars
+    output: Access | Scalars
 
 
 class Repair(NamedTuple):
@@ -69,7 +62,27 @@ class Repair(NamedTuple):
 
     box: Ints
     access: PerTensor
-    group: Ints  # the input and output channels of one group
+    group: Group
+
+
+class Windows(NamedTuple):
+    """The input under each row of a tile."""
+
+    input: tl.tensor
+    strides: tuple
+    sizes: tuple
+    start: tl.tensor
+    corner: tuple
+
+
+class Filters(NamedTuple):
+    """The weights of each column."""
+
+    weight: tl.tensor
+    strides: tuple
+    start: tl.tensor
+    first_tap: tuple
+    channel: tl.tensor
 
 
 @triton.jit
@@ -103,10 +116,7 @@ def _sum_over_windows(
 
     Given the widths of a GROUP, the box is a single term, and no zero that pads the weight is multiplied.
     """
-    input, input_strides, sizes, window_start, window_corner = windows
-    weight, weight_strides, filter_start, first_tap, output_channel = filters
-    corner = ()
-    steps = 1
+    corner, steps = (), 1
     for dim in tl.static_range(len(BOX)):
         corner = corner + (tl.zeros_like(extents[dim]),)
         steps *= (extents[dim] + (BOX[dim] - 1)) // BOX[dim]
@@ -114,7 +124,7 @@ def _sum_over_windows(
     total = tl.zeros((TILE.rows, TILE.phases * TILE.channels), tl.float32)
     for _ in range(steps):
         channel = corner[-1] + lanes[-1]
-        input_offset, weight_offset = channel * input_strides[-1], channel * weight_strides[-1]
+        input_offset, weight_offset = channel * windows.strides.channel, channel * filters.strides.channel
         term_exists = tl.full(channel.shape, True, tl.int1)
         in_input = tl.full((TILE.rows, channel.shape[0]), True, tl.int1)
         in_weight = tl.full((channel.shape[0], total.shape[1]), True, tl.int1)
@@ -124,27 +134,27 @@ def _sum_over_windows(
         for dim in tl.static_range(len(AXES)):
             visit = corner[dim] + lanes[dim]
             reach, tap = visit * AXES[dim].step, visit * AXES[dim].period
-            input_offset += reach * input_strides[1 + dim]
-            weight_offset += tap * weight_strides[2 + dim]
+            input_offset += reach * windows.strides.spatial[dim]
+            weight_offset += tap * filters.strides.spatial[dim]
             if BOX[dim] > 1:
                 term_exists &= visit < extents[dim]
             if BOX[dim] * TILE.fold[dim] > 1:
-                in_weight &= tap[:, None] < (AXES[dim].taps - first_tap[dim])[None, :]
+                in_weight &= tap[:, None] < (AXES[dim].taps - filters.first_tap[dim])[None, :]
             # A missing term sees an empty input, which masks it with no work for each row.
-            size = tl.where(term_exists, sizes[dim], 0)
-            in_input &= within(window_corner[dim][:, None] + reach[None, :], size[None, :])
-        inputs = load(input, window_start, input_offset, in_input, ACCESS.input)
-        weights = load(weight, weight_offset, filter_start, in_weight, ACCESS.weight)
+            size = tl.where(term_exists, windows.sizes[dim], 0)
+            in_input &= within(windows.corner[dim][:, None] + reach[None, :], size[None, :])
+        inputs = load(windows.input, windows.start, input_offset, in_input, ACCESS.input)
+        weights = load(filters.weight, weight_offset, filters.start, in_weight, ACCESS.weight)
         if GROUP is None:
             total = multiply_add(inputs, weights, total, TILE.precision)
         else:
-            in_weight &= (channel // GROUP[0])[:, None] == (output_channel // GROUP[1])[None, :]
+            in_weight &= (channel // GROUP.input)[:, None] == (filters.channel // GROUP.output)[None, :]
             total += tl.where(in_weight, inputs.to(tl.float32) * weights.to(tl.float32), 0.0)
         corner = advance(corner, BOX, extents)
     return total
 
 
-@triton.jit(do_not_specialize=["bias_stride"])
+@triton.jit(do_not_specialize=["bundle_stride", "bias_stride"])
 def convolve(
     input,
     weight,
@@ -158,7 +168,8 @@ def convolve(
     offsets,
     shifts,  # by which a folded axis starts early, so that its first phase starts at tap 0
     channels,
-    strides,  # of (batch, *positions, channel), and the weight's of (bundle, output, *taps, input)
+    strides,
+    bundle_stride,  # of the weight
     bias_stride,
     slope,
     AXES: tl.constexpr,
@@ -170,10 +181,11 @@ def convolve(
 ):
     RANK: tl.constexpr = len(AXES)
     rows, offsets = decode(rows, INDEX), decode(offsets, INDEX)
-    input_strides, weight_strides = decode(strides.input, INDEX), decode(strides.weight, INDEX)
+    input_strides, weight_strides = strides_of(strides.input, INDEX), strides_of(strides.weight, INDEX)
     # Programs that read the same inputs are neighbours, so that all but the first find them in L2.
     program = unravel(tl.program_id(0).to(INDEX), decode(programs, INDEX))
-    first_row, bundle, first_channel = program[0] * TILE.rows, program[1], program[-1] * TILE.channels
+    row_tile, bundle, phase, column_tile = program[0], program[1], program[2:-1], program[-1]
+    first_row, first_channel = row_tile * TILE.rows, column_tile * TILE.channels
     bundle_input, bundle_output = bundle * channels.input, bundle * channels.output
     output_width = tl.minimum(channels.all_outputs - bundle_output, channels.output)
 
@@ -182,25 +194,26 @@ def convolve(
     column_phase = unravel(column // TILE.channels, TILE.fold)
     channel = first_channel + column % TILE.channels
     # Rows and columns past the end repeat earlier ones, which spares the loop their masks.
-    channel = tl.where(
-        channel < output_width, channel, channel % (1 if ACCESS.weight.along_rows else ACCESS.weight.run)
+    RUN: tl.constexpr = 1 if ACCESS.weight.along_rows else ACCESS.weight.run
+    channel = tl.where(channel < output_width, channel, channel % RUN)
+    window_start = (
+        tl.minimum(row[0], rows[0] - 1) * input_strides.outer + bundle_input * input_strides.channel
     )
-    window_start = tl.minimum(row[0], rows[0] - 1) * input_strides[0] + bundle_input * input_strides[-1]
-    filter_start = bundle * weight_strides[0] + channel * weight_strides[1]
+    filter_start = bundle * bundle_stride + channel * weight_strides.outer
     window_corner, first_tap, extents = (), (), ()
     for dim in tl.static_range(RANK):
-        start = program[2 + dim] - offsets[dim]
+        start = phase[dim] - offsets[dim]
         tap = _first_tap(start, AXES[dim])
         origin = (start + tap * AXES[dim].dilation) // AXES[dim].upsample
         window_corner = window_corner + (row[1 + dim] * AXES[dim].stride + origin,)
         first_tap = first_tap + (tap + column_phase[dim],)
         extents = extents + ((AXES[dim].taps + AXES[dim].period - 1 - tap) // AXES[dim].period,)
-        window_start += window_corner[dim] * input_strides[1 + dim]
-        filter_start += first_tap[dim] * weight_strides[2 + dim]
+        window_start += window_corner[dim] * input_strides.spatial[dim]
+        filter_start += first_tap[dim] * weight_strides.spatial[dim]
     extents = extents + (tl.minimum(channels.all_inputs - bundle_input, channels.input).to(INDEX),)
 
-    windows = (input, input_strides, decode(input_sizes, INDEX), window_start, window_corner)
-    filters = (weight, weight_strides, filter_start, first_tap, channel)
+    windows = Windows(input, input_strides, decode(input_sizes, INDEX), window_start, window_corner)
+    filters = Filters(weight, weight_strides, filter_start, first_tap, channel)
     lanes = unravel(tl.arange(0, TILE.depth), TILE.box)
     total = _sum_over_windows(windows, filters, extents, lanes, TILE.box, AXES, TILE, ACCESS, None)
     if REPAIR is not None:
@@ -216,16 +229,14 @@ def convolve(
     # Folded phases become rows again, which puts neighbouring positions side by side for the store.
     total = tl.reshape(total, (TILE.rows * TILE.phases, TILE.channels))
     unfolded = tl.arange(0, TILE.rows * TILE.phases)
-    row, row_phase = (
-        unravel(first_row + unfolded // TILE.phases, rows),
-        unravel(unfolded % TILE.phases, TILE.fold),
-    )
+    row = unravel(first_row + unfolded // TILE.phases, rows)
+    row_phase = unravel(unfolded % TILE.phases, TILE.fold)
     position, position_exists = (row[0],), row[0] < rows[0]
     output_sizes, shifts = decode(output_sizes, INDEX), decode(shifts, INDEX)
     for dim in tl.static_range(RANK):
         coordinate = row[1 + dim]
         if AXES[dim].upsample > 1:
-            coordinate = coordinate * AXES[dim].upsample + row_phase[dim] + (program[2 + dim] - shifts[dim])
+            coordinate = coordinate * AXES[dim].upsample + row_phase[dim] + (phase[dim] - shifts[dim])
             position_exists &= within(coordinate, output_sizes[dim]) & (row_phase[dim] < AXES[dim].upsample)
         position = position + (coordinate,)
     channel = first_channel + tl.arange(0, TILE.channels)
@@ -236,10 +247,9 @@ def convolve(
     if bias is not None:
         total += tl.load(bias + channel * bias_stride, channel_exists, 0.0).to(tl.float32)[None, :]
     if residual is not None:
-        steps = decode(strides.residual, INDEX)
-        total += load(residual, locate(position, steps), channel * steps[-1], exists, ACCESS.residual).to(
-            tl.float32
-        )
-    steps = decode(strides.output, INDEX)
+        steps = strides_of(strides.residual, INDEX)
+        added = load(residual, offset_of(position, steps), channel * steps.channel, exists, ACCESS.residual)
+        total += added.to(tl.float32)
+    steps = strides_of(strides.output, INDEX)
     total = activate(total, ACTIVATION, slope)
-    store(output, locate(position, steps), channel * steps[-1], total, exists, ACCESS.output)
+    store(output, offset_of(position, steps), channel * steps.channel, total, exists, ACCESS.output)

@@ -6,17 +6,16 @@ import math
 from typing import NamedTuple
 
 import triton
-import triton.language as tl
-from torch import Tensor
 
 from convops.core.family import Launch
 from convops.core.problem import Conv, Ints, Spec
 from convops.cuda.gemm import tiling
-from convops.cuda.gemm.convolve import Axis, PerTensor, Repair, Tile, convolve
-from convops.cuda.gemm.indexing import VECTOR, Access, constant
-from convops.cuda.gemm.repack import Prepare, plan_repack, unchanged
+from convops.cuda.gemm.convolve import Axis, ConvTile, PerTensor, Repair, convolve
+from convops.cuda.indexing import Access
 from convops.cuda.launch import KernelLaunch
-from convops.cuda.scalars import Scalar, encode
+from convops.cuda.limits import VECTOR
+from convops.cuda.scalars import constant, encode
+from convops.cuda.schedule import Schedule
 
 _MOST_PHASES = 16  # in one tile
 _ACCESSES = 1024  # to the input in a step, at most: the coordinates of each stay in registers
@@ -32,14 +31,13 @@ class Gemm(NamedTuple):
     phases: Ints  # those of each axis that get programs of their own
     rows: Ints
     grouping: tiling.Grouping
-    index_type: tl.dtype
     input: tiling.Operand
 
     @property
     def channels(self) -> tiling.Channels:
         return self.grouping.channels
 
-    def programs(self, tile: Tile) -> Ints:
+    def programs(self, tile: ConvTile) -> Ints:
         column_tiles = triton.cdiv(self.channels.output, tile.channels)
         return triton.cdiv(math.prod(self.rows), tile.rows), self.grouping.bundles, *self.phases, column_tiles
 
@@ -91,11 +89,8 @@ def describe(problem: Conv, bundle_width: int = tiling.MMA_DEPTH) -> Gemm:
         shifts.append(shift)
         phases.append(1 if lanes > 1 else min(axis.upsample, size))
         rows.append(triton.cdiv(size + shift, axis.upsample))
-    index = tiling.index_type(problem, grouping.bundle)
-    operand = tiling.plan_operand(problem.input, grouping.channels.input, grouping.channels.output, index)
-    return Gemm(
-        axes, tuple(offsets), tuple(shifts), fold, tuple(phases), tuple(rows), grouping, index, operand
-    )
+    operand = tiling.plan_operand(problem.input, grouping.channels.input, grouping.channels.output)
+    return Gemm(axes, tuple(offsets), tuple(shifts), fold, tuple(phases), tuple(rows), grouping, operand)
 
 
 def _box(extents: Ints, deepest: int) -> Ints:
@@ -112,17 +107,17 @@ def _box(extents: Ints, deepest: int) -> Ints:
     return min(boxes, key=cost)
 
 
-def _tile(problem: Conv, gemm: Gemm, rows: int, columns: int) -> Tile:
+def _tile(problem: Conv, gemm: Gemm, rows: int, columns: int) -> ConvTile:
     arithmetic, phases = tiling.arithmetic(problem), math.prod(gemm.fold)
     channels = tiling.side(gemm.channels.output, max(1, VECTOR // phases), columns // phases)
     run = tiling.access(gemm.input.spec, (gemm.input.width,)).run
     fitting = _ACCESSES * max(run, 4) // rows
     box = _box(gemm.extents, max(tiling.MMA_DEPTH, min(arithmetic.depth, fitting)))
     ragged = bool(gemm.channels.input % box[-1] or gemm.channels.all_inputs % gemm.channels.input)
-    return Tile(rows, channels, gemm.fold, phases, box, math.prod(box), ragged, arithmetic.precision)
+    return ConvTile(rows, channels, gemm.fold, phases, box, math.prod(box), ragged, arithmetic.precision)
 
 
-def choose_tile(problem: Conv, gemm: Gemm) -> Tile:
+def choose_tile(problem: Conv, gemm: Gemm) -> ConvTile:
     """A large tile if it gives enough programs, or else a small one. Each size is one more compile."""
     width = tiling.arithmetic(problem).width
     # A residual takes registers beside the sums, and twice as many where it has no runs.
@@ -137,12 +132,11 @@ def choose_tile(problem: Conv, gemm: Gemm) -> Tile:
     return _tile(problem, gemm, width // 2, 128)
 
 
-def _plan_weight(problem: Conv, gemm: Gemm, tile: Tile) -> tuple[tuple[Scalar, ...], Access, Prepare]:
-    """The strides of the weight as the kernel takes them, copying it if that gives longer runs."""
+def _weight(schedule: Schedule, problem: Conv, gemm: Gemm, tile: ConvTile) -> tuple[Ints, Access]:
+    """The strides of (bundle, output, input, *taps), of a copy if that gives longer runs."""
     (outputs, inputs, *taps), (output_stride, *strides), dtype = problem.weight
     shape = (problem.groups, outputs // problem.groups, inputs, *taps)
     weight = Spec(shape, (shape[1] * output_stride, output_stride, *strides), dtype).squeezed
-    prepare: Prepare = unchanged
     summed, kept = (1, 2) if problem.transposed else (2, 1)
     possible = {
         summed: math.gcd(VECTOR, gemm.channels.input, gemm.channels.all_inputs, tile.box[-1]),
@@ -157,12 +151,13 @@ def _plan_weight(problem: Conv, gemm: Gemm, tile: Tile) -> tuple[tuple[Scalar, .
     fastest = max(runs, key=lambda dim: runs[dim])
     if bundle > 1 or runs[fastest] < max(possible.values()):
         runs, fastest = possible, max(possible, key=lambda dim: possible[dim])
-        weight, prepare = plan_repack(weight, fastest, shape[fastest] * bundle, gemm.index_type, bundle)
-    steps = (weight.strides[0] * bundle, weight.strides[kept], *weight.strides[3:], weight.strides[summed])
-    return encode(steps), Access(fastest == summed, runs[fastest]), prepare
+        schedule.specs["weight"], weight = weight, tiling.repacked(weight, fastest, shape[fastest] * bundle)
+        schedule.copy("weight", weight, bundle)
+    steps = (weight.strides[0] * bundle, weight.strides[kept], weight.strides[summed], *weight.strides[3:])
+    return steps, Access(fastest == summed, runs[fastest])
 
 
-def _result_access(spec: Spec, gemm: Gemm, tile: Tile) -> Access:
+def _result_access(spec: Spec, gemm: Gemm, tile: ConvTile) -> Access:
     """How to reach the output or the residual. The rows of a tile are consecutive positions of one phase."""
     channels = (gemm.channels.output, tile.channels)
     if all(axis.upsample == 1 for axis in gemm.axes):
@@ -172,9 +167,11 @@ def _result_access(spec: Spec, gemm: Gemm, tile: Tile) -> Access:
     return tiling.access(spec, channels)
 
 
-def _plan(problem: Conv, gemm: Gemm, tile: Tile) -> Launch:
-    input, width, prepare_input = gemm.input
-    weight_strides, weight_access, prepare_weight = _plan_weight(problem, gemm, tile)
+def _plan(problem: Conv, gemm: Gemm, tile: ConvTile) -> Launch:
+    schedule, (input, width, copied) = Schedule(problem), gemm.input
+    if copied:
+        schedule.copy("input", input)
+    (bundle_stride, *weight_strides), weight_access = _weight(schedule, problem, gemm, tile)
     results = [spec.squeezed for spec in (problem.residual or problem.output, problem.output)]
     input_access = tiling.access(input, (width, tile.box[-1]))
     access = PerTensor(input_access, weight_access, *(_result_access(spec, gemm, tile) for spec in results))
@@ -189,9 +186,8 @@ def _plan(problem: Conv, gemm: Gemm, tile: Tile) -> Launch:
         "offsets": encode(gemm.offsets),
         "shifts": encode(gemm.shifts),
         "channels": gemm.channels,
-        "strides": PerTensor(
-            tiling.channel_strides_last(input), weight_strides, *map(tiling.channel_strides_last, results)
-        ),
+        "strides": PerTensor(*map(encode, (input.strides, weight_strides, *(s.strides for s in results)))),
+        "bundle_stride": bundle_stride,
         "bias_stride": problem.bias.squeezed.strides[0] if problem.bias else 0,
         "slope": float(problem.negative_slope),
         "AXES": constant(gemm.axes),
@@ -199,16 +195,12 @@ def _plan(problem: Conv, gemm: Gemm, tile: Tile) -> Launch:
         "ACCESS": constant(access),
         "REPAIR": constant(repair) if gemm.pads_weight else None,
         "ACTIVATION": problem.activation,
-        "INDEX": gemm.index_type,
+        "INDEX": tiling.index_type(problem, gemm.grouping.bundle),
     }
     warps = tiling.warps(tile.rows * tile.phases * tile.channels)
     stages = 3 if tiling.steps(gemm.extents, tile.box) > 2 else 2
-    kernel = KernelLaunch(convolve, (math.prod(programs),), arguments, warps, stages)
-
-    def launch(input: Tensor, weight: Tensor, *others: Tensor | None) -> None:
-        kernel(prepare_input(input), prepare_weight(weight), *others)
-
-    return launch
+    schedule.add(KernelLaunch(convolve, (math.prod(programs),), arguments, warps, stages))
+    return schedule
 
 
 def plan(problem: Conv) -> Launch:

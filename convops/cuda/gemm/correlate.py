@@ -15,17 +15,9 @@ import triton
 import triton.language as tl
 
 from convops.core.problem import Ints
-from convops.cuda.gemm.indexing import (
-    Access,
-    advance,
-    load,
-    locate,
-    multiply_add,
-    store,
-    unravel,
-    whole_runs,
-)
-from convops.cuda.scalars import Scalar, decode, within
+from convops.cuda.gemm.loop import advance, multiply_add, offset_of, strides_of, whole_runs
+from convops.cuda.indexing import Access, decode, load, locate, store, unravel, within
+from convops.cuda.scalars import Scalars
 
 LAYER = tl.constexpr(16)  # the volume of the boxes that are stacked to make a step
 
@@ -36,7 +28,7 @@ class Window(NamedTuple):
     dilation: Ints
 
 
-class Tile(NamedTuple):
+class GradTile(NamedTuple):
     rows: int
     columns: int
     depth: int
@@ -45,12 +37,12 @@ class Tile(NamedTuple):
 
 
 class PerTensor(NamedTuple):
-    input: Access | tuple[Scalar, ...]
-    grad_output: Access | tuple[Scalar, ...]
-    result: Access | tuple[Scalar, ...]
+    input: Access | Scalars
+    grad_output: Access | Scalars
+    result: Access | Scalars
 
 
-@triton.jit(do_not_specialize=["steps", "steps_per_part"])
+@triton.jit(do_not_specialize=["steps", "steps_per_part", "part_stride"])
 def correlate(
     input,
     grad_output,
@@ -64,16 +56,17 @@ def correlate(
     offsets,
     window,
     channels,
-    strides,  # of (batch, *positions, channel); the result's of (part, output channel, *taps, input channel)
+    strides,
+    part_stride,  # of the result
     TILE: tl.constexpr,
     ACCESS: tl.constexpr,
-    GROUP: tl.constexpr,  # the input and output channels of one group, if groups are bundled
+    GROUP: tl.constexpr,  # if groups are bundled
     INDEX: tl.constexpr,
 ):
     RANK: tl.constexpr = len(offsets)
     positions, box = decode(positions, INDEX), decode(box, INDEX)
     input_sizes, offsets = decode(input_sizes, INDEX), decode(offsets, INDEX)
-    input_strides, grad_strides = decode(strides.input, INDEX), decode(strides.grad_output, INDEX)
+    input_strides, grad_strides = strides_of(strides.input, INDEX), strides_of(strides.grad_output, INDEX)
     # Programs that read the same positions are neighbours, so that all but the first find them in L2.
     part, bundle, column_tile, row_tile = unravel(tl.program_id(0).to(INDEX), decode(programs, INDEX))
 
@@ -86,19 +79,19 @@ def correlate(
     tap_exists = column[0] < window.shape[0]
     column_is_readable = tap_exists & (input_channel < whole_runs(channels.all_inputs, ACCESS.input))
 
-    reach, window_strides = (), (input_strides[0],)
-    input_columns = input_channel * input_strides[-1]
+    reach, window_strides = (), (input_strides.outer,)
+    input_columns = input_channel * input_strides.channel
     for dim in tl.static_range(RANK):
         reach = reach + (column[dim] * window.dilation[dim] - offsets[dim],)
-        input_columns += reach[dim] * input_strides[1 + dim]
-        window_strides = window_strides + (input_strides[1 + dim] * window.stride[dim],)
+        input_columns += reach[dim] * input_strides.spatial[dim]
+        window_strides = window_strides + (input_strides.spatial[dim] * window.stride[dim],)
     # A box is a stack of smaller ones along the last axis. A thread's lanes are a multiple of their volume
     # apart, so the compiler sees that they share all other coordinates, and masks those once.
     lane, last = tl.arange(0, TILE.depth).to(INDEX), box[-1] // (TILE.depth // LAYER)
     lanes = unravel(lane % LAYER, box[:-1] + (last,))
     lanes = lanes[:-1] + (lanes[-1] + lane // LAYER * last,)
-    input_lanes, grad_lanes = locate(lanes, window_strides), locate(lanes, grad_strides)
-    grad_columns = output_channel * grad_strides[-1]
+    input_lanes, grad_lanes = locate(lanes, window_strides), offset_of(lanes, grad_strides)
+    grad_columns = output_channel * grad_strides.channel
 
     first_step = part * steps_per_part
     boxes, corner = (), ()
@@ -120,7 +113,7 @@ def correlate(
         in_input &= position_exists[:, None]
         in_grad = position_exists[:, None] & row_is_readable[None, :]
         input_starts = input_columns + locate(corner, window_strides)
-        grad_starts = grad_columns + locate(corner, grad_strides)
+        grad_starts = grad_columns + offset_of(corner, grad_strides)
         inputs = load(input, input_lanes, input_starts, in_input, ACCESS.input, TILE.transposed)
         grads = load(grad_output, grad_lanes, grad_starts, in_grad, ACCESS.grad_output, not TILE.transposed)
         if TILE.transposed:
@@ -131,11 +124,12 @@ def correlate(
     if TILE.transposed:
         total = tl.trans(total)
 
-    result_strides = decode(strides.result, INDEX)
-    result_rows = locate((part, output_channel), result_strides)
+    result_strides = strides_of(strides.result, INDEX)
+    result_rows = part * part_stride + output_channel * result_strides.outer
     exists = (row < output_width)[:, None] & (tap_exists & (input_channel < channels.all_inputs))[None, :]
     if GROUP is not None:
-        member = row // GROUP[1]
-        result_rows -= member * GROUP[0] * result_strides[-1]
-        exists &= member[:, None] == (column[-1] // GROUP[0])[None, :]
-    store(result, result_rows, locate(column, result_strides[2:]), total, exists, ACCESS.result)
+        member = row // GROUP.output
+        result_rows -= member * GROUP.input * result_strides.channel
+        exists &= member[:, None] == (column[-1] // GROUP.input)[None, :]
+    result_columns = locate(column, result_strides.spatial + (result_strides.channel,))
+    store(result, result_rows, result_columns, total, exists, ACCESS.result)

@@ -4,40 +4,37 @@ from __future__ import annotations
 
 import math
 
-import torch
 import triton
-from torch import Tensor
 
-from convops.core import layout
 from convops.core.family import Launch
 from convops.core.problem import Ints, Spec, WeightGrad
 from convops.cuda import limits
 from convops.cuda.gemm import tiling
-from convops.cuda.gemm.correlate import LAYER, PerTensor, Tile, Window, correlate
-from convops.cuda.gemm.indexing import VECTOR, Access, constant
-from convops.cuda.launch import KernelLaunch, scratch
-from convops.cuda.reduction import plan_sum
-from convops.cuda.scalars import encode
+from convops.cuda.gemm.correlate import LAYER, GradTile, PerTensor, Window, correlate
+from convops.cuda.indexing import Access
+from convops.cuda.launch import KernelLaunch
+from convops.cuda.limits import VECTOR
+from convops.cuda.scalars import constant, encode
+from convops.cuda.schedule import Schedule
 
 # A part shorter than this would spend longer on filling its pipeline and storing its sums than on products.
 _SHORTEST_PART = 512
 
 
 def _operands(problem: WeightGrad) -> tuple[tiling.Operand, tiling.Operand]:
-    grouping = tiling.Grouping.of(problem)
-    channels, index = grouping.channels, tiling.index_type(problem, grouping.bundle)
+    channels = tiling.Grouping.of(problem).channels
     grad = tiling.Operand(problem.grad_output.squeezed, channels.output)
     # No tap shifts grad_output, so aligned runs of positions serve it as well as runs of channels.
     if tiling.access(grad.spec, (grad.width,), VECTOR).run < VECTOR:
-        grad = tiling.plan_operand(grad.spec, channels.output, channels.input, index)
-    return tiling.plan_operand(problem.input, channels.input, channels.output, index), grad
+        grad = tiling.plan_operand(grad.spec, channels.output, channels.input)
+    return tiling.plan_operand(problem.input, channels.input, channels.output), grad
 
 
 def _accesses(input: tiling.Operand, grad: tiling.Operand) -> tuple[Access, Access]:
     return tiling.access(input.spec, (input.width,)), tiling.access(grad.spec, (grad.width,), VECTOR)
 
 
-def choose_tile(problem: WeightGrad, widest: int | None = None) -> Tile:
+def choose_tile(problem: WeightGrad, widest: int | None = None) -> GradTile:
     arithmetic, (input, grad) = tiling.arithmetic(problem), _operands(problem)
     window = math.prod(problem.grad_weight.shape[2:]) * input.width
     rows = tiling.side(grad.width, tiling.MMA_DEPTH, arithmetic.width)
@@ -45,10 +42,10 @@ def choose_tile(problem: WeightGrad, widest: int | None = None) -> Tile:
     # Without runs every element needs an address of its own, and registers run out sooner.
     in_runs = all(access.run >= 4 for access in _accesses(input, grad))
     depth = arithmetic.depth if in_runs else arithmetic.depth // 2
-    return Tile(rows, columns, depth, rows < min(columns, tiling.WARPGROUP_ROWS), arithmetic.precision)
+    return GradTile(rows, columns, depth, rows < min(columns, tiling.WARPGROUP_ROWS), arithmetic.precision)
 
 
-def choose_parts(tiles: int, steps: int, tile: Tile) -> int:
+def choose_parts(tiles: int, steps: int, tile: GradTile) -> int:
     """Enough parts to keep every multiprocessor busy, and the same number of programs on each if possible."""
     # Small tiles need more programs to keep as many loads in flight, and their partial sums are small too.
     wanted = tiling.ENOUGH_PROGRAMS * (3 if tile.rows * tile.columns <= 2048 else 1)
@@ -72,12 +69,14 @@ def _box(positions: Ints, depth: int, along_rows: bool) -> Ints:
     return min(boxes, key=lambda box: tiling.steps(positions, box))
 
 
-def plan(problem: WeightGrad, tile: Tile | None = None) -> Launch:
+def plan(problem: WeightGrad, tile: GradTile | None = None) -> Launch:
     tile = tile or choose_tile(problem)
     grouping = tiling.Grouping.of(problem)
-    channels, index = grouping.channels, tiling.index_type(problem, grouping.bundle)
-    operands = _operands(problem)
-    (input, width, prepare_input), (grad, _, prepare_grad) = operands
+    schedule, channels, operands = Schedule(problem), grouping.channels, _operands(problem)
+    for name, operand in zip(problem.OPERANDS, operands, strict=True):
+        if operand.copied:
+            schedule.copy(name, operand.spec)
+    (input, width, _), (grad, _, _) = operands
     input_access, grad_access = _accesses(*operands)
 
     positions = (grad.shape[0], *grad.shape[2:])
@@ -93,9 +92,11 @@ def plan(problem: WeightGrad, tile: Tile | None = None) -> Launch:
 
     # Partial sums lie in the order of the tile, (output channel, *taps, input channel).
     shape, strides = ((of[0], *of[2:], of[1]) for of in problem.grad_weight[:2])
-    grad_weight = Spec(shape, strides, problem.grad_weight.dtype)
-    partials = layout.dense((parts, *shape), torch.float32)
-    result = (partials if parts > 1 else Spec((1, *shape), (0, *strides), grad_weight.dtype)).squeezed
+    dtype = problem.grad_weight.dtype
+    if parts > 1:
+        schedule.partial_sums("partials", "grad_weight", parts, Spec(shape, strides, dtype))
+    result = schedule.specs.get("partials", Spec((1, *shape), (0, *strides), dtype)).squeezed
+    part_stride, of_output, *of_taps, of_input = result.strides
     result_access = Access(False, tiling.channel_run(result, len(shape)))
     arguments = {
         "programs": encode((parts, *tiles)),
@@ -107,27 +108,19 @@ def plan(problem: WeightGrad, tile: Tile | None = None) -> Launch:
         "offsets": encode(problem.offset),
         "window": window,
         "channels": channels,
-        "strides": PerTensor(
-            tiling.channel_strides_last(input), tiling.channel_strides_last(grad), encode(result.strides)
-        ),
+        "strides": PerTensor(*map(encode, (input.strides, grad.strides, (of_output, of_input, *of_taps)))),
+        "part_stride": part_stride,
         "TILE": constant(tile),
         "ACCESS": constant(PerTensor(input_access, grad_access, result_access)),
         "GROUP": constant(grouping.group) if grouping.bundle > 1 else None,
-        "INDEX": index,
+        "INDEX": tiling.index_type(problem, grouping.bundle),
     }
     # Left to itself, ptxas spills a little from the plain multiply-adds to fit in one more program.
     options = {} if tiling.arithmetic(problem).tensor_cores else {"maxnreg": 255}
     warps = tiling.warps(tile.rows * tile.columns)
     kernel = KernelLaunch(correlate, (parts * math.prod(tiles),), arguments, warps, **options)
-    add_up = plan_sum(parts, grad_weight) if parts > 1 else None
-
-    def launch(input: Tensor, grad_output: Tensor, grad_weight: Tensor) -> None:
-        sums = grad_weight if add_up is None else scratch(partials.shape, partials.dtype, input.device)
-        kernel(prepare_input(input), prepare_grad(grad_output), sums)
-        if add_up is not None:
-            add_up(sums, grad_weight)
-
-    return launch
+    schedule.add(kernel, result="partials" if parts > 1 else "grad_weight")
+    return schedule
 
 
 def variants(problem: WeightGrad) -> list[Launch]:

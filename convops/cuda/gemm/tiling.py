@@ -11,12 +11,12 @@ import torch
 import triton
 import triton.language as tl
 
+from convops.core import layout
 from convops.core.problem import Conv, Ints, Spec, WeightGrad
-from convops.cuda import limits
-from convops.cuda.gemm import indexing
-from convops.cuda.gemm.indexing import VECTOR, Access
-from convops.cuda.gemm.repack import Prepare, merged, plan_repack, unchanged
-from convops.cuda.scalars import Scalar, encode
+from convops.cuda import limits, scalars
+from convops.cuda.indexing import Access
+from convops.cuda.limits import VECTOR
+from convops.cuda.schedule import merged
 
 # Two programs on a multiprocessor let one's prologue and stores overlap the other's products.
 ENOUGH_PROGRAMS = 2 * limits.MULTIPROCESSORS
@@ -44,7 +44,7 @@ def arithmetic(problem: Conv | WeightGrad) -> Arithmetic:
 
 def index_type(problem: Conv | WeightGrad, bundle: int) -> tl.dtype:
     _, weight, _ = problem.xwy
-    return tl.int64 if limits.needs_64_bits(problem) or weight.numel * bundle >= 2**31 else tl.int32
+    return scalars.index_type(limits.largest_index(problem), weight.numel * bundle)
 
 
 class Channels(NamedTuple):
@@ -56,13 +56,20 @@ class Channels(NamedTuple):
     all_outputs: int
 
 
+class Group(NamedTuple):
+    """The channels of one group."""
+
+    input: int
+    output: int
+
+
 class Grouping(NamedTuple):
     """Narrow groups run in bundles, each as one group with a block-diagonal weight.
 
     Alone, a group of 4 channels would use a quarter of every 32-byte sector that it fetched.
     """
 
-    group: Ints  # the input and output channels of one group
+    group: Group
     bundle: int  # groups in a bundle
     bundles: int
     channels: Channels
@@ -71,9 +78,9 @@ class Grouping(NamedTuple):
     def of(cls, problem: Conv | WeightGrad, width: int = MMA_DEPTH) -> Grouping:
         output = problem.output if isinstance(problem, Conv) else problem.grad_output
         totals = (problem.input.shape[1], output.shape[1])
-        group = tuple(total // problem.groups for total in totals)
+        group = Group(*(total // problem.groups for total in totals))
         bundle = max(1, min(problem.groups, width // triton.next_power_of_2(max(group))))
-        channels = Channels(group[0] * bundle, group[1] * bundle, *totals)
+        channels = Channels(group.input * bundle, group.output * bundle, *totals)
         return cls(group, bundle, triton.cdiv(problem.groups, bundle), channels)
 
 
@@ -100,8 +107,9 @@ def warps(results: int) -> int:
 
 
 def channel_run(spec: Spec, dim: int, *multiples: int) -> int:
+    """The run of a dimension, given all that could end or misalign one: its size and the other strides."""
     others = spec.strides[:dim] + spec.strides[dim + 1 :]
-    return indexing.run_length(spec.strides[dim], (spec.shape[dim], *others, *multiples))
+    return math.gcd(VECTOR, spec.shape[dim], *others, *multiples) if spec.strides[dim] == 1 else 1
 
 
 def access(spec: Spec, channels: Ints, positions: int = 1) -> Access:
@@ -113,18 +121,21 @@ def access(spec: Spec, channels: Ints, positions: int = 1) -> Access:
     channel_stride, position_stride = spec.strides[1], spec.strides[-1]
     if channel_stride and (channel_stride == 1 or channel_stride < position_stride):
         return Access(False, channel_run(spec, 1, *channels))
-    return Access(True, indexing.all_or_nothing(channel_run(spec, len(spec.shape) - 1, positions)))
+    # Runs that depend on a length come in two sizes only, since each size is compiled separately.
+    return Access(True, VECTOR if channel_run(spec, len(spec.shape) - 1, positions) == VECTOR else 1)
 
 
 def flattened(spec: Spec) -> Spec:
     """With its positions as one dimension, if they lie that way, so that a run may cross from row to row."""
-    sizes, strides = merged(spec.shape[1:], spec.strides[1:])
-    return Spec((spec.shape[0], *sizes), (spec.strides[0], *strides), spec.dtype) if len(sizes) == 2 else spec
+    sizes, strides = merged(spec, range(2, len(spec.shape)))
+    return Spec(spec.shape[:2] + sizes, spec.strides[:2] + strides, spec.dtype) if len(sizes) == 1 else spec
 
 
-def channel_strides_last(spec: Spec) -> tuple[Scalar, ...]:
-    """The strides of (batch, *positions, channel), as the kernels take them."""
-    return encode((spec.strides[0], *spec.strides[2:], spec.strides[1]))
+def repacked(spec: Spec, dim: int, width: int) -> Spec:
+    """A dense copy whose fastest dimension is `dim`, padded to `width`."""
+    dense = layout.dense((*spec.shape[:dim], *spec.shape[dim + 1 :], width), spec.dtype)
+    shape, strides = ((*of[:dim], of[-1], *of[dim:-1]) for of in (dense.shape, dense.strides))
+    return Spec(shape, strides, spec.dtype).squeezed
 
 
 class Operand(NamedTuple):
@@ -132,13 +143,14 @@ class Operand(NamedTuple):
 
     spec: Spec
     width: int  # the channels of a bundle, padding included
-    prepare: Prepare = unchanged
+    copied: bool = False
 
 
-def plan_operand(spec: Spec, channels: int, reuse: int, index: tl.dtype) -> Operand:
+def plan_operand(spec: Spec, channels: int, reuse: int) -> Operand:
     """An activation tensor whose bundles are `channels` wide, copied to channels-last where that pays.
 
-    It pays when it widens the accesses, and each element meets a vector's worth of others (`reuse`).
+    A GEMM reads at offsets that shift with the tap, so only channels can form aligned runs. The copy pays
+    when it widens the accesses, and each element meets a vector's worth of others (`reuse`).
     Awkward ungrouped channels, such as a stem's 3, are padded in the copy.
     """
     spec, padding = spec.squeezed, 0
@@ -146,6 +158,5 @@ def plan_operand(spec: Spec, channels: int, reuse: int, index: tl.dtype) -> Oper
         padding = -channels % min(VECTOR, triton.next_power_of_2(channels))
     width, total = channels + padding, spec.shape[1] + padding
     if reuse >= VECTOR and channel_run(spec, 1, width) < math.gcd(VECTOR, width, total):
-        packed, prepare = plan_repack(spec, 1, total, index)
-        return Operand(packed.squeezed, width, prepare)
+        return Operand(repacked(spec, 1, total), width, copied=True)
     return Operand(spec, channels)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
+import triton
+
 from convops.core.family import Launch
 from convops.core.problem import Problem
 from convops.cuda.launch import Interceptor, KernelLaunch, Tensors
@@ -41,9 +43,14 @@ class Compiler(Interceptor):
         if fault := self.target.grid_fault(launch.grid, launch.options["num_warps"]):
             raise AssertionError(f"{launch.name} {fault}")
         variant = self.variant(launch, tensors)
-        kernel, _ = launch.fitted(
-            lambda options: _compile(variant, **options), self.target.shared, self.target.nvidia
-        )
+
+        def build(options: dict[str, Any]) -> Any:
+            kernel = _compile(variant, **options)
+            if kernel.metadata.shared > self.target.shared:  # as loading it would
+                raise triton.OutOfResources(kernel.metadata.shared, self.target.shared, "shared memory")
+            return kernel
+
+        kernel = launch.fitted(build, self.target.nvidia)
         if (columns := getattr(kernel.metadata, "tmem_size", None) or 0) > 512:
             raise AssertionError(f"{launch.name} needs {columns} columns of tensor memory, but there are 512")
         self.launches.append(Compiled(kernel, launch.grid))

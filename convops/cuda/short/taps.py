@@ -12,13 +12,20 @@ an integer with bit k set if tap k does not. A token whose last tap does not cou
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
+from convops.core.activations import DEFAULT_SLOPE
 from convops.cuda.epilogue import activate, activate_backward
+from convops.cuda.scalars import Scalars
 
 DEAD = tl.constexpr(0xFF)  # the mark with which no tap counts
+SLOPE = tl.constexpr(DEFAULT_SLOPE)  # the causal ops take no other
+
+# How a tensor lies along the kernel's vectors, relative to the one whose vectors the kernel follows.
+IN_PHASE, SHIFTED, REPEATED = (tl.constexpr(access) for access in ("in phase", "shifted", "repeated"))
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,36 @@ class Filter:
     def span(self) -> int:
         return self.dilation * (self.taps - 1)
 
+    @property
+    def lead(self) -> int:
+        """The halo of inputs, on each side, from which the gradients recompute the activation."""
+        return self.span if self.activation else 0
+
+    @property
+    def sums_bias(self) -> bool:
+        """Whether the windows of the inputs reach every output, as the gradient of the bias needs."""
+        return 0 <= self.offset <= self.span
+
+
+class FilterStrides(NamedTuple):
+    channel: int
+    tap: int
+    bias: int
+
+
+class Lines(NamedTuple):
+    """Something of each (batch, channels, length) tensor of the bulk."""
+
+    input: Any
+    second: Any  # the residual, or grad_output
+    marks: Any  # as large as the output, with a channel stride of 0
+    result: Any  # the output, or grad_input
+
+
+class Line(NamedTuple):
+    strides: Scalars  # of the batch, and of the other dimension that vectors do not lie along
+    access: tl.constexpr
+
 
 @triton.jit
 def widened(value):
@@ -46,22 +83,14 @@ def widened(value):
 def load_filter(weight, bias, strides, channel, mask, FILTER: tl.constexpr):
     """The taps and then the bias, as one tuple. What is absent is 0."""
     TAPS: tl.constexpr = FILTER.taps
-    channel_stride, tap_stride, bias_stride = strides
     channel = channel.to(tl.int64)
     zero = tl.zeros(channel.shape, tl.float32)
     terms = ()
     for k in tl.static_range(TAPS):
-        if weight is None:
-            terms += (zero,)
-        else:
-            tap = tl.full((), TAPS - 1 - k if FILTER.flipped else k, tl.int64)
-            terms += (
-                tl.load(weight + channel * channel_stride + tap * tap_stride, mask, 0.0).to(tl.float32),
-            )
-    if bias is None:
-        terms += (zero,)
-    else:
-        terms += (tl.load(bias + channel * bias_stride, mask, 0.0).to(tl.float32),)
+        tap = tl.full((), TAPS - 1 - k if FILTER.flipped else k, tl.int64)
+        offset = channel * strides.channel + tap * strides.tap
+        terms += (zero if weight is None else tl.load(weight + offset, mask, 0.0).to(tl.float32),)
+    terms += (zero if bias is None else tl.load(bias + channel * strides.bias, mask, 0.0).to(tl.float32),)
     return terms
 
 
@@ -174,8 +203,8 @@ def zero_sums(ROWS: tl.constexpr, COLUMNS: tl.constexpr, FILTER: tl.constexpr):
 
 
 @triton.jit
-def add_to_sums(sums, inputs, grads, marks, FILTER: tl.constexpr, BIAS: tl.constexpr):
-    """Add to the gradients of the taps and of the bias. The latter needs 0 ≤ offset ≤ span."""
+def add_to_sums(sums, inputs, grads, marks, FILTER: tl.constexpr):
+    """Add to the gradients of the taps and of the bias. The compiler drops those that are never stored."""
     results = ()
     for k in tl.static_range(len(sums) - 1):
         total = sums[k]
@@ -185,7 +214,7 @@ def add_to_sums(sums, inputs, grads, marks, FILTER: tl.constexpr, BIAS: tl.const
             total = tl.where(counts, total + grad * inputs[i], total)
         results += (total,)
     total = sums[FILTER.taps]
-    if BIAS:
+    if FILTER.sums_bias:
         OWN: tl.constexpr = FILTER.span - FILTER.offset
         for o in tl.static_range(OWN, OWN + len(inputs)):
             total += grads[o]
@@ -194,11 +223,10 @@ def add_to_sums(sums, inputs, grads, marks, FILTER: tl.constexpr, BIAS: tl.const
 
 
 @triton.jit
-def gradients(inputs, grads, marks, terms, slope, sums, FILTER: tl.constexpr, BIAS: tl.constexpr):
+def gradients(inputs, grads, marks, terms, slope, sums, FILTER: tl.constexpr):
     """The gradients of some inputs, and the new sums. For an activation, `inputs` has a halo each side."""
-    LEAD: tl.constexpr = 0 if FILTER.activation is None else FILTER.span
     grads = through_activation(grads, inputs, marks, terms, slope, FILTER)
-    sums = add_to_sums(sums, inputs[LEAD : len(inputs) - LEAD], grads, marks, FILTER, BIAS)
+    sums = add_to_sums(sums, inputs[FILTER.lead : len(inputs) - FILTER.lead], grads, marks, FILTER)
     return input_gradients(grads, marks, terms, FILTER), sums
 
 

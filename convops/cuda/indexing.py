@@ -1,47 +1,32 @@
 # mypy: ignore-errors
 # ruff: noqa: RUF005
-"""Index arithmetic and memory access for the GEMM kernels, in any rank. Coordinates are tuples of tiles."""
+"""Index arithmetic and memory access that the kernels share. Coordinates are tuples of tiles."""
 
-from __future__ import annotations
-
-import math
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
-
-from convops.cuda.scalars import unsigned
-
-VECTOR = 8  # 16-bit elements in a 128-bit access
 
 # Where it knows of no runs, Triton 3.6 lays threads along a tile's rows, and later releases along columns.
 _THREADS_FOLLOW_ROWS = tl.constexpr(triton.__version__.startswith("3.6."))
 
 
-class Access(NamedTuple):
-    """How a tile of (rows, columns) lies in memory."""
-
-    along_rows: bool  # whether neighbouring threads should take neighbouring rows, rather than columns
-    run: int  # in that direction, aligned runs of this many elements are contiguous and masked as one
-
-
-def run_length(stride: int, multiples: Iterable[int]) -> int:
-    """The run of a dimension, given all that could end or misalign one: its size and the other strides."""
-    return math.gcd(VECTOR, *multiples) if stride == 1 else 1
+@triton.jit
+def decode(scalars, INDEX: tl.constexpr):
+    """The values of a tuple that `scalars.py` has disguised."""
+    return [tl.cast(scalar[0] >> 2, INDEX) * scalar[1] for scalar in scalars]
 
 
-def all_or_nothing(run: int) -> int:
-    """Runs that depend on a length come in two sizes only, since each size is compiled separately."""
-    return run if run == VECTOR else 1
+@triton.jit
+def unsigned(index):
+    """Unsigned division costs a third less, and a negative coordinate becomes one that is too large."""
+    return index.to(tl.uint64 if index.dtype == tl.int64 else tl.uint32)
 
 
-def constant(value: Any) -> Any:
-    """Make each part of a nested tuple constexpr, without which Triton 3.6 cannot pass it to a function."""
-    if not isinstance(value, tuple):
-        return value
-    parts = [tl.constexpr(constant(part)) for part in value]
-    return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+@triton.jit
+def within(coordinate, size):
+    """0 ≤ coordinate < size, in one comparison."""
+    return unsigned(coordinate) < unsigned(size)
 
 
 @triton.jit
@@ -64,22 +49,36 @@ def locate(coordinates, strides):
 
 
 @triton.jit
-def advance(corner, box, sizes):
-    """The corner of the next box in row-major order, found by carrying, so that a loop needs no division."""
-    moved = ()
-    carry = True
-    for dim in tl.static_range(len(corner) - 1, -1, -1):
-        coordinate = tl.where(carry, corner[dim] + box[dim], corner[dim])
-        carry = coordinate >= sizes[dim]
-        moved = (tl.where(carry, 0, coordinate),) + moved
-    return moved
+def unstack(stacked, WIDTH: tl.constexpr):
+    """A tile whose last side is n · WIDTH, as n whose last side is WIDTH, without leaving the thread."""
+    if stacked.shape[-1] == WIDTH:
+        return (stacked,)
+    else:
+        even, odd = tl.split(tl.reshape(stacked, stacked.shape[:-1] + (stacked.shape[-1] // 2, 2)))
+        evens, odds = unstack(even, WIDTH), unstack(odd, WIDTH)
+        values = ()
+        for i in tl.static_range(len(evens)):
+            values += (evens[i], odds[i])
+        return values
 
 
 @triton.jit
-def whole_runs(channels, ACCESS: tl.constexpr):
-    """The channels that can be read: a layout copy pads them with zeros to a whole number of runs."""
-    RUN: tl.constexpr = 1 if ACCESS.along_rows else ACCESS.run
-    return (channels + (RUN - 1)) // RUN * RUN
+def stack(values):
+    """The inverse of `unstack`."""
+    for _ in tl.static_range(len(values).bit_length() - 1):
+        pairs = ()
+        for i in tl.static_range(len(values) // 2):
+            pair = tl.join(values[i], values[i + len(values) // 2])
+            pairs += (tl.reshape(pair, pair.shape[:-2] + (pair.shape[-2] * 2,)),)
+        values = pairs
+    return values[0]
+
+
+class Access(NamedTuple):
+    """How a tile of (rows, columns) lies in memory."""
+
+    along_rows: bool  # whether neighbouring threads should take neighbouring rows, rather than columns
+    run: int  # in that direction, aligned runs of this many elements are contiguous and masked as one
 
 
 @triton.jit
@@ -118,10 +117,3 @@ def load(pointer, rows, columns, mask, ACCESS: tl.constexpr, TRANSPOSED: tl.cons
 def store(pointer, rows, columns, tile, mask, ACCESS: tl.constexpr):
     addresses, mask = _addresses(pointer, rows, columns, mask, ACCESS.along_rows, ACCESS.run)
     tl.store(addresses, _oriented(tile.to(pointer.dtype.element_ty), ACCESS.along_rows, ACCESS.run), mask)
-
-
-@triton.jit
-def multiply_add(left, right, total, PRECISION: tl.constexpr):
-    if left.dtype != right.dtype:
-        left, right = left.to(tl.float32), right.to(tl.float32)
-    return tl.dot(left, right, total, input_precision=PRECISION)
