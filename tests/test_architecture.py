@@ -86,6 +86,13 @@ def test_private_apis_and_registration_have_one_home_each():
                 assert path.name == "registry.py", (path, name)
 
 
+def test_only_files_of_kernels_escape_mypy():
+    for path, tree in modules():
+        if "mypy: ignore-errors" in (PACKAGE / path).read_text():
+            functions = [node for node in tree.body if isinstance(node, ast.FunctionDef)]
+            assert all("triton." in ast.unparse(node).partition("def ")[0] for node in functions), path
+
+
 def test_the_public_names():
     convolutions = {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
     sequences = {"causal_conv1d", "causal_conv1d_update", "fft_conv1d"}

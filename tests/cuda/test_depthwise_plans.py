@@ -98,6 +98,8 @@ def test_a_hundred_sizes_share_four_variants(rank, taps, last):
             shape = (sizes.randint(1, 64), 96, *(sizes.randint(2, 200) for _ in range(rank)))
             for problem in problems(shape, taps, last):
                 specs = problem.operands + problem.results
-                depthwise.FAMILY.plan(problem)(*(spec and layout.allocate(spec, problem.device) for spec in specs))
+                depthwise.FAMILY.plan(problem)(
+                    *(spec and layout.allocate(spec, problem.device) for spec in specs)
+                )
     for kernel in ("depthwise_convolve", "depthwise_weight_grad"):
         assert 1 < len({variant for name, variant in counter.launches if name == kernel}) <= 4

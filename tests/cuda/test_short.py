@@ -31,7 +31,9 @@ def target(request):
         ("channels_last", 12, 1, False),
     ],
 )
-def test_tokens_past_the_end_of_cu_seqlens_give_zero_and_reach_nothing(target, layout, width, dilation, states):
+def test_tokens_past_the_end_of_cu_seqlens_give_zero_and_reach_nothing(
+    target, layout, width, dilation, states
+):
     w, b, length = target.randn(4, width), target.randn(4), 152
     for offsets in [[0, 5, 11], [0, 1, 1, 151, 151], [0, 0]] + [[0]] * (not states):
         end, cu_seqlens = offsets[-1], torch.tensor(offsets, device=target.device)
