@@ -38,8 +38,8 @@ class Case:
     parameters: Callable[[str], list[Tensor]] = lambda contender: []  # a whole model's
 
 
-def _activated(z: Tensor, name: str | None) -> Tensor:
-    return z if (name := canonical(name)) is None else ACTIVATIONS[name].apply(z, DEFAULT_SLOPE)
+def _activated(z: Tensor, name: str | None, slope: float = DEFAULT_SLOPE) -> Tensor:
+    return z if (name := canonical(name)) is None else ACTIVATIONS[name].apply(z, slope)
 
 
 def _stock_convolution(row: Workload) -> Function:
@@ -53,7 +53,9 @@ def _stock_convolution(row: Workload) -> Function:
         options["padding"] = [before for before, _ in row.padding]
 
     def stock(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if symmetric:
+        if row.padding_mode != "zeros":
+            z = conv(F.pad(x, flat, row.padding_mode), weight, bias, **options | {"padding": 0})
+        elif symmetric:
             z = conv(x, weight, bias, **options)
         elif _is_causal(row):  # as sequence models write it
             z = conv(x, weight, bias, padding=row.padding[0][0], **options)[..., : x.shape[2]]
@@ -65,13 +67,13 @@ def _stock_convolution(row: Workload) -> Function:
         else:
             z = F.pad(conv(x, weight, None, **options), [-amount for amount in flat])
             z = z if bias is None else z + bias.view(-1, *[1] * row.rank)
-        return _activated(z, row.activation)
+        return _activated(z, row.activation, row.negative_slope)
 
     return stock
 
 
 def _is_causal(row: Workload) -> bool:
-    depthwise = row.weight[:2] == (row.groups, 1) and not row.transposed
+    depthwise = row.weight[:2] == (row.groups, 1) and not row.transposed and row.padding_mode == "zeros"
     return depthwise and row.stride == row.dilation == (1,) and row.padding == ((row.weight[2] - 1, 0),)
 
 

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from convops import functional
-from convops.core import activations, layout
+from convops.core import geometry, layout
+from convops.core.activations import DEFAULT_SLOPE
 from convops.core.problem import Ints
-from convops.meta.checks import MAX_ELEMENTS
+from convops.meta.checks import MAX_ELEMENTS, MAX_STEP
 
 BUILT_IN = Path(__file__).with_name("workloads.json")
 LAYOUTS = ("channels_first", "channels_last")
@@ -28,19 +29,23 @@ class WorkloadError(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    name: str
-    source: str
+    """`from_row` gives each step one value, and the padding one (before, after) pair, per dimension."""
+
     x: Ints
     weight: Ints
-    stride: Ints
-    padding: tuple[tuple[int, int], ...]  # (before, after) per spatial dimension
-    dilation: Ints
-    groups: int
-    transposed: bool
-    output_padding: Ints
-    bias: bool
-    activation: str | None
-    layout: str
+    name: str = ""
+    source: str = ""
+    stride: Ints = (1,)
+    padding: Any = (0,)
+    dilation: Ints = (1,)
+    groups: int = 1
+    transposed: bool = False
+    output_padding: Ints = (0,)
+    bias: bool = False
+    activation: str | None = None
+    layout: str = LAYOUTS[0]
+    padding_mode: str = "zeros"
+    negative_slope: float = DEFAULT_SLOPE
 
     @property
     def rank(self) -> int:
@@ -67,83 +72,89 @@ class Workload:
             tensor(self.weight, channels_last and self.rank > 1, max(fan_in, 1) ** -0.5),
             tensor((channels,), False, 1) if self.bias else None,
         )
-        names = ["stride", "padding", "dilation", "groups", "activation"]
-        if self.transposed:
-            names.append("output_padding")
+        names = ["stride", "padding", "dilation", "groups", "activation", "negative_slope"]
+        names.append("output_padding" if self.transposed else "padding_mode")
         op = getattr(functional, f"conv{'_transpose' if self.transposed else ''}{self.rank}d")
         return op, args, {name: getattr(self, name) for name in names}
 
 
-def _are_ints(value: Any, lengths: Ints, least: int) -> bool:
-    return (
-        isinstance(value, (list, tuple))
-        and len(value) in lengths
-        and all(type(item) is int and least <= item < 2**31 for item in value)
-    )
+def _plain(value: Any) -> Any:
+    """JSON has no tuples and one kind of number, and names are written in any case."""
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_plain, value))
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value.strip().lower() if isinstance(value, str) else value
 
 
-def _are_pairs(value: Any, count: int) -> bool:
-    is_list = isinstance(value, (list, tuple))
-    return is_list and len(value) == count and all(_are_ints(pair, (2,), -(2**31)) for pair in value)
+def _is_shape(value: Any, ranks: Ints) -> bool:
+    is_list = isinstance(value, tuple) and len(value) in ranks
+    return is_list and all(type(n) is int and n > 0 for n in value) and math.prod(value) <= MAX_ELEMENTS
 
 
-def _fields(row: dict[str, Any]) -> dict[str, Any]:
-    """Every field of a row, checked on its own, with defaults filled in and lists made tuples."""
+def _parsed(row: dict[str, Any]) -> Workload:
+    """This checks only what the row's tensors are made from. The function judges its own arguments."""
     known = [field.name for field in dataclasses.fields(Workload)]
     for key in row:
         if key not in known:
             raise WorkloadError(f"unknown field {key!r}; the fields are {', '.join(known)}")
-    fields: dict[str, Any] = {}
+    fields = {key: v if key in ("name", "source") else _plain(v) for key, v in row.items() if v is not None}
+    w = Workload(**dict.fromkeys(("x", "weight")) | fields)  # type: ignore[arg-type]
 
-    def take(key: str, valid: Callable[[Any], bool], rule: str, default: Any = None) -> None:
-        value = row.get(key, default)
-        if not valid(value):
-            raise WorkloadError(f"{key} is {repr(value) if key in row else 'missing'}, but must be {rule}")
-        fields[key] = _tuples(value)
+    def require(key: str, valid: bool, rule: str) -> None:
+        if not valid:
+            raise WorkloadError(f"{key} is {repr(row[key]) if key in row else 'missing'}, but must be {rule}")
 
-    def take_ints(key: str, count: int, least: int, default: Any = None) -> None:
-        rule = f"a list of length {count}, of integers from {least} up"
-        take(key, lambda value: _are_ints(value, (count,), least), rule, default)
-
-    take("x", lambda value: _are_ints(value, (3, 4, 5), 1), "a list of 3 to 5 positive integers")
-    rank = len(fields["x"]) - 2
-    take_ints("weight", rank + 2, 1)
-    for key, least in (("stride", 1), ("dilation", 1), ("output_padding", 0)):
-        take_ints(key, rank, least, [least] * rank)
-    rule = f"a list of length {rank}, of [before, after] pairs of integers"
-    take("padding", lambda value: _are_pairs(value, rank), rule, [[0, 0]] * rank)
-    take("groups", lambda value: _are_ints([value], (1,), 1), "a positive integer", 1)
+    rule = f"positive integers, with a product up to {MAX_ELEMENTS}"
+    require("weight", _is_shape(w.weight, (3, 4, 5)), f"a list of 3 to 5 {rule}")
+    count = len(w.weight)
+    require(
+        "x", _is_shape(w.x, (count - 1, count)), f"like weight, or without a batch, a list of {count} {rule}"
+    )
+    require("groups", type(w.groups) is int and 0 < w.groups <= MAX_STEP, "a positive integer")
+    require("layout", w.layout in LAYOUTS, " or ".join(LAYOUTS))
+    require("activation", isinstance(w.activation, str | None), "a string")
+    require("negative_slope", type(w.negative_slope) in (int, float), "a number")
+    for key in ("name", "source", "padding_mode"):
+        require(key, isinstance(getattr(w, key), str), "a string")
     for key in ("transposed", "bias"):
-        take(key, lambda value: isinstance(value, bool), "true or false", False)
-    names = (*activations.ACTIVATIONS, *activations.ALIASES)
-    take("activation", lambda value: value in (None, *names), f"null or one of {', '.join(names)}")
-    take("layout", lambda value: value in LAYOUTS, " or ".join(LAYOUTS), LAYOUTS[0])
-    shapes = "_".join("x".join(map(str, fields[key])) for key in ("x", "weight"))
-    take("name", lambda value: isinstance(value, str) and value != "", "a non-empty string", shapes)
-    take("source", lambda value: isinstance(value, str), "a string", "")
-    if any(fields["output_padding"]) and not fields["transposed"]:
-        raise WorkloadError(f"output_padding is {row['output_padding']}, but needs transposed to be true")
-    return fields
+        require(key, getattr(w, key) in (True, False), "true or false")
+    is_unpadded = w.output_padding in (0, (0,), (0,) * (count - 2))
+    require("output_padding", w.transposed or is_unpadded, "0 unless transposed is true")
+    require("padding_mode", not w.transposed or w.padding_mode == "zeros", "zeros if transposed is true")
+    shapes = "_".join("x".join(map(str, shape)) for shape in (w.x, w.weight))
+    return dataclasses.replace(w, x=(1, *w.x)[-count:], name=w.name or shapes)
 
 
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, (list, tuple)) else value
+def _spelled_out(w: Workload) -> Workload:
+    def each(value: Any) -> Any:
+        values = value if isinstance(value, tuple) else (value,)
+        return values * (w.rank // len(values))
+
+    stride, dilation = each(w.stride), each(w.dilation)
+    padding = [item if isinstance(item, tuple) else (item, item) for item in each(w.padding)]
+    for dim in range(w.rank if isinstance(w.padding, str) else 0):
+        steps = geometry.span(w.weight[2 + dim], dilation[dim]), stride[dim]
+        if w.transposed:
+            padding[dim] = geometry.named_cropping(w.padding, dim, *steps)
+        else:
+            padding[dim] = geometry.named_padding(w.padding, dim, w.x[2 + dim], *steps)
+    return dataclasses.replace(
+        w, stride=stride, padding=tuple(padding), dilation=dilation, output_padding=each(w.output_padding)
+    )
 
 
 def from_row(row: Any) -> Workload:
     """A checked workload from one row. Only `x` and `weight` are required."""
     if not isinstance(row, dict):
         raise WorkloadError(f"a row must be an object with the fields x and weight, got {row!r:.60}")
-    workload = Workload(**_fields(row))
-    for key in ("x", "weight"):
-        if math.prod(row[key]) > MAX_ELEMENTS:
-            raise WorkloadError(f"{key} is {row[key]}, beyond the limit of {MAX_ELEMENTS} elements")
-    try:  # The op's own rules judge the geometry.
+    workload = _parsed(row)
+    try:
         op, args, kwargs = workload.call("meta", torch.float32)
         op(*args, **kwargs)
     except RuntimeError as error:
         raise WorkloadError(str(error).splitlines()[0]) from None
-    return workload
+    return _spelled_out(workload)
 
 
 def load(path: str | os.PathLike[str] | None = None) -> list[Workload]:
@@ -155,14 +166,16 @@ def load(path: str | os.PathLike[str] | None = None) -> list[Workload]:
         raise WorkloadError(f"{path}: cannot be read: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise WorkloadError(f"{path}: is not valid JSON: {error}") from None
-    if not isinstance(rows, list) or not rows:
-        raise WorkloadError(f"{path}: must hold a list of one or more rows, got {rows!r:.60}")
+    if not isinstance(rows, (list, dict)) or not rows:
+        raise WorkloadError(f"{path}: must hold a row, or a list of one or more rows, got {rows!r:.60}")
 
     workloads: dict[str, Workload] = {}
-    for number, row in enumerate(rows, 1):
+    for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
         name = f" ({row['name']})" if isinstance(row, dict) and "name" in row else ""
         try:
             workload = from_row(row)
+            if workload.name in workloads and not row.get("name"):
+                workload = dataclasses.replace(workload, name=f"{workload.name}_row{number}")
             if workloads.setdefault(workload.name, workload) is not workload:
                 raise WorkloadError(f"name {workload.name!r} is taken by an earlier row")
         except WorkloadError as error:

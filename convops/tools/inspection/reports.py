@@ -220,7 +220,7 @@ def inspect_call(
 def causal_call(row: Workload, dtype: torch.dtype) -> tuple[Callable[..., Any], Any, Any] | None:
     """The same work as a call of `causal_conv1d`, for a row that is one."""
     span = row.dilation[0] * (row.weight[2] - 1)
-    depthwise = row.weight[:2] == (row.groups, 1) and not row.transposed
+    depthwise = row.weight[:2] == (row.groups, 1) and not row.transposed and row.padding_mode == "zeros"
     if not depthwise or row.stride != (1,) or row.padding != ((span, 0),):
         return None
     keywords = {"dilation": row.dilation[0], "activation": row.activation}

@@ -4,6 +4,9 @@ import pytest
 import torch
 
 import convops
+from convops.testing import reference
+from convops.testing.compare import assert_near
+from convops.tools.bench import cases
 from convops.tools.bench.workloads import WorkloadError, from_row, load
 
 ROW = {"x": [2, 4, 9, 9], "weight": [6, 4, 3, 3]}
@@ -41,6 +44,52 @@ def test_the_weight_is_channels_last_from_2d_on(rank):
     assert input.stride(1) == 1 and (weight.stride(1) == 1) == (rank > 1)
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"padding": 1, "stride": 2},
+        {"padding": [1, 2], "dilation": [2]},
+        {"padding": [[2, -1], 1]},
+        {"padding": "same", "stride": [2, 3]},
+        {"padding": "causal", "padding_mode": "replicate"},
+        {"padding": 1, "padding_mode": "reflect", "activation": "leaky_relu", "negative_slope": 0.5},
+        {"transposed": True, "stride": 2, "padding": "same"},
+        {"transposed": True, "stride": 2, "padding": 1, "output_padding": 1},
+    ],
+    ids=str,
+)
+def test_a_row_means_what_the_function_does_to_us_and_to_stock(arguments):
+    case = cases.convolution(
+        from_row({**ROW, "weight": [4, 4, 3, 3], **arguments}), torch.device("cpu"), torch.float32
+    )
+    keywords = {key: value for key, value in arguments.items() if key != "transposed"}
+    op = convops.conv_transpose2d if "transposed" in arguments else convops.conv2d
+    for contender in case.contenders.values():
+        assert_near(contender(*case.tensors), reference(op, *case.tensors, **keywords))
+
+
+def test_numbers_and_names_may_be_spelled_as_people_do():
+    loose = {
+        "x": [4.0, 9, 9],
+        "stride": 2.0,
+        "groups": 1.0,
+        "activation": "SiLU",
+        "padding": "SAME",
+        "bias": None,
+    }
+    strict = {"x": [1, 4, 9, 9], "stride": [2, 2], "activation": "silu", "padding": [[1, 1], [1, 1]]}
+    assert from_row(ROW | loose | {"name": "a"}) == from_row(ROW | strict | {"name": "a"})
+
+
+def test_a_lone_row_loads_and_unnamed_rows_get_names_of_their_own(tmp_path):
+    assert load(write(tmp_path, ROW)) == [from_row(ROW)]
+    rows = load(write(tmp_path, [ROW, ROW | {"stride": 2}]))
+    assert [(row.name, row.stride) for row in rows] == [
+        ("2x4x9x9_6x4x3x3", (1, 1)),
+        ("2x4x9x9_6x4x3x3_row2", (2, 2)),
+    ]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_files_from_any_editor_load(tmp_path, encoding):
     assert load(write(tmp_path, [ROW], encoding)) == [from_row(ROW)]
@@ -51,10 +100,15 @@ def test_files_from_any_editor_load(tmp_path, encoding):
     [
         ({"strides": [1, 1]}, "unknown field 'strides'"),
         ({"x": None}, "x is None"),
-        ({"x": [2, 4, 9.0, 9]}, "x is .* positive integers"),
-        ({"weight": [6, 4, 3]}, "weight is .* length 4"),
-        ({"stride": 2}, "stride is 2"),
-        ({"padding": [1, 1]}, "padding is .* pairs"),
+        ({"x": [2, 4, 9.5, 9]}, "x is .* positive integers"),
+        ({"weight": [6, 4, 3]}, "x is .* like weight"),
+        ({"stride": 1.5}, "stride holds 1.5"),
+        ({"padding": [1, 1, 1, 1]}, "one pair per dimension"),
+        ({"padding": "full"}, "padding 'full' is not one of"),
+        ({"padding": {"left": 1}}, "padding holds"),
+        ({"activation": "elu"}, "activation 'elu'"),
+        ({"transposed": True, "padding_mode": "reflect"}, "padding_mode is 'reflect'"),
+        ({"stride": 10**30}, "stride"),
         ({"groups": True}, "groups is True"),
         ({"groups": 4}, "groups=4 does not divide"),
         ({"bias": "yes"}, "bias is 'yes'"),
@@ -62,7 +116,7 @@ def test_files_from_any_editor_load(tmp_path, encoding):
         ({"layout": "nhwc"}, "layout is 'nhwc'"),
         ({"output_padding": [1, 0]}, "output_padding is .* transposed"),
         ({"dilation": [9, 9]}, "conv2d: "),
-        ({"x": [2**31 - 1] * 4}, "x is .* beyond the limit"),
+        ({"x": [2**31 - 1] * 4}, "x is .* a product up to"),
     ],
 )
 def test_a_bad_row_is_named_with_its_field(tmp_path, change, message):
@@ -79,7 +133,7 @@ def test_a_bad_row_is_named_with_its_field(tmp_path, change, message):
         (b"{}", "one or more rows"),
         (b"[3]", "row 1: a row must be an object"),
         (b'[{"x": [1, 1, 4]}]', "row 1: weight is missing"),
-        (json.dumps([ROW, ROW]).encode(), "row 2: name .* is taken"),
+        (json.dumps([ROW | {"name": "a"}] * 2).encode(), r"row 2 \(a\): name .* is taken"),
         (None, "cannot be read"),
     ],
 )
