@@ -45,6 +45,12 @@ FAULTS = [
     Fault("Metal: a ring wraps one late", "mps/shaders/causal_update.metal", "oldest + 1 < size ?", "oldest < size ?", f"{CAUSAL} emulated-mps and update"),
     Fault("CPU: a tile reads one position too few", "cpu/kernels/sweeps.h", "stride + span() + 1}", "stride + span()}", f"{CONVOLUTIONS} cpu and not aten"),
     Fault("CPU: an update ignores the dilation", "cpu/kernels/update.cpp", "window[t + k * dilation]", "window[t + k]", f"{CAUSAL} cpu and update and not aten"),
+    Fault("checks: a detached result passes", "testing/compare.py", "and not got.requires_grad:", "and False:", "testing/test_opcheck.py detached"),
+    Fault("checks: raising on every path passes", "testing/strides.py", "(as_given or not self.may_refuse)", "False", "testing/test_opcheck.py every_path"),
+    Fault("checks: values may depend on the layout", "testing/strides.py", "if not as_given and not any(problems):", "if False:", "testing/test_opcheck.py transposed"),
+    Fault("checks: size-1 strides never count", "testing/strides.py", "if self.size_one_strides or not", "if not", "testing/test_opcheck.py size_one"),
+    Fault("checks: the tolerances are ignored", "testing/strides.py", "self.atol is None and self.rtol is None", "True", "testing/test_opcheck.py tolerances"),
+    Fault("a converted layer takes the functions' layout", "compat/stock.py", "groups, channels_last=last)", "groups)", "compat/test_stock_layouts.py picture"),
 ]  # fmt: skip
 
 

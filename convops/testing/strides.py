@@ -1,20 +1,22 @@
-"""`opcheck`: torch's own, and then exact agreement of real, meta and fake results over mixed layouts."""
+"""`opcheck`: torch's own, and then agreement of real, meta and fake results over mixed layouts."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from convops.core import torch_private
+from convops.core.layout import same_addresses
 from convops.core.problem import Spec
-from convops.testing.compare import is_differentiable, tensors_in
-from convops.testing.layouts import LAYOUTS, contiguous
+from convops.testing.compare import bound, is_differentiable, tensors_in
+from convops.testing.layouts import LAYOUTS, contiguous, expanded
 
 Layout = Callable[[Tensor], Tensor]
-Outcome = list[Spec] | Exception
+Outcome = list[Tensor] | Exception
 
 
 def _twin(tensor: Tensor, device: torch.device | str) -> Tensor:
@@ -54,13 +56,16 @@ class _Call:
             able = [
                 i
                 for i, tensor in enumerate(self.tensors)
-                if layout.__name__ != "expanded" or (is_differentiable(tensor) and not self.written[i])
+                if layout is not expanded or (is_differentiable(tensor) and not self.written[i])
             ]
             for chosen in [*([i] for i in able), able]:
                 yield [layout if i in chosen else _copy for i in range(count)]
 
+    def laid_out(self, layouts: Sequence[Layout]) -> list[Tensor]:
+        return [layout(tensor.detach()) for layout, tensor in zip(layouts, self.tensors, strict=True)]
+
     def outcome(self, tensors: list[Tensor], grad_layout: Layout | None) -> Outcome:
-        """The results' specs; with a layout for grad_output, the gradients' too."""
+        """The results; with a layout for grad_output, the gradients too; and the arguments written."""
         leaves = [t.requires_grad_(grad_layout is not None and is_differentiable(t)) for t in tensors]
         supply = iter(leaves)
         args, kwargs = torch_private.tree_map_only(Tensor, lambda _: next(supply), self.arguments)
@@ -72,7 +77,7 @@ class _Call:
                 results += tensors_in(torch.autograd.grad(outputs, wanted, grads, allow_unused=True))
         except Exception as error:
             return error
-        return [Spec.of(t) for t in results]
+        return results + [t for t, written in zip(leaves, self.written, strict=True) if written]
 
 
 def _describe(outcome: Outcome | Spec) -> str:
@@ -83,37 +88,91 @@ def _describe(outcome: Outcome | Spec) -> str:
     return f"gives {len(outcome)} tensors"
 
 
-def _is_concrete(spec: Spec) -> bool:
-    return all(isinstance(n, int) for n in spec.shape + spec.strides)
+def _is_concrete(tensor: Tensor) -> bool:
+    return all(isinstance(n, int) for n in (*tensor.shape, *tensor.stride()))
 
 
-def _disagreement(real: Outcome, other: Outcome, kind: str) -> str | None:
-    if isinstance(real, Exception) and isinstance(other, Exception):
+@dataclass
+class _Check:
+    call: _Call
+    may_refuse: bool = False  # whether real, meta and fake may all raise for a layout other than the given
+    size_one_strides: bool = True
+    atol: float | None = None
+    rtol: float | None = None
+
+    def disagreement(self, real: Outcome, other: Outcome, kind: str) -> str | None:
+        if isinstance(real, Exception) and isinstance(other, Exception):
+            return None
+        if isinstance(real, Exception) or isinstance(other, Exception) or len(real) != len(other):
+            return f"the real op {_describe(real)}, but the {kind} one {_describe(other)}"
+        for i, pair in enumerate(zip(real, other, strict=True)):
+            actual, predicted = map(Spec.of, pair)
+            if not _is_concrete(pair[1]) or actual == predicted:
+                continue
+            is_alike = (actual.shape, actual.dtype) == (predicted.shape, predicted.dtype)
+            if self.size_one_strides or not (is_alike and same_addresses(*actual[:2], predicted.strides)):
+                return f"real result {i} {_describe(actual)}, but the {kind} one {_describe(predicted)}"
         return None
-    if isinstance(real, Exception) or isinstance(other, Exception) or len(real) != len(other):
-        return f"the real op {_describe(real)}, but the {kind} one {_describe(other)}"
-    for i, (actual, predicted) in enumerate(zip(real, other, strict=True)):
-        if _is_concrete(predicted) and actual != predicted:
-            return f"real result {i} {_describe(actual)}, but the {kind} one {_describe(predicted)}"
-    return None
 
+    def are_close(self, actual: Tensor, expected: Tensor) -> bool:
+        """By default it allows for another order of summation, and for TF32 in one layout alone."""
+        if actual.shape != expected.shape or actual.is_meta or not actual.numel():
+            return actual.shape == expected.shape
+        if not is_differentiable(actual):
+            return torch.equal(actual, expected)
+        inputs = [t for t in self.call.tensors if is_differentiable(t) and t.numel()]
+        limit = max(bound(t.dtype) for t in (actual, *inputs))
+        actual, expected, *inputs = (
+            t.detach().cpu().to(torch.complex128 if t.is_complex() else torch.float64)
+            for t in (actual, expected, *(inputs if actual.numel() < 4 else ()))
+        )
+        # The terms of a result with few elements may happen to cancel.
+        terms = max((float(t.nan_to_num(0, 0, 0).norm()) for t in inputs), default=0.0)
+        usual = min(100 * limit, 0.05) * float(expected.nan_to_num(0, 0, 0).abs().max()) + limit * terms
+        atol = usual if self.atol is None and self.rtol is None else self.atol or 0.0
+        return torch.allclose(actual, expected, self.rtol or 0.0, atol, equal_nan=True)
 
-def _compare(call: _Call, layouts: list[Layout], grad_layout: Layout | None) -> None:
-    tensors = [layout(tensor.detach()) for layout, tensor in zip(layouts, call.tensors, strict=True)]
-    # Backward on fake tensors of an absent accelerator fails, and no rule here depends on the device.
-    with torch_private.fake_mode():
-        on = [t.device if grad_layout is None else "cpu" for t in tensors]
-        predictions = {
-            "fake": call.outcome([_twin(*pair) for pair in zip(tensors, on, strict=True)], grad_layout)
-        }
-    # A size that depends on the data has no value on meta.
-    if isinstance(predictions["fake"], Exception) or all(map(_is_concrete, predictions["fake"])):
-        predictions["meta"] = call.outcome([_twin(t, "meta") for t in tensors], grad_layout)
-    real = call.outcome(tensors, grad_layout)
-    if isinstance(real, AssertionError):  # an emulator's finding
-        raise real
-    for kind, predicted in predictions.items():
-        if problem := _disagreement(real, predicted, kind):
+    def difference(self, real: Outcome, layouts: list[Layout], grad_layout: Layout | None) -> str | None:
+        """How results differ from those for the same values in plain memory, if the op is repeatable."""
+        plain = [(lambda t: contiguous(expanded(t))) if each is expanded else _copy for each in layouts]
+        seed = torch.get_rng_state()
+        expected = self.call.outcome(self.call.laid_out(plain), grad_layout and contiguous)
+        if isinstance(real, Exception) or isinstance(expected, Exception):
+            return None
+        if not torch.equal(seed, torch.get_rng_state()):
+            return None
+        for i, pair in enumerate(zip(real, expected, strict=True)):
+            # Expanding makes ties, which an index may break either way.
+            if (is_differentiable(pair[0]) or expanded not in layouts) and not self.are_close(*pair):
+                again = [
+                    self.call.outcome(self.call.laid_out(plain), grad_layout and contiguous) for _ in range(3)
+                ]
+                if all(
+                    isinstance(results, list) and self.are_close(results[i], pair[1]) for results in again
+                ):
+                    return f"result {i} has other values than for equal arguments in another layout"
+        return None
+
+    def compare(self, layouts: list[Layout], grad_layout: Layout | None) -> None:
+        call, tensors = self.call, self.call.laid_out(layouts)
+        # Backward on fake tensors of an absent accelerator fails, and no rule here depends on the device.
+        with torch_private.fake_mode():
+            on = [t.device if grad_layout is None else "cpu" for t in tensors]
+            predictions = {
+                "fake": call.outcome([_twin(*pair) for pair in zip(tensors, on, strict=True)], grad_layout)
+            }
+        # A size that depends on the data has no value on meta.
+        if isinstance(predictions["fake"], Exception) or all(map(_is_concrete, predictions["fake"])):
+            predictions["meta"] = call.outcome([_twin(t, "meta") for t in tensors], grad_layout)
+        real, as_given = call.outcome(tensors, grad_layout), all(layout is _copy for layout in layouts)
+        if isinstance(real, AssertionError):  # an emulator's finding
+            raise real
+        problems = [self.disagreement(real, predicted, kind) for kind, predicted in predictions.items()]
+        if isinstance(real, Exception) and (as_given or not self.may_refuse):
+            problems.append(f"the op {_describe(real)}")
+        if not as_given and not any(problems):
+            problems.append(self.difference(real, layouts, grad_layout))
+        if problem := next(filter(None, problems), None):
             described = [
                 f"{name} {'as given' if layout is _copy else layout.__name__} (strides {tensor.stride()})"
                 for name, layout, tensor in zip(call.names, layouts, tensors, strict=True)
@@ -122,32 +181,63 @@ def _compare(call: _Call, layouts: list[Layout], grad_layout: Layout | None) -> 
             raise AssertionError(f"{call.op}: {problem}, with {', '.join(described)}")
 
 
-def assert_strides_agree(op: Any, args: Any, kwargs: dict[str, Any], gradients: bool = False) -> None:
+def assert_strides_agree(
+    op: Any, args: Any, kwargs: dict[str, Any], gradients: bool = False, **options: Any
+) -> None:
     call = _Call(torch_private.resolve_overload(op, args, kwargs), args, kwargs)
-    seen = set()
+    check, seen = _Check(call, **options), set()
     for layouts in call.mixtures():
-        key = tuple(layout(t.detach()).stride() for layout, t in zip(layouts, call.tensors, strict=True))
+        key = tuple(tensor.stride() for tensor in call.laid_out(layouts))
         if key not in seen:
             seen.add(key)
-            _compare(call, layouts, contiguous if gradients else None)
+            check.compare(layouts, contiguous if gradients else None)
     for grad_layout in LAYOUTS.values() if gradients else ():
-        _compare(call, [_copy] * len(call.tensors), grad_layout)
+        check.compare([_copy] * len(call.tensors), grad_layout)
 
 
-def opcheck(op: Any, args: Any, kwargs: dict[str, Any] | None = None) -> None:
-    """Check any custom op's registration, raising AssertionError.
+def opcheck(
+    op: Any,
+    args: Any,
+    kwargs: dict[str, Any] | None = None,
+    *,
+    test_utils: str | Sequence[str] | None = None,
+    raise_exception: bool = True,
+    atol: float | None = None,
+    rtol: float | None = None,
+    size_one_strides: bool = True,
+) -> dict[str, Any] | None:
+    """Check any custom op's registration, raising AssertionError. The arguments are not written.
 
-    It runs `torch.library.opcheck`, and then lays each tensor argument out in several ways (channels-last,
-    permuted, sliced, expanded, odd strides on dimensions of size 1). Each time the real, meta and fake
-    results must agree in shape, dtype and every stride, or all must raise. The arguments are not written.
+    Beside `torch.library.opcheck`, it lays each tensor argument out in several ways (channels-last, permuted,
+    sliced, expanded, odd strides on dimensions of size 1). Each time the real, meta and fake results must
+    agree in shape, dtype and every stride, or all must raise; and a repeatable op must give the same values.
+
+    Args:
+        test_utils: which of torch's checks to run, by default its own choice. Ours always runs.
+        raise_exception: if false, return each check's "SUCCESS" or exception, with ours as "test_layouts".
+        atol, rtol: for comparing values, in torch's checks and ours.
+        size_one_strides: whether the stride of a dimension of size 1 counts.
     """
     kwargs = kwargs or {}
+    ours: Any = "SUCCESS"
+    tolerances: dict[str, Any] = {"atol": atol, "rtol": rtol}
     op = torch_private.resolve_overload(op, args, kwargs)
-    assert_strides_agree(op, args, kwargs)
+    try:
+        assert_strides_agree(
+            op, args, kwargs, may_refuse=True, size_one_strides=size_one_strides, **tolerances
+        )
+    except AssertionError as error:
+        if raise_exception:
+            raise
+        ours = error
     copies = torch_private.tree_map_only(
         Tensor, lambda t: _copy(t).requires_grad_(t.requires_grad), (tuple(args), kwargs)
     )
+    chosen: dict[str, Any] = {} if test_utils is None else {"test_utils": test_utils}
     try:
-        torch.library.opcheck(op, *copies)
+        results = torch.library.opcheck(
+            op, copies[0], copies[1], raise_exception=raise_exception, **chosen, **tolerances
+        )
     except Exception as error:
         raise AssertionError(f"{op}: {error}") from error
+    return None if raise_exception else {**results, "test_layouts": ours}

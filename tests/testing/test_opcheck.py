@@ -1,15 +1,20 @@
 """The toolkit on other people's ops, right and wrong."""
 
+import functools
 import itertools
+import random
 
 import pytest
 import torch
 from torch import Tensor
 
+import convops
 from convops.testing import opcheck
-from convops.testing.compare import assert_near
+from convops.testing.compare import assert_matches_reference, assert_near
+from convops.testing.strides import assert_strides_agree
 
 numbers = itertools.count()
+QUICK = {"test_utils": "test_schema"}
 
 
 def define(real, fake):
@@ -51,6 +56,9 @@ def test_the_stride_of_a_dimension_of_size_one_counts():
     op = define(contiguous, lambda grad, input: input.new_empty_strided((2, 1, 4), (4, 1, 1)))
     with pytest.raises(AssertionError, match=r"\(4, 4, 1\).*\(4, 1, 1\)"):
         opcheck(op, (torch.randn(2, 1, 4), torch.randn(2, 1, 4)))
+    assert opcheck(op, (torch.randn(2, 1, 4), torch.randn(2, 1, 4)), size_one_strides=False, **QUICK) is None
+    with pytest.raises(AssertionError, match="real result 1"):
+        opcheck(define(like_grad, like_input), (torch.randn(2, 1, 4),) * 2, size_one_strides=False)
 
 
 def test_a_layout_that_only_the_real_op_refuses_is_caught():
@@ -80,3 +88,68 @@ def test_a_size_may_depend_on_the_data():
 def test_the_bound_is_relative_to_the_result(actual):
     with pytest.raises(AssertionError):
         assert_near(actual, torch.full((4,), 1e-9))
+
+
+def unary(real, fake=lambda x: x.new_empty(x.shape)):
+    @torch.library.custom_op(f"downstream::op{next(numbers)}", mutates_args=())
+    def op(x: Tensor) -> Tensor:
+        return real(x).clone(memory_format=torch.contiguous_format)
+
+    op.register_fake(fake)
+    return op
+
+
+def as_if_contiguous(x):
+    is_dense = x.untyped_storage().nbytes() == x.nbytes
+    return x.as_strided((x.numel(),), (1,)).view(x.shape) if is_dense else x
+
+
+@pytest.mark.parametrize("values", [torch.randn(3, 4), 1e-9 * torch.randn(3, 4), torch.arange(12).view(3, 4)])
+def test_an_op_that_reads_a_transposed_input_as_contiguous_is_caught(values):
+    with pytest.raises(AssertionError, match=r"result 0 has other values .* x channels_last"):
+        opcheck(unary(as_if_contiguous), (values,), **QUICK)
+
+
+def test_what_an_op_writes_is_compared_too():
+    @torch.library.custom_op("downstream::count_", mutates_args=["x"])
+    def count_(x: Tensor) -> None:
+        as_if_contiguous(x).copy_(torch.arange(x.numel()).view(x.shape))
+
+    with pytest.raises(AssertionError, match="other values"):
+        opcheck(count_, (torch.zeros(3, 4),), **QUICK)
+
+
+@pytest.mark.parametrize(
+    "real",
+    [torch.rand_like, lambda x: x + random.random(), lambda x: x.log(), lambda x: x.sum().expand_as(x)],
+)
+def test_randomness_nan_and_the_order_of_a_sum_are_no_faults(real):
+    assert opcheck(unary(real), (torch.randn(30, 40),), **QUICK) is None
+
+
+def test_tolerances_are_torchs_keywords():
+    op, args = unary(lambda x: x + 1e-4 * x.is_contiguous()), (torch.randn(3, 4),)
+    assert opcheck(op, args, atol=1e-3, rtol=0, **QUICK) is None
+    with pytest.raises(AssertionError, match="other values"):
+        opcheck(op, args, atol=1e-6, rtol=0, **QUICK)
+
+
+def test_findings_can_be_returned():
+    results = opcheck(unary(as_if_contiguous), (torch.randn(3, 4),), raise_exception=False, **QUICK)
+    assert list(results) == ["test_schema", "test_layouts"]
+    assert results["test_schema"] == "SUCCESS" and isinstance(results["test_layouts"], AssertionError)
+
+
+def test_raising_on_every_path_is_no_agreement():
+    op = unary(lambda x: x.view(-1).view(x.shape), lambda x: x.view(-1).new_empty(x.shape))
+    assert opcheck(op, (torch.randn(3, 4),), **QUICK) is None
+    with pytest.raises(AssertionError, match="the op raises RuntimeError"):
+        opcheck(op, (torch.randn(3, 4).T,), **QUICK)
+    with pytest.raises(AssertionError, match="the op raises RuntimeError"):
+        assert_strides_agree(op, (torch.randn(3, 4),), {})
+
+
+def test_a_detached_convolution_does_not_match_the_reference():
+    detached = functools.wraps(convops.conv1d)(lambda x, w: convops.conv1d(x, w).detach())
+    with pytest.raises(AssertionError, match="cut off from the graph"):
+        assert_matches_reference(detached, (torch.randn(1, 2, 5), torch.randn(2, 2, 3)))
