@@ -5,6 +5,7 @@ Pickles name these classes and their attributes, so neither is ever renamed.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from convops import functional
+from convops.compat import tuners
 from convops.compat.torch_tools import refuse_torchscript_onnx
 from convops.core import activations, geometry
 from convops.core.activations import DEFAULT_SLOPE
@@ -47,6 +49,8 @@ class _Layer(torch.nn.Module):
     """What the six convolutions share. It has no class attribute that could hide a converted layer's own."""
 
     _convops_function: Callable[..., Tensor]
+    weight: Tensor
+    bias: Tensor | None
     kernel_size: tuple[int, ...]
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
@@ -78,6 +82,26 @@ class _Layer(torch.nn.Module):
         refuse_torchscript_onnx()
         options = {"dilation": self.dilation, "groups": self.groups, **self._convops_options(), **options}
         return self._convops_function(input, weight, bias, self.stride, **options)
+
+    def _convops_is_plain(self) -> bool:
+        """Whether it is what other tools take it for."""
+        return self._convops_options().get("activation") is None and not isinstance(self, CausalConv1d)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_fusion = name == "weight" and tuners.is_called_from("torch.nn.utils.fusion")
+        if is_fusion and (activation := self._convops_options().get("activation")) is not None:
+            raise RuntimeError(
+                f"{type(self).__name__}: a batch norm cannot be folded into a layer with activation="
+                f"{activation!r}, which comes between the two; fold it first, and then set the activation"
+            )
+        if name == "activation" and (isinstance(value, str) or isinstance(self, CausalConv1d)):
+            tuners.watch()
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not self._convops_is_plain():
+            tuners.watch()
 
     def extra_repr(self) -> str:
         options = self._convops_options()
@@ -113,6 +137,13 @@ class _Conv(_Layer):
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self._convops_run(input, weight, bias, padding_mode=self.padding_mode)
+
+    def forward(self, input: Tensor, *, activate: bool = True) -> Tensor:
+        if activate is False:
+            return self._convops_run(
+                input, self.weight, self.bias, padding_mode=self.padding_mode, activation=None
+            )
+        return self._conv_forward(input, self.weight, self.bias)
 
 
 class _ConvTranspose(_Layer):
@@ -220,6 +251,15 @@ class CausalConv1d(Conv1d):
         sizes = (channels, channels, kernel_size, 1, "causal", dilation, channels)
         super().__init__(*sizes, bias, device=device, dtype=dtype, activation=activation)
 
+    @functools.wraps(__init__)  # type: ignore[misc]  # the class keeps its signature
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """peft makes an adapter by calling the layer's type with the arguments of a `Conv1d`."""
+        return (
+            Conv1d(*args, **kwargs)
+            if len(args) > 2 and tuners.is_called_from("peft")
+            else super().__new__(cls)
+        )
+
     def forward(
         self,
         input: Tensor,
@@ -228,6 +268,7 @@ class CausalConv1d(Conv1d):
         return_final_state: bool = False,
         cu_seqlens: Tensor | None = None,
         seq_idx: Tensor | None = None,
+        activate: bool = True,
     ) -> Any:
         """The output for a (B, C, L) input, or `(output, final_state)`."""
         refuse_torchscript_onnx()
@@ -236,7 +277,7 @@ class CausalConv1d(Conv1d):
             self.weight,
             self.bias,
             dilation=self.dilation[0],
-            activation=self.activation,
+            activation=None if activate is False else self.activation,
             initial_state=initial_state,
             return_final_state=return_final_state,
             cu_seqlens=cu_seqlens,
