@@ -102,11 +102,13 @@ def _hands_on(method: Any) -> bool:
     return "_conv_forward" in names or ("super" in names and "forward" in names)
 
 
-def _obstacle(layer: torch.nn.Module) -> str | None:
+def _obstacle(parent: torch.nn.Module, layer: torch.nn.Module) -> str | None:
     cls = _reverted_class(type(layer))
     base = _torch_base(cls)
     if base is None:
         return "it is not a subclass of a torch.nn convolution"
+    if adapters.is_only_read(parent, layer):
+        return "the model reads its weight and never calls it: use convops.compat.transformers.apply"
     if issubclass(cls, _OURS[base]):
         return "it is a convops layer already"
     if isinstance(layer, LazyModuleMixin):
@@ -199,7 +201,7 @@ def convert(model: torch.nn.Module, *, layers: str | Choice = "all", keep_layout
     for name, layer in model.named_modules():
         if not _is_convolution(layer):
             continue
-        if (reason := _obstacle(layer)) is not None:
+        if (reason := _obstacle(model.get_submodule(name.rpartition(".")[0]), layer)) is not None:
             report.skipped[name] = reason
         elif not chooses(name, layer):
             changes.append((layer, _reverted_class(type(layer))))
@@ -213,8 +215,9 @@ def convert(model: torch.nn.Module, *, layers: str | Choice = "all", keep_layout
 
 
 def revert(model: torch.nn.Module) -> None:
-    """Undo `convert`, in place. Layers that were built from `convops.nn` stay as they are."""
+    """Undo `convert` and `compat.transformers.apply`, in place. Layers built from `convops.nn` stay."""
     _check_model("revert", model)
     for layer in model.modules():
+        adapters.undo_apply(layer)
         if isinstance(layer, _Converted):
             layer.__class__ = _reverted_class(type(layer))

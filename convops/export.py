@@ -161,6 +161,7 @@ def lower_while_tracing(mode: Any, op: Op, types: Any, args: Any, kwargs: Any) -
     The ONNX exporter takes none. And an op that mutates is wrapped before one is consulted, and then no
     longer matches it.
     """
+    lowering: Any
     if torch.onnx.is_in_onnx_export():
         lowering = decompositions()[op]
     else:

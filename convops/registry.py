@@ -63,7 +63,7 @@ def _register_primitive(name: str) -> None:
     for key, backend in BACKENDS.items():
         _implement(name, key, functools.partial(plans.run, name, backend.name))
     torch.library.register_fake(_op(name), functools.partial(_predict, name), lib=_library)
-    rules = {torch_private.FunctionalTensorMode: export.lower_while_tracing}
+    rules: dict[Any, Any] = {torch_private.FunctionalTensorMode: export.lower_while_tracing}
     if name in torch_tools.CONVOLUTIONS:
         rules |= dict.fromkeys(
             torch_private.SELECTIVE_CHECKPOINT_MODES, torch_tools.under_selective_checkpoint

@@ -1,10 +1,11 @@
-"""Forwards that `convert` puts in place of those that call stock convolution directly.
+"""What `convert` knows of other libraries' layers. They are found by name, so that none is imported.
 
-They are found by name, so that no other library is imported.
+timm's call stock convolution directly, and get a forward of ours. Some of transformers' never run at all.
 """
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -55,3 +56,25 @@ def forward_for(cls: type) -> Callable[..., Tensor] | None:
     """What stands in for the forward that a class has, whether its own or inherited."""
     owner = next(base for base in cls.__mro__ if "forward" in vars(base))
     return _FORWARDS.get((owner.__module__.partition(".")[0], owner.__qualname__))
+
+
+def is_only_read(parent: Any, layer: Any) -> bool:
+    """Whether a transformers mixer hands this layer's weight to its causal functions, and never calls it."""
+    if getattr(layer, "in_channels", None) != layer.groups:
+        return False
+    methods = (
+        inspect.unwrap(m) for cls in type(parent).__mro__ for m in vars(cls).values() if inspect.isfunction(m)
+    )
+    return any(
+        "causal_conv1d_forward" in getattr(method, "__globals__", ())
+        and {"causal_conv1d_forward", "causal_conv1d_fn"} & set(method.__code__.co_names)
+        for method in methods
+    )
+
+
+def undo_apply(module: Any) -> None:
+    """Give back their own forward to the functions that `compat.transformers.apply` replaced."""
+    for function in getattr(module, "_kernel_funcs", {}).values():
+        if getattr(vars(function).get("forward"), "__module__", None) == "convops.compat.transformers":
+            del function.forward
+            vars(function).pop("_kernel_repo", None)

@@ -80,6 +80,8 @@ class FlashFFTConv(torch.nn.Module):
     def forward(
         self, u: Tensor, k: Tensor, pregate: Tensor | None = None, postgate: Tensor | None = None
     ) -> Tensor:
+        if k.dim() > 2 and k.shape[:-2].numel() == 1:  # Hyena's is (1, H, L)
+            k = k.flatten(0, -2)
         length, k = u.shape[-1], k[..., : self.seqlen]
         if length > self.seqlen:
             raise RuntimeError(f"FlashFFTConv: u has a length of {length}, more than seqlen={self.seqlen}")

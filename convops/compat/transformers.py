@@ -47,17 +47,21 @@ class _Convolve(torch.nn.Module):
         dilation: int = 1,
         **kwargs: Any,
     ) -> Tensor:
-        seq_idx = kwargs.get("seq_idx")
+        # A cache puts its columns in front, and they belong with the first token.
+        seq_idx, cu_seqlens = kwargs.get("seq_idx"), kwargs.get("cu_seqlens")
         if seq_idx is not None and (cached := hidden_states.shape[-1] - seq_idx.shape[-1]) > 0:
-            # A cache has put its columns in front, and they belong with the first token.
             seq_idx = torch.cat([seq_idx[:, :1].expand(-1, cached), seq_idx], 1)
+        if cu_seqlens is not None:
+            cu_seqlens = torch.where(
+                cu_seqlens > 0, cu_seqlens + (hidden_states.shape[-1] - cu_seqlens[-1:]), 0
+            )
         output = functional.causal_conv1d(
             hidden_states,
             weight,
             bias,
             dilation=dilation,
             activation=_fused(activation),
-            cu_seqlens=kwargs.get("cu_seqlens") if seq_idx is None else None,
+            cu_seqlens=cu_seqlens if seq_idx is None else None,
             seq_idx=seq_idx,
         )
         return _finished(output, activation, hidden_states)
@@ -74,9 +78,16 @@ class _Update(torch.nn.Module):
         bias: Tensor | None = None,
         activation: str | None = None,
     ) -> Tensor:
-        output = functional.causal_conv1d_update(
-            hidden_states, conv_state, weight, bias, activation=_fused(activation)
-        )
+        tensors, fused = (hidden_states, conv_state, weight, bias), _fused(activation)
+        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
+            # An update has no derivative. Here the backward keeps a copy of the state that is overwritten.
+            window, kept = torch.cat([conv_state, hidden_states], 2), conv_state.shape[2]
+            conv_state.copy_(window[..., hidden_states.shape[2] :])
+            output = functional.causal_conv1d(
+                hidden_states, weight, bias, activation=fused, initial_state=window[..., :kept]
+            )
+        else:
+            output = functional.causal_conv1d_update(*tensors, activation=fused)
         return _finished(output, activation, hidden_states)
 
 
@@ -101,8 +112,8 @@ def _replaceable(layer: torch.nn.Module) -> list[torch.nn.Module]:
 def apply(model: torch.nn.Module) -> Report:
     """Make the causal convolutions of a Mamba, LFM2, Qwen3-Next or the like run on convops, in place.
 
-    It changes this model only, on whichever device it later runs, and leaves its other kernels alone. It
-    needs the `kernels` package, and raises if the model has no such convolution.
+    It changes this model only, on whichever device it later runs, and leaves its other kernels alone.
+    `convops.revert` undoes it. It needs the `kernels` package, and raises if there is no such convolution.
     """
     caller = "convops.compat.transformers.apply"
     if not isinstance(model, torch.nn.Module):

@@ -191,3 +191,18 @@ def test_install_warns_if_it_comes_too_late(imports_restored):
     with pytest.warns(UserWarning, match="imported before install"):
         drop_in.install()
     assert sys.modules["causal_conv1d"] is drop_in
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (1, 0, 2)])
+def test_results_keep_the_inputs_order_of_dimensions(target, order):
+    """Mamba's x is half of a (2C, B, L) projection."""
+    x = torch.empty_permuted((2, 6, 5), order, device=target.device).normal_().chunk(2, 1)[0]
+    w, state, kernels = target.randn(3, 4), target.randn(2, 3, 3), convops.compat.causal_conv1d.cpp_functions
+    output = kernels.causal_conv1d_fwd_function(x, w, None, None, None, None, True)
+    assert_near(output, convops.testing.reference(convops.causal_conv1d, x, w, activation="silu"))
+    others = (
+        kernels.causal_conv1d_fwd_function(x, w, None, None, None, state, True),
+        kernels.causal_conv1d_bwd_function(x, w, None, output, None, None, None, None, False, True)[0],
+        kernels.causal_conv1d_update_function(x, state, w, None, True, None, None),
+    )
+    assert {result.stride() for result in (output, *others)} == {torch.empty_like(x).stride()}

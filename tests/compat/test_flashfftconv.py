@@ -80,3 +80,11 @@ def test_bad_arguments_are_named():
         FlashDepthWiseConv1d(6, 3, 1, torch.randn(3, 6), None)
     with pytest.raises(RuntimeError, match="length of 9, more than seqlen=8"):
         FlashFFTConv(8)(torch.randn(1, 2, 9), torch.randn(2, 3))
+
+
+@pytest.mark.parametrize("seqlen", [8, 16])
+def test_hyenas_filter_has_a_leading_dimension(seqlen):
+    conv, u, k = FlashFFTConv(seqlen), torch.randn(2, 3, 8), torch.randn(1, 3, 8, requires_grad=True)
+    output, expected = conv(u, k), conv(u, k[0])
+    assert torch.equal(output, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), k) for y in (output, expected)))

@@ -168,3 +168,42 @@ def test_it_survives_copying_pickling_and_compiling():
 def test_a_model_with_nothing_to_replace_is_refused():
     with pytest.raises(RuntimeError, match=r"Conv1d has no causal convolution .* use convops\.convert"):
         convops.compat.transformers.apply(torch.nn.Conv1d(1, 1, 1))
+
+
+@pytest.mark.parametrize("records_prefill", [False, True])
+def test_backward_through_a_cached_step(records_prefill):
+    models, start, token = twins("lfm2"), tokens(2, 4), tokens(2, 1)
+    for model in models:
+        with torch.set_grad_enabled(records_prefill):
+            cache = model(start, use_cache=True).past_key_values
+        sum(model(token, past_key_values=cache).logits.square().sum() for _ in range(2)).backward()
+    for got, wanted in zip(*(model.parameters() for model in models), strict=True):
+        assert_near(got.grad, wanted.grad, 1e-3)
+
+
+@pytest.mark.parametrize(("cached", "lengths"), [(4, (2, 3)), (4, (0, 2, 3)), (0, (1, 1))])
+@torch.no_grad()
+def test_cu_seqlens_is_shifted_past_the_cached_columns(cached, lengths):
+    (ours, _), start, rest = twins("lfm2"), tokens(1, cached), tokens(1, sum(lengths))
+    logits = []
+    for packing in (
+        {"seq_idx": packed(lengths)["seq_idx"]},
+        {"cu_seqlens": torch.tensor([0, *lengths]).cumsum(0)},
+    ):
+        cache = ours(start).past_key_values if cached else None
+        logits.append(ours(rest, past_key_values=cache, use_cache=True, **packing).logits)
+    assert_near(*logits)
+
+
+@torch.no_grad()
+def test_convert_points_to_apply_and_revert_undoes_it():
+    (ours, stock), prompt = twins("mamba"), tokens(1, 4)
+    report = convops.convert(stock)
+    assert not report.converted and len(report.skipped) == 2
+    assert all("convops.compat.transformers.apply" in reason for reason in report.skipped.values())
+    twin = copy.deepcopy(ours)
+    convops.revert(ours)
+    assert not convops.explain(ours, prompt).steps and convops.explain(twin, prompt).steps
+    assert torch.equal(ours(prompt).logits, stock(prompt).logits)
+    convops.compat.transformers.apply(ours)
+    assert convops.explain(ours, prompt).steps

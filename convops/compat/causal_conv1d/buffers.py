@@ -1,9 +1,18 @@
-"""Results that the caller allocates."""
+"""Results in the memory that the original gives them."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
+
+
+def like(x: Tensor, result: Tensor) -> Tensor:
+    """The original writes into `empty_like(x)`. Mamba's x is a view of (C, B, L), and it flattens B and L."""
+    if x.is_contiguous() or x.movedim(1, -1).is_contiguous():
+        return result
+    buffer = torch.empty_like(x)
+    is_same = all(n == 1 or a == b for n, a, b in zip(x.shape, buffer.stride(), result.stride(), strict=True))
+    return result if is_same else buffer.copy_(result)
 
 
 def filled(name: str, buffer: Tensor, result: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from convops import functional
-from convops.compat.causal_conv1d.buffers import filled
+from convops.compat.causal_conv1d.buffers import filled, like
 from convops.compat.precision import as_given
 from convops.core import layout
 
@@ -50,7 +50,9 @@ def causal_conv1d_fn(
             return_final_state=bool(return_final_states),
             seq_idx=seq_idx,
         )
-    return _with_final_states(result[0], result[1], final_states_out) if return_final_states else result
+    if return_final_states:
+        return _with_final_states(like(x, result[0]), result[1], final_states_out)
+    return like(x, result)
 
 
 def causal_conv1d_update(
@@ -65,7 +67,7 @@ def causal_conv1d_update(
     """`convops.causal_conv1d_update`, which writes `conv_state` in place."""
     _check_activation(activation)
     with as_given(x):
-        return functional.causal_conv1d_update(
+        out = functional.causal_conv1d_update(
             x,
             conv_state,
             weight,
@@ -74,6 +76,7 @@ def causal_conv1d_update(
             state_indices=conv_state_indices,
             cache_seqlens=cache_seqlens,
         )
+    return like(x, out)
 
 
 def _reference(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from convops.compat.causal_conv1d.buffers import filled
+from convops.compat.causal_conv1d.buffers import filled, like
 from convops.compat.causal_conv1d.causal_conv1d_interface import causal_conv1d_fn, causal_conv1d_update
 from convops.core import layout
 
@@ -52,7 +52,7 @@ def causal_conv1d_bwd_function(
         dout, dfinal_states, x, weight, bias, initial_states, None, seq_idx, 1, _activation(silu_activation)
     )
     return (
-        grad_x if dx is None else filled("dx", dx, grad_x),
+        like(x, grad_x) if dx is None else filled("dx", dx, grad_x),
         grad_weight,
         None if bias is None else grad_bias,
         layout.arranged(grad_states, channels_last=True) if return_dinitial_states else None,
