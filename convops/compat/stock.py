@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from convops import functional
 from convops.compat.torch_tools import refuse_torchscript_onnx
@@ -125,12 +126,12 @@ def convolution(
 ) -> Tensor:
     """It is transposed if it has an `output_padding`. Choosing the layout adds no compile guard."""
     refuse_torchscript_onnx()
+    if isinstance(proxy := weight, Proxy) or isinstance(proxy := input, Proxy):  # it has no strides yet
+        arguments = (input, weight, bias, stride, padding, dilation, groups, output_padding, rank)
+        return proxy.tracer.create_proxy("call_function", convolution, arguments, {})
     suggestion: Callable[..., bool | None] = _remembered_suggestion
     known: Known = bool
     if torch.compiler.is_compiling() or type(input) is not Tensor:
-        if isinstance(input, torch.fx.Proxy):  # it has no strides yet
-            arguments = (input, weight, bias, stride, padding, dilation, groups, output_padding, rank)
-            return input.tracer.create_proxy("call_function", convolution, arguments, {})
         from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
 
         suggestion, known = _suggestion, statically_known_true

@@ -77,7 +77,7 @@ def test_results_so_far_survive_an_interrupt(bench, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--shape", json.dumps(ROW | {"stride": [0]})], "--shape: stride is [0]"),
+        (["--shape", json.dumps(ROW | {"stride": [0]})], "--shape: conv1d: stride must be positive"),
         (["--file", "absent.json"], "absent.json: cannot be read"),
         (["--only", "nothing*"], "no case matches 'nothing*'"),
         (["--seconds", "0"], "not positive"),
