@@ -53,6 +53,10 @@ def allocate(spec: Spec, device: torch.device) -> Tensor:
     return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=device)
 
 
+def share_storage(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage() is b.untyped_storage()
+
+
 def same_addresses(shape: Ints, strides: Ints, others: Ints) -> bool:
     return all(n == 1 or a == b for n, a, b in zip(shape, strides, others, strict=True))
 

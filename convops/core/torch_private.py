@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function_unary
 
 try:
     from torch._C import (  # type: ignore[attr-defined]
@@ -22,9 +23,7 @@ try:
         _AutoDispatchBelowAutograd,
         _DisableAutocast,
         _get_obj_in_tls,
-        _is_alias_of,
         _is_key_in_tls,
-        _is_torch_function_mode_enabled,
         _len_torch_dispatch_stack,
         _stash_obj_in_tls,
     )
@@ -68,7 +67,6 @@ Function: Any = _Function
 SELECTIVE_CHECKPOINT_MODES = (_CachingTorchDispatchMode, _CachedTorchDispatchMode)
 
 autocast_disabled = _DisableAutocast
-share_storage = _is_alias_of
 forward_mode_set = _set_fwd_grad_enabled
 symbolic_check = torch._check
 _remove_obj_from_tls = getattr(torch._C, "_remove_obj_from_tls", None)  # not in torch 2.11
@@ -151,7 +149,7 @@ def may_have_tangents(tensors: Sequence[torch.Tensor | None]) -> bool:
     # A captured graph enters its dual level without telling the Python module.
     if _dual_level_was_compiled or _are_functorch_transforms_active():
         tracked = (t for t in tensors if t is not None and not t.is_inference())
-        return any(torch._unpack_dual(t, 0)[1] is not None for t in tracked)  # type: ignore[attr-defined]
+        return any(forward_ad.unpack_dual(t, level=0).tangent is not None for t in tracked)
     return False
 
 
@@ -188,7 +186,7 @@ def is_watched(input: Any) -> bool:
         is_dynamo_compiling()
         or TensorGuards is None
         or type(input) not in _PLAIN_TYPES
-        or _is_torch_function_mode_enabled()
+        or has_torch_function_unary(input)
         or _len_torch_dispatch_stack()
         or profiler._is_profiler_enabled
         or forward_ad._current_level >= 0
@@ -222,10 +220,9 @@ def guards_if_plain(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | No
 
 def has_values(tensor: torch.Tensor) -> bool:
     """Whether the host can read a CPU tensor: not while it is traced, nor if vmap maps it."""
-    while torch._C._functorch.is_gradtrackingtensor(tensor):
-        tensor = torch._C._functorch.get_unwrapped(tensor)
-    is_plain = type(tensor) is torch.Tensor and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    return is_plain and tensor.is_cpu and not _len_torch_dispatch_stack()
+    inner = stored(tensor)
+    is_whole = inner is not None and inner.dim() == tensor.dim()
+    return is_whole and tensor.is_cpu and not _len_torch_dispatch_stack()
 
 
 def stored(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convops.core import layout, torch_private
+from convops.core import layout
 from convops.core.family import Launch, Run
 from convops.core.problem import Problem, Spec
 from convops.core.settings import Emulator
@@ -23,7 +23,7 @@ def _adopt(tensor: Tensor, spec: Spec, operands: Sequence[Tensor | None]) -> Ten
         tensor.dtype == spec.dtype
         and (strides == spec.strides or layout.same_addresses(spec.shape, strides, spec.strides))
         and tensor.untyped_storage().nbytes() == tensor.nbytes
-        and not (operands and any(t is not None and torch_private.share_storage(tensor, t) for t in operands))
+        and not (operands and any(t is not None and layout.share_storage(tensor, t) for t in operands))
     ):
         if tensor._base is None:
             return tensor if strides == spec.strides else tensor.as_strided_(spec.shape, spec.strides)

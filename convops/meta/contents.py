@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convops.core import torch_private
+from convops.core import layout, torch_private
 from convops.core.problem import CausalUpdate, Problem, Spec
 
 Check = Callable[[Sequence[Any]], None]  # of a problem's operands
@@ -104,7 +104,7 @@ def _check_state_is_writable(operands: Sequence[Any]) -> None:
             "InferenceMode; pass a clone, or call under torch.inference_mode()"
         )
     for at, tensor in enumerate(operands):
-        shared = at != _STATE and tensor is not None and torch_private.share_storage(state, tensor)
+        shared = at != _STATE and tensor is not None and layout.share_storage(state, tensor)
         if shared and _share_bytes(state, tensor):
             name = CausalUpdate.OPERANDS[at]
             raise RuntimeError(f"causal_conv1d_update: state overlaps {name}, but is written in place")

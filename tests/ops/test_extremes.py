@@ -1,5 +1,6 @@
 """The ends of the arguments' ranges: positions, offsets and steps."""
 
+import functools
 import itertools
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 import convops
 from convops.core import torch_private
-from convops.testing.compare import assert_matches_reference, tensors_in
+from convops.testing.compare import assert_matches_reference, assert_near, tensors_in
 from tests.targets import CPU, Target
 
 # The count is of what the CPU's allocator gives, and an emulator makes copies of its own.
@@ -110,3 +111,10 @@ def test_taps_that_reach_no_token_count_for_nothing(target, packing):
         target.check(
             convops.causal_conv1d, target.randn(1, 2, 9), target.randn(2, 4), dilation=dilation, **kwargs
         )
+
+
+@pytest.mark.parametrize("op", [functools.partial(convops.conv1d, groups=2), convops.causal_conv1d])
+def test_our_cpu_kernels_keep_the_bound_over_a_long_sum_of_one_sign(op):
+    x, w = torch.rand(1, 2, 2_000_000), torch.ones(2, 1, 1, requires_grad=True)
+    (found,) = torch.autograd.grad(op(x, w), w, x)
+    assert_near(found.flatten(), x.double().square().sum((0, 2)))

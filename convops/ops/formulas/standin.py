@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from convops import meta
@@ -29,7 +30,7 @@ def decomposed(op: str, *args: Any) -> Any:
     indices = [t for t in args[:count] if t is not None and not t.is_floating_point()]
     if settings.current().emulator is None and all(map(torch_private.has_values, indices)):
         for check in contents.index_checks(problem):
-            check(args)
+            check([torch.func.debug_unwrap(t) if any(t is i for i in indices) else t for t in args[:count]])
     made = formulas.FORMULAS[op](*args)
     results = [
         _as_promised(result, spec, args[0]) for result, spec in zip(made, problem.results, strict=True)

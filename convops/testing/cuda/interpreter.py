@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from convops.core import settings, torch_private
+from convops.core import layout, settings
 from convops.core.family import Launch
 from convops.core.problem import Problem
 from convops.cuda.launch import Interceptor, KernelLaunch, Tensors
@@ -75,7 +75,7 @@ class Interpreter(Interceptor):
 
     def _owner(self, parameter: str, tensor: Tensor, known: list[Buffer]) -> Buffer:
         """The op's tensor of which `tensor` is a view. Operands may be slices of one storage."""
-        sharing = [buffer for buffer in known if torch_private.share_storage(buffer.tensor, tensor)]
+        sharing = [buffer for buffer in known if layout.share_storage(buffer.tensor, tensor)]
         before = [buffer for buffer in sharing if buffer.tensor.data_ptr() <= tensor.data_ptr()]
         if before:
             return max(before, key=lambda buffer: (buffer.tensor is tensor, buffer.tensor.data_ptr()))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from convops import cuda, diagnostics, functional
-from convops.core import family, layout, problem, settings, torch_private
+from convops.core import family, layout, problem, settings
 from convops.core.activations import DEFAULT_SLOPE
 from convops.core.family import Launch
 from convops.core.problem import Problem, Spec
@@ -53,7 +53,7 @@ class Recorder(Compiler):
         self.name(tensor, "scratch")
 
     def _region(self, parameter: str, tensor: Tensor) -> Region:
-        known = (region for other, region in self._tensors if torch_private.share_storage(tensor, other))
+        known = (region for other, region in self._tensors if layout.share_storage(tensor, other))
         return next(known, Region(parameter, tensor.untyped_storage().nbytes()))
 
     def launch(self, launch: KernelLaunch, tensors: Tensors) -> None:
