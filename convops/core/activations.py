@@ -53,7 +53,8 @@ def _gelu(approximate: str) -> Activation:
             z = z.clamp(-16, 16).add_(z, alpha=2**-100)
         return aten.gelu_backward(grad, z, approximate=approximate)
 
-    return _without_slope(*(partial(f, approximate=approximate) for f in (F.gelu, aten.gelu_)), backward)
+    apply, apply_ = (partial(function, approximate=approximate) for function in (F.gelu, aten.gelu_))
+    return _without_slope(apply, apply_, backward)
 
 
 def _passing_nan(backward: Callable[..., Tensor], *bounds: float) -> Callable[..., Tensor]:
