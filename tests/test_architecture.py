@@ -93,6 +93,12 @@ def test_only_files_of_kernels_escape_mypy():
             assert all("triton." in ast.unparse(node).partition("def ")[0] for node in functions), path
 
 
+def test_no_two_cuda_classes_share_a_name():
+    trees = [tree for path, tree in modules() if path.parts[0] == "cuda"]
+    names = [node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
+    assert not {name for name in names if names.count(name) > 1}
+
+
 def test_the_public_names():
     convolutions = {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
     sequences = {"causal_conv1d", "causal_conv1d_update", "fft_conv1d"}

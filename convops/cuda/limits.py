@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
-from convops.core.problem import CausalBase, Problem, Relation
+from convops.core.problem import CausalBase, Problem, Relation, Spec
 
 # An H100's. Plans are shared by all targets, so that a result does not depend on the card's size.
 MULTIPROCESSORS = 132
@@ -18,6 +20,13 @@ def unsupported_dtype(problem: Problem) -> str | None:
     if others := sorted(str(dtype) for dtype in problem.dtypes - _DTYPES):
         return f"runs fp16, bf16 and fp32, not {' or '.join(others)}"
     return None
+
+
+def run_of(spec: Spec, dim: int, *multiples: int) -> int:
+    """The widest access along a dimension that stays whole and aligned, and that divides all `multiples`."""
+    others = list(spec.squeezed.strides)
+    del others[dim]
+    return math.gcd(VECTOR, spec.shape[dim], *others, *multiples) if spec.strides[dim] == 1 else 1
 
 
 def largest_index(problem: Problem) -> int:

@@ -31,7 +31,8 @@ def copy_layout(
     rows,
     columns,
     matrix,
-    TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     TENSOR: tl.constexpr,
     DENSE: tl.constexpr,
     BUNDLE: tl.constexpr,
@@ -43,8 +44,8 @@ def copy_layout(
     With a BUNDLE, the last dimension has that many blocks, of which successive groups of rows fill one each.
     """
     matrix = Matrix(*decode(matrix, INDEX))
-    down, across = unravel(tl.program_id(0).to(INDEX), (0, tl.cdiv(matrix.columns, TILE[1])))
-    row, column = down * TILE[0] + tl.arange(0, TILE[0]), across * TILE[1] + tl.arange(0, TILE[1])
+    down, across = unravel(tl.program_id(0).to(INDEX), (0, tl.cdiv(matrix.columns, COLUMNS)))
+    row, column = down * ROWS + tl.arange(0, ROWS), across * COLUMNS + tl.arange(0, COLUMNS)
     in_dense = (row < matrix.rows)[:, None] & (column < matrix.columns)[None, :]
 
     row_offset = locate(unravel(row, decode(rows.sizes, INDEX)), decode(rows.strides, INDEX))

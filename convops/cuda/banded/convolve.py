@@ -13,7 +13,7 @@ from convops.cuda.epilogue import activate
 from convops.cuda.indexing import decode, unstack
 
 
-class Filter(NamedTuple):
+class Band(NamedTuple):
     """Where the band is read from: the weight, in elements, or a table of shifted copies, in vectors."""
 
     first: int  # the offset of tap (0, 0)
@@ -127,7 +127,7 @@ def banded_convolve(
     The weight's columns lie STEP apart. Without a STEP, it is the table of `shift_filter`.
     """
     stacks, window = Stacks(*decode(stacks, tl.int32)), Window(*decode(window, tl.int32))
-    filter = Filter(*decode(filter, INDEX))
+    filter = Band(*decode(filter, INDEX))
     programs = tl.cdiv(stacks.total, STACKS)
     channel, first_stack = tl.program_id(0) // programs, tl.program_id(0) % programs * STACKS
     end_stack = tl.minimum(first_stack + STACKS, stacks.total)
@@ -177,7 +177,7 @@ def shift_filter(weight, table, filter, shifted, window, STEP: tl.constexpr, COP
     Each row of the band is the one before it moved by one element, so no one copy of the filter could be
     read in aligned vectors for all of them. The lead aligns the copies with the window.
     """
-    filter, shifted = Filter(*decode(filter, tl.int64)), Filter(*decode(shifted, tl.int32))
+    filter, shifted = Band(*decode(filter, tl.int64)), Band(*decode(shifted, tl.int32))
     window = Window(*decode(window, tl.int32))
     channel = tl.program_id(0).to(tl.int64)
     weight += filter.first + channel * filter.channel_stride

@@ -21,7 +21,7 @@ import triton
 from convops.core import layout
 from convops.core.geometry import reciprocal
 from convops.core.problem import Conv, Spec, WeightGrad
-from convops.cuda.limits import VECTOR, largest_index
+from convops.cuda.limits import VECTOR, largest_index, run_of
 from convops.cuda.scalars import encode, index_type
 
 _STACKS = 16  # Triton deals every 16th row of our tiles to the same thread
@@ -71,12 +71,6 @@ def _divisor(n: int) -> tuple[int, int, int]:
     return n, 2**32 + magic, shift
 
 
-def _vector(spec: Spec) -> int:
-    """The widest access of which every row holds a whole, aligned number."""
-    outer = [stride for n, stride in zip(spec.shape[:-1], spec.strides, strict=False) if n > 1]
-    return math.gcd(VECTOR, spec.shape[-1], *outer) if spec.strides[-1] == 1 else 1
-
-
 def _has_one_phase_a_channel(spec: Spec) -> bool:
     """Being dense, such a tensor also owns all of each vector that one of its rows touches."""
     dense = layout.same_addresses(spec.shape, spec.strides, layout.dense(spec.shape, spec.dtype).strides)
@@ -113,8 +107,8 @@ class Geometry:
         )
         # A plane is often too narrow for 128 bits. An asynchronous copy moves 32 or more.
         narrowest = VECTOR if problem.rank == 1 else 2
-        self.staged = set() if self.ragged else {spec for spec in specs if _vector(spec) < narrowest}
-        direct = [_vector(spec) for spec in specs if not self.ragged and spec not in self.staged]
+        self.staged = set() if self.ragged else {spec for spec in specs if run_of(spec, -1) < narrowest}
+        direct = [run_of(spec, -1) for spec in specs if not self.ragged and spec not in self.staged]
         self.vector = min(direct, default=VECTOR)
         largest = max((padded(spec).numel for spec in self.staged), default=0)
         self.index = index_type(largest_index(problem), largest)
@@ -136,12 +130,11 @@ class Geometry:
         self.window = self._window(source, phases)
 
     def plane(self, spec: Spec) -> Plane:
-        shape, strides, _ = spec
+        shape, strides, _ = spec.squeezed
         if spec in self.staged:
-            strides = padded(spec).strides
+            strides = padded(spec).squeezed.strides
             if isinstance(self.problem, Conv):  # the copy back reads whole vectors, so they are all written
                 shape = padded(spec).shape
-        strides = tuple(stride if n > 1 else 0 for n, stride in zip(shape, strides, strict=True))
         if self.problem.rank == 1:
             return Plane(strides[1], 0, strides[0] // self.vector, shape[0], shape[2])
         return Plane(strides[1], strides[0] // self.vector, strides[2] // self.vector, *shape[2:])

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from triton import cdiv
 
 from convops.core import layout
-from convops.core.problem import Conv, WeightGrad
-from convops.cuda.banded.convolve import Filter, banded_convolve, shift_filter
+from convops.core.problem import Conv, Spec, WeightGrad
+from convops.cuda.banded.convolve import Band, banded_convolve, shift_filter
 from convops.cuda.banded.geometry import Geometry, padded
 from convops.cuda.banded.weight_grad import Shape, Shares, banded_weight_grad
 from convops.cuda.launch import KernelLaunch
@@ -59,18 +59,15 @@ def _conv_tilings(problem: Conv) -> tuple[ConvTiling, ...]:
     return tiling((1, 64), 128, 64, 4, 3), tiling((1, 128), 128, 64, 8, 3), tiling((1, 64), 64, 64, 4, 3)
 
 
-def _weight_as_filter(problem: Conv) -> tuple[Filter, int]:
+def _weight_as_filter(problem: Conv) -> tuple[Band, int]:
     """The weight, reversed for the adjoint, and its column stride."""
-    shape, strides, _ = problem.weight
-    steps = [stride if n > 1 else 0 for n, stride in zip(shape[2:], strides[2:], strict=True)]
-    first = 0
-    if problem.transposed:
-        first = sum((n - 1) * step for n, step in zip(shape[2:], steps, strict=True))
-        steps = [-step for step in steps]
-    return Filter(first, strides[0], 0, [0, *steps][-2], shape[-1]), steps[-1]
+    shape, strides, dtype = problem.weight.squeezed
+    last = Spec(shape[2:], strides[2:], dtype).extent - 1
+    first, sign = (last, -1) if problem.transposed else (0, 1)
+    return Band(first, strides[0], 0, sign * strides[-2], shape[-1]), sign * strides[-1]
 
 
-def _table(geometry: Geometry, tiling: ConvTiling) -> Filter | None:
+def _table(geometry: Geometry, tiling: ConvTiling) -> Band | None:
     """Shifted copies of the filter, if they speed up a loop and add under a tenth to the output."""
     copies, window = geometry.vector, geometry.window
     width = cdiv(window.tap_columns + -window.column_shift % copies + copies - 1, copies)
@@ -79,7 +76,7 @@ def _table(geometry: Geometry, tiling: ConvTiling) -> Filter | None:
     small = 10 * vectors * copies * geometry.problem.groups <= geometry.target.numel
     if geometry.ragged or not loops or not small:  # a ragged row's shift differs from channel to channel
         return None
-    return Filter(0, vectors, window.tap_rows * width, width, width)
+    return Band(0, vectors, window.tap_rows * width, width, width)
 
 
 def _convolve(schedule: Schedule, problem: Conv, geometry: Geometry, tiling: ConvTiling) -> None:
@@ -99,13 +96,11 @@ def _convolve(schedule: Schedule, problem: Conv, geometry: Geometry, tiling: Con
     }
     if shifted:
         sizes = {"filter": encode(filter), "shifted": encode(shifted), "window": arguments["window"]}
-        schedule.allocate(
-            "table", layout.dense((channels, shifted.channel_stride, copies), problem.weight.dtype)
-        )
+        table = layout.dense((channels, shifted.channel_stride, copies), problem.weight.dtype)
+        schedule.allocate("table", table)
         schedule.add(KernelLaunch(shift_filter, (channels,), {**sizes, "STEP": step, "COPIES": copies}))
-    launch = KernelLaunch(
-        banded_convolve, (channels * geometry.tiles,), arguments, tiling.warps, tiling.stages
-    )
+    grid = (channels * geometry.tiles,)
+    launch = KernelLaunch(banded_convolve, grid, arguments, tiling.warps, tiling.stages)
     schedule.add(launch, source="input", weight="table" if shifted else "weight", target="output")
 
 

@@ -1,33 +1,12 @@
 # mypy: ignore-errors
 """The depthwise convolution and its adjoint, which differ only in their stencils."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
-from convops.cuda.depthwise.patches import Dims, Strides, accumulate, dims, load_patch, store_patch
-from convops.cuda.depthwise.stencil import Axis, Patch, Terms
+from convops.cuda.depthwise.patches import Dims, accumulate, dims, load_patch, store_patch, strides_of
 from convops.cuda.epilogue import activate
 from convops.cuda.indexing import decode, unravel
-
-
-class ConvForm(NamedTuple):
-    """All that the kernel unrolls."""
-
-    depth: Axis
-    height: Axis
-    width: Axis
-    input: Patch
-    weight: Patch
-    residual: Patch
-    output: Patch
-    terms: Terms
-    overhang: Terms  # further terms, for all chunks but the last
-    lanes: int
-    channels: int  # of a lane
-    fan_out: int  # outputs that share an input channel
-    fan_in: int  # input channels that an output sums
 
 
 @triton.jit
@@ -84,10 +63,7 @@ def depthwise_convolve(
     """
     lanes, starts = decode(lanes, INDEX), dims(starts, INDEX)
     input_sizes, taps, output_sizes = dims(input_sizes, INDEX), dims(taps, INDEX), dims(output_sizes, INDEX)
-    input_strides, weight_strides = (
-        Strides(*decode(input_strides, INDEX)),
-        Strides(*decode(weight_strides, INDEX)),
-    )
+    input_strides, weight_strides = strides_of(input_strides, INDEX), strides_of(weight_strides, INDEX)
 
     lane = tl.program_id(0).to(INDEX) * FORM.lanes + tl.arange(0, FORM.lanes)[:, None]
     # Lanes past the end repeat the last one, so that only the stores need to mask them.
@@ -112,7 +88,7 @@ def depthwise_convolve(
         volume = input + (image * input_strides.batch + source * input_strides.channel)
         inputs = load_patch(volume, input_strides, input_sizes, Dims(front, top, left), True, FORM.input)
         filter, chunk = weight + kernel * weight_strides.channel, Dims(front_tap, top_tap, left_tap)
-        weights = load_patch(filter, weight_strides, taps, chunk, True, FORM.weight)
+        weights = load_patch(filter, weight_strides, taps, chunk, True, FORM.chunk)
         sums = accumulate(sums, inputs, weights, FORM.terms)
         # Taps past the filter's end are skipped, since a zero weight would not stop a NaN.
         if FORM.height.always < FORM.height.chunk or FORM.width.always < FORM.width.chunk:
@@ -125,13 +101,13 @@ def depthwise_convolve(
 
     corner = Dims(plane, row * FORM.height.tile, column * FORM.width.tile)
     if residual is not None:
-        residual_strides = Strides(*decode(residual_strides, INDEX))
+        residual_strides = strides_of(residual_strides, INDEX)
         residual += image * residual_strides.batch + channel * residual_strides.channel
         residuals = load_patch(residual, residual_strides, output_sizes, corner, True, FORM.residual)
     results = ()
     for i in tl.static_range(len(sums)):
         total = sums[i] if residual is None else sums[i] + residuals[i]
         results += (total if ACTIVATION is None else activate(total, ACTIVATION, slope),)
-    output_strides = Strides(*decode(output_strides, INDEX))
+    output_strides = strides_of(output_strides, INDEX)
     output += image * output_strides.batch + channel * output_strides.channel
-    store_patch(output, output_strides, output_sizes, corner, lane < count, results, FORM.output)
+    store_patch(output, output_strides, output_sizes, corner, lane < count, results, FORM.tile)

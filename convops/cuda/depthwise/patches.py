@@ -34,6 +34,11 @@ def dims(scalars, INDEX: tl.constexpr):
 
 
 @triton.jit
+def strides_of(scalars, INDEX: tl.constexpr):
+    return Strides(*decode(scalars, INDEX))
+
+
+@triton.jit
 def _accesses(volume, strides, sizes, corner, live, PATCH: tl.constexpr):
     """The pointers and masks of a patch."""
     first = volume + (

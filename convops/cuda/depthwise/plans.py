@@ -15,19 +15,10 @@ from convops.core import layout
 from convops.core.family import Launch
 from convops.core.problem import Conv, Ints, Spec, WeightGrad
 from convops.cuda.depthwise import split, stencil
-from convops.cuda.depthwise.convolve import ConvForm, depthwise_convolve
-from convops.cuda.depthwise.stencil import Patch, Terms
-from convops.cuda.depthwise.tiling import (
-    Tiling,
-    columns_of,
-    is_small,
-    leader,
-    multiplier,
-    roles,
-    spatial,
-    tilings,
-)
-from convops.cuda.depthwise.weight_grad import Counts, GradForm, depthwise_weight_grad
+from convops.cuda.depthwise.convolve import depthwise_convolve
+from convops.cuda.depthwise.stencil import Patch, Stencil, rectangle
+from convops.cuda.depthwise.tiling import Tiling, is_small, leader, multiplier, roles, spatial, tilings
+from convops.cuda.depthwise.weight_grad import Counts, depthwise_weight_grad
 from convops.cuda.launch import KernelLaunch
 from convops.cuda.limits import VECTOR_BYTES, largest_index
 from convops.cuda.scalars import Scalar, Scalars, constant, encode, fixed, index_type, varying
@@ -112,11 +103,43 @@ def _packed_strides(taps: Ints, channels: int, tiling: Tiling) -> Scalars:
     return fixed(0), fixed(1), *known
 
 
-def _launch(
-    kernel: Any, programs: int, problem: Conv | WeightGrad, tiling: Tiling, form: Any, own: Any
-) -> KernelLaunch:
+def _stencil(problem: Conv | WeightGrad, tiling: Tiling) -> Stencil:
+    (depth, height, width), tiled = tiling.axes, roles(problem)[0]
+    products, gradient = stencil.products(height, width), isinstance(problem, WeightGrad)
+    transposed, residual = (
+        (problem.transposed, problem.residual) if isinstance(problem, Conv) else (False, None)
+    )
+    if gradient:
+        sums, always, overhang = (
+            height.chunk * width.chunk,
+            [(p.tap, p.input, p.output) for p in products],
+            [],
+        )
+    else:
+        sums = height.tile * width.tile
+        always = [(p.output, p.input, p.tap) for p in products if not p.in_overhang]
+        overhang = [(p.output, p.input, p.tap) for p in products if p.in_overhang]
+    uneven = any(axis.ragged or axis.phases for axis in tiling.axes)
+    return Stencil(
+        depth,
+        height,
+        width,
+        input=Patch(height.reads, stencil.pieces(width.reads, width.vector)),
+        chunk=rectangle(height.chunk, width.chunk, masked=gradient or uneven),
+        tile=rectangle(height.tile, width.tile, tiling.style.access(tiled.dtype.itemsize)),
+        residual=rectangle(height.tile, width.tile, tiling.style.access((residual or tiled).dtype.itemsize)),
+        terms=stencil.terms(sums, always),
+        overhang=stencil.terms(sums, overhang),
+        lanes=split.LANES if gradient else _LANES,
+        channels=tiling.style.channels,
+        fan_out=1 if transposed else multiplier(problem),
+        fan_in=multiplier(problem) if transposed else 1,
+    )
+
+
+def _launch(kernel: Any, programs: int, problem: Conv | WeightGrad, tiling: Tiling, own: Any) -> KernelLaunch:
     """With the arguments that both kernels take, and the kernel's `own`."""
-    tiled, weight = roles(problem)
+    (tiled, weight), form = roles(problem), _stencil(problem, tiling)
     tiles, strides = tiling.tiles(spatial(tiled.shape[2:])), spatial(problem.input.strides[2:], 0)
     # A patch's corner may lie far out in the padding, where its offset exceeds that of any element.
     reach = 0
@@ -146,35 +169,10 @@ def _group(vectors: int, output: Spec) -> int:
 
 
 def _convolve(schedule: Schedule, problem: Conv, tiling: Tiling) -> None:
-    style, (depth, height, width) = tiling.style, tiling.axes
-    batch, channels, *sizes = problem.output.shape
+    style, weight, (batch, channels, *sizes) = tiling.style, problem.weight, problem.output.shape
     taps, tiles = spatial(problem.weight.shape[2:]), tiling.tiles(spatial(tuple(sizes)))
     vectors = channels // style.channels
     group, lanes = _group(vectors, problem.output), batch * vectors * math.prod(tiles)
-
-    def patch(spec: Spec) -> Patch:
-        return stencil.tile_patch(height, width, columns_of(spec, style))
-
-    def terms(overhang: bool) -> Terms:
-        chosen = (p for p in stencil.products(height, width) if p.in_overhang == overhang)
-        return stencil.terms(height.tile * width.tile, ((p.output, p.input, p.tap) for p in chosen))
-
-    form = ConvForm(
-        depth,
-        height,
-        width,
-        input=stencil.input_patch(height, width),
-        weight=stencil.chunk_patch(height, width, any(axis.ragged or axis.phases for axis in tiling.axes)),
-        residual=patch(problem.residual or problem.output),
-        output=patch(problem.output),
-        terms=terms(overhang=False),
-        overhang=terms(overhang=True),
-        lanes=_LANES,
-        channels=style.channels,
-        fan_out=1 if problem.transposed else multiplier(problem),
-        fan_in=multiplier(problem) if problem.transposed else 1,
-    )
-    weight = problem.weight
     if style.channels > 1:  # in fp32 with its channels adjacent, so that a warp reads a tap in one piece
         packed = layout.dense((*weight.shape[1:], channels), torch.float32)
         schedule.copy("weight", Spec(weight.shape, (1, *packed.strides[:-1]), packed.dtype))
@@ -192,27 +190,13 @@ def _convolve(schedule: Schedule, problem: Conv, tiling: Tiling) -> None:
         "slope": problem.negative_slope,
         "ACTIVATION": problem.activation,
     }
-    schedule.add(_launch(depthwise_convolve, cdiv(lanes, _LANES), problem, tiling, form, own))
+    schedule.add(_launch(depthwise_convolve, cdiv(lanes, _LANES), problem, tiling, own))
 
 
 def _correlate(schedule: Schedule, problem: WeightGrad, tiling: Tiling) -> None:
-    style, (depth, height, width) = tiling.style, tiling.axes
     batch, channels = problem.grad_output.shape[:2]
     sizes, taps = spatial(problem.grad_output.shape[2:]), spatial(problem.grad_weight.shape[2:])
     tiles, work = tiling.tiles(sizes), split.split(problem, tiling)
-    triples = ((p.tap, p.input, p.output) for p in stencil.products(height, width))
-    form = GradForm(
-        depth,
-        height,
-        width,
-        input=stencil.input_patch(height, width),
-        grad_output=stencil.tile_patch(height, width, columns_of(problem.grad_output, style)),
-        partials=stencil.chunk_patch(height, width, masked=True),
-        terms=stencil.terms(height.chunk * width.chunk, triples),
-        lanes=split.LANES,
-        channels=style.channels,
-        fan_out=multiplier(problem),
-    )
     folds = (work.copies - 1).bit_length()
     own = {
         "owners": (fixed(0), *(fixed(axis.trips) for axis in tiling.axes), varying(work.group)),
@@ -220,7 +204,7 @@ def _correlate(schedule: Schedule, problem: WeightGrad, tiling: Tiling) -> None:
         "counts": encode(Counts(work.team, work.teams, work.copies, folds, work.steps, channels)),
         "overlaps": tuple(
             fixed(0) if axis.tile == whole else varying(-size % axis.tile, whole)
-            for axis, size, whole in zip(tiling.axes, sizes, (1, 1, style.columns), strict=True)
+            for axis, size, whole in zip(tiling.axes, sizes, (1, 1, tiling.style.columns), strict=True)
         ),
         "tile_sizes": tuple(fixed(axis.tile) for axis in tiling.axes),
         "grad_strides": _strides(problem.grad_output, tiling),
@@ -229,4 +213,4 @@ def _correlate(schedule: Schedule, problem: WeightGrad, tiling: Tiling) -> None:
     count = math.prod(taps)  # a dense depthwise weight has the same addresses in both layouts
     by_tap = Spec((count, channels), (1, count), problem.grad_weight.dtype)
     schedule.partial_sums("partials", "grad_weight", work.parts, by_tap)
-    schedule.add(_launch(depthwise_weight_grad, work.teams * work.parts, problem, tiling, form, own))
+    schedule.add(_launch(depthwise_weight_grad, work.teams * work.parts, problem, tiling, own))

@@ -194,13 +194,23 @@ class Patch(NamedTuple):
     masked: bool = True
 
 
-def input_patch(height: Axis, width: Axis) -> Patch:
-    return Patch(height.reads, pieces(width.reads, width.vector))
+class Stencil(NamedTuple):
+    """All that a kernel unrolls."""
+
+    depth: Axis
+    height: Axis
+    width: Axis
+    input: Patch
+    chunk: Patch  # of the weight, or of its gradient
+    tile: Patch  # of the output, or of its gradient
+    residual: Patch
+    terms: Terms
+    overhang: Terms  # further terms, for all chunks but the last
+    lanes: int
+    channels: int  # of a lane
+    fan_out: int  # outputs that share an input channel
+    fan_in: int  # input channels that an output sums
 
 
-def tile_patch(height: Axis, width: Axis, vector: int) -> Patch:
-    return Patch(tuple(range(height.tile)), pieces(tuple(range(width.tile)), math.gcd(vector, width.tile)))
-
-
-def chunk_patch(height: Axis, width: Axis, masked: bool) -> Patch:
-    return Patch(tuple(range(height.chunk)), pieces(tuple(range(width.chunk)), 1), masked)
+def rectangle(rows: int, columns: int, vector: int = 1, masked: bool = True) -> Patch:
+    return Patch(tuple(range(rows)), pieces(tuple(range(columns)), math.gcd(vector, columns)), masked)

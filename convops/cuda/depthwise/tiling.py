@@ -19,7 +19,7 @@ from convops.core import layout
 from convops.core.problem import Conv, Ints, Spec, WeightGrad
 from convops.cuda.depthwise import stencil
 from convops.cuda.depthwise.stencil import Axis, Cut, Dimension
-from convops.cuda.limits import VECTOR_BYTES
+from convops.cuda.limits import VECTOR_BYTES, run_of
 
 _REGISTERS = 180  # for values; addresses and masks take up to 60 more of a thread's 255
 # Triton's time to compile grows as the product of the unrolled multiply-adds and accesses.
@@ -36,6 +36,10 @@ class Style(NamedTuple):
     channels: int = 1  # of a lane, adjacent in memory
     columns: int = 1  # every row starts and ends on a multiple of this
     along_rows: bool = False  # whether neighbouring lanes share a row, rather than a pixel
+
+    def access(self, itemsize: int) -> int:
+        """The widest along a row."""
+        return min(self.columns, VECTOR_BYTES // itemsize)
 
 
 SMALL = Style((1, 2), (1, 2))
@@ -88,11 +92,6 @@ def multiplier(problem: Conv | WeightGrad) -> int:
     return roles(problem)[1].shape[0] // problem.groups
 
 
-def columns_of(spec: Spec, style: Style) -> int:
-    """The widest access along a row of this tensor."""
-    return min(style.columns, VECTOR_BYTES // spec.dtype.itemsize)
-
-
 def tilings(problem: Conv | WeightGrad, aligned: bool = True) -> list[Tiling]:
     """The best tiling of each style that fits, best first. `aligned` is about the tensors' addresses."""
     tiled, weight = roles(problem)
@@ -120,12 +119,6 @@ def tilings(problem: Conv | WeightGrad, aligned: bool = True) -> list[Tiling]:
     return sorted(found, key=cost) or [small]
 
 
-def _divides_strides(vector: int, spec: Spec, unit: int) -> bool:
-    """Whether dimension `unit` is made of whole vectors that are aligned if the first one is."""
-    others = [s for dim, (n, s) in enumerate(zip(*spec[:2], strict=True)) if dim != unit and n > 1]
-    return spec.strides[unit] == 1 and math.gcd(spec.shape[unit], *others) % vector == 0
-
-
 def _styles(problem: Conv | WeightGrad, aligned: bool) -> list[Style]:
     tiled, weight = roles(problem)
     residual, bias = (problem.residual, problem.bias) if isinstance(problem, Conv) else (None, None)
@@ -134,13 +127,13 @@ def _styles(problem: Conv | WeightGrad, aligned: bool) -> list[Style]:
         # Only two widths of access, to bound the variants. Planes are often 14 wide. A filter beyond 5×5 is
         # bound by arithmetic, and gains more from the widest tile than from one that suits 28 columns.
         widths = (8, 4) if problem.rank == 1 else (8, 2) if math.prod(weight.shape[2:]) > 25 else (4, 2)
-        whole = [n for n in widths if all(_divides_strides(n, spec, problem.rank + 1) for spec in planes)]
+        whole = [n for n in widths if all(run_of(spec, -1) >= n for spec in planes)]
         return [_CHANNELS_FIRST[n] for n in (*(whole if aligned else ()), 1)]
     channels = 1
     if aligned and multiplier(problem) == 1 and (bias is None or bias.strides == (1,)):
         # Four fp32 sums or weights fill the widest access. With eight, a thread's registers would hold
         # too small a tile to share its inputs.
-        channels = next((n for n in (4, 2) if all(_divides_strides(n, spec, 1) for spec in planes)), 1)
+        channels = next((n for n in (4, 2) if all(run_of(spec, 1) >= n for spec in planes)), 1)
     return [Style(sides, sides, channels) for sides in _CHANNELS_LAST_SIDES]
 
 
@@ -162,10 +155,9 @@ def _best(
     style: Style, dimensions: tuple[Dimension, ...], flat: tuple[bool, bool], itemsize: int, gradient: bool
 ) -> Tiling | None:
     depth = stencil.cut_singly(dimensions[0])
-    vector = min(style.columns, VECTOR_BYTES // itemsize)
     heights = _cuts(dimensions[1], (1,) if flat[0] else style.heights, 1)
     longer = (2 * style.widths[-1],) if flat[0] else ()  # a line's tile has only its width to grow in
-    widths = _cuts(dimensions[2], (1,) if flat[1] else style.widths + longer, vector)
+    widths = _cuts(dimensions[2], (1,) if flat[1] else style.widths + longer, style.access(itemsize))
     found = (
         Tiling(style, (depth, height, width), cost)
         for height, width in itertools.product(heights, widths)

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from convops.cuda.depthwise.patches import Dims, Strides, accumulate, dims, load_patch, store_patch
-from convops.cuda.depthwise.stencil import Axis, Patch, Terms
+from convops.cuda.depthwise.patches import Dims, accumulate, dims, load_patch, store_patch, strides_of
 from convops.cuda.indexing import decode, stack, unravel, unstack
 
 
@@ -18,21 +17,6 @@ class Counts(NamedTuple):
     folds: int
     steps: int
     channels: int
-
-
-class GradForm(NamedTuple):
-    """All that the kernel unrolls."""
-
-    depth: Axis
-    height: Axis
-    width: Axis
-    input: Patch
-    grad_output: Patch
-    partials: Patch
-    terms: Terms
-    lanes: int
-    channels: int  # of a lane
-    fan_out: int  # channels of grad_output that share an input channel
 
 
 @triton.jit
@@ -84,10 +68,7 @@ def depthwise_weight_grad(
     owners, tiles, counts = decode(owners, INDEX), decode(tiles, INDEX), Counts(*decode(counts, INDEX))
     starts, overlaps = dims(starts, INDEX), dims(overlaps, INDEX)
     input_sizes, tile_sizes = dims(input_sizes, INDEX), dims(tile_sizes, INDEX)
-    input_strides, grad_strides = (
-        Strides(*decode(input_strides, INDEX)),
-        Strides(*decode(grad_strides, INDEX)),
-    )
+    input_strides, grad_strides = strides_of(input_strides, INDEX), strides_of(grad_strides, INDEX)
     all_tiles, _, rows, columns = tiles
 
     copy, seat = unravel(tl.arange(0, FORM.lanes)[:, None].to(INDEX), (0, counts.team))
@@ -115,7 +96,7 @@ def depthwise_weight_grad(
         at_tile = grad_output + (image * grad_strides.batch + plane * grad_strides.depth)
         at_tile += row * grad_strides.height + column * grad_strides.width
         moved = Dims(tl.zeros_like(up), -up, -back)
-        grads = load_patch(at_tile, grad_strides, tile_sizes, moved, live, FORM.grad_output)
+        grads = load_patch(at_tile, grad_strides, tile_sizes, moved, live, FORM.tile)
         corner = Dims(
             front + plane * FORM.depth.tile_step,
             top + (row - up) * (FORM.height.tile_step // FORM.height.tile),
@@ -126,7 +107,7 @@ def depthwise_weight_grad(
         sums = accumulate(sums, inputs, grads, FORM.terms)
 
     sums = _fold(sums, counts.team, counts.folds)
-    taps, partial_strides = dims(taps, INDEX), Strides(*decode(partial_strides, INDEX))
+    taps, partial_strides = dims(taps, INDEX), strides_of(partial_strides, INDEX)
     partials += part * taps.depth * partial_strides.depth + channel
     first_taps = Dims(depth_chunk, height_chunk * FORM.height.chunk, width_chunk * FORM.width.chunk)
-    store_patch(partials, partial_strides, taps, first_taps, owns & (copy == 0), sums, FORM.partials)
+    store_patch(partials, partial_strides, taps, first_taps, owns & (copy == 0), sums, FORM.chunk)

@@ -30,7 +30,7 @@ from convops.cuda.indexing import Access, decode, load, store, unravel, within
 from convops.cuda.scalars import Scalars
 
 
-class Axis(NamedTuple):
+class GemmAxis(NamedTuple):
     taps: int
     stride: int
     dilation: int  # negative for the adjoint
@@ -50,7 +50,7 @@ class ConvTile(NamedTuple):
     precision: str
 
 
-class PerTensor(NamedTuple):
+class ConvTensors(NamedTuple):
     input: Access | Scalars
     weight: Access | Scalars
     residual: Access | Scalars
@@ -61,7 +61,7 @@ class Repair(NamedTuple):
     """How to sum one term at a time."""
 
     box: Ints
-    access: PerTensor
+    access: ConvTensors
     group: Group
 
 

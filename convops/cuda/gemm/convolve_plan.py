@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-import triton
+from triton import cdiv, next_power_of_2
 
 from convops.core.family import Launch
 from convops.core.problem import Conv, Ints, Spec
 from convops.cuda.gemm import tiling
-from convops.cuda.gemm.convolve import Axis, ConvTile, PerTensor, Repair, convolve
+from convops.cuda.gemm.convolve import ConvTensors, ConvTile, GemmAxis, Repair, convolve
 from convops.cuda.indexing import Access
 from convops.cuda.launch import KernelLaunch
-from convops.cuda.limits import VECTOR
+from convops.cuda.limits import VECTOR, run_of
 from convops.cuda.scalars import constant, encode
 from convops.cuda.schedule import Schedule
 
@@ -24,7 +24,7 @@ _ACCESSES = 1024  # to the input in a step, at most: the coordinates of each sta
 class Gemm(NamedTuple):
     """A problem as the kernel sees it, before a tile is chosen."""
 
-    axes: tuple[Axis, ...]
+    axes: tuple[GemmAxis, ...]
     offsets: Ints
     shifts: Ints
     fold: Ints
@@ -38,13 +38,13 @@ class Gemm(NamedTuple):
         return self.grouping.channels
 
     def programs(self, tile: ConvTile) -> Ints:
-        column_tiles = triton.cdiv(self.channels.output, tile.channels)
-        return triton.cdiv(math.prod(self.rows), tile.rows), self.grouping.bundles, *self.phases, column_tiles
+        column_tiles = cdiv(self.channels.output, tile.channels)
+        return cdiv(math.prod(self.rows), tile.rows), self.grouping.bundles, *self.phases, column_tiles
 
     @property
     def extents(self) -> Ints:
         """The taps and channels that the busiest phase sums over."""
-        return *(triton.cdiv(axis.taps, axis.period) for axis in self.axes), self.input.width
+        return *(cdiv(axis.taps, axis.period) for axis in self.axes), self.input.width
 
     @property
     def pads_weight(self) -> bool:
@@ -54,14 +54,14 @@ class Gemm(NamedTuple):
         return self.grouping.bundle > 1 or any(uneven)
 
 
-def _axis(taps: int, stride: int, dilation: int, transposed: bool) -> Axis:
+def _axis(taps: int, stride: int, dilation: int, transposed: bool) -> GemmAxis:
     if not transposed:
-        return Axis(taps, stride, dilation, 1, 1, dilation)
+        return GemmAxis(taps, stride, dilation, 1, 1, dilation)
     common = math.gcd(stride, dilation)
-    return Axis(taps, 1, -dilation, stride, stride // common, -dilation // common)
+    return GemmAxis(taps, 1, -dilation, stride, stride // common, -dilation // common)
 
 
-def _fold(axes: tuple[Axis, ...], channels: int, output: Spec) -> Ints:
+def _fold(axes: tuple[GemmAxis, ...], channels: int, output: Spec) -> Ints:
     """How many lanes each axis gets for its phases; 1 leaves them to separate programs.
 
     A few channels leave lanes empty, which phases fill for free. And a channels-first output wants the
@@ -69,7 +69,7 @@ def _fold(axes: tuple[Axis, ...], channels: int, output: Spec) -> Ints:
     """
     fold = [1] * len(axes)
     for dim, axis in reversed(list(enumerate(axes))):
-        lanes = triton.next_power_of_2(axis.upsample)
+        lanes = next_power_of_2(axis.upsample)
         interleaves = dim == len(axes) - 1 and output.strides[-1] == 1 and axis.taps % axis.upsample == 0
         fits = axis.dilation == -1 and axis.taps >= axis.upsample and math.prod(fold) * lanes <= _MOST_PHASES
         if fits and (channels < VECTOR or interleaves):
@@ -88,7 +88,7 @@ def describe(problem: Conv, bundle_width: int = tiling.MMA_DEPTH) -> Gemm:
         offsets.append(shift - offset if problem.transposed else offset)
         shifts.append(shift)
         phases.append(1 if lanes > 1 else min(axis.upsample, size))
-        rows.append(triton.cdiv(size + shift, axis.upsample))
+        rows.append(cdiv(size + shift, axis.upsample))
     operand = tiling.plan_operand(problem.input, grouping.channels.input, grouping.channels.output)
     return Gemm(axes, tuple(offsets), tuple(shifts), fold, tuple(phases), tuple(rows), grouping, operand)
 
@@ -147,7 +147,7 @@ def _weight(schedule: Schedule, problem: Conv, gemm: Gemm, tile: ConvTile) -> tu
         del possible[kept]
 
     bundle = gemm.grouping.bundle
-    runs = {dim: tiling.channel_run(weight, dim, run) for dim, run in possible.items()}
+    runs = {dim: run_of(weight, dim, run) for dim, run in possible.items()}
     fastest = max(runs, key=lambda dim: runs[dim])
     if bundle > 1 or runs[fastest] < max(possible.values()):
         runs, fastest = possible, max(possible, key=lambda dim: possible[dim])
@@ -174,8 +174,8 @@ def _plan(problem: Conv, gemm: Gemm, tile: ConvTile) -> Launch:
     (bundle_stride, *weight_strides), weight_access = _weight(schedule, problem, gemm, tile)
     results = [spec.squeezed for spec in (problem.residual or problem.output, problem.output)]
     input_access = tiling.access(input, (width, tile.box[-1]))
-    access = PerTensor(input_access, weight_access, *(_result_access(spec, gemm, tile) for spec in results))
-    singly = PerTensor(*[Access(False, 1)] * len(access))
+    access = ConvTensors(input_access, weight_access, *(_result_access(spec, gemm, tile) for spec in results))
+    singly = ConvTensors(*[Access(False, 1)] * len(access))
     repair = Repair((1,) * len(tile.box), singly, gemm.grouping.group)
     programs = gemm.programs(tile)
     arguments = {
@@ -186,7 +186,7 @@ def _plan(problem: Conv, gemm: Gemm, tile: ConvTile) -> Launch:
         "offsets": encode(gemm.offsets),
         "shifts": encode(gemm.shifts),
         "channels": gemm.channels,
-        "strides": PerTensor(*map(encode, (input.strides, weight_strides, *(s.strides for s in results)))),
+        "strides": ConvTensors(*map(encode, (input.strides, weight_strides, *(s.strides for s in results)))),
         "bundle_stride": bundle_stride,
         "bias_stride": problem.bias.squeezed.strides[0] if problem.bias else 0,
         "slope": float(problem.negative_slope),

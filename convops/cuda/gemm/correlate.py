@@ -22,7 +22,7 @@ from convops.cuda.scalars import Scalars
 LAYER = tl.constexpr(16)  # the volume of the boxes that are stacked to make a step
 
 
-class Window(NamedTuple):
+class Footprint(NamedTuple):
     shape: Ints  # (*taps, the input channels of a bundle)
     stride: Ints
     dilation: Ints
@@ -36,7 +36,7 @@ class GradTile(NamedTuple):
     precision: str
 
 
-class PerTensor(NamedTuple):
+class GradTensors(NamedTuple):
     input: Access | Scalars
     grad_output: Access | Scalars
     result: Access | Scalars

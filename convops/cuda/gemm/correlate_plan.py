@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 
-import triton
+from triton import cdiv
 
 from convops.core.family import Launch
 from convops.core.problem import Ints, Spec, WeightGrad
 from convops.cuda import limits
 from convops.cuda.gemm import tiling
-from convops.cuda.gemm.correlate import LAYER, GradTile, PerTensor, Window, correlate
+from convops.cuda.gemm.correlate import LAYER, Footprint, GradTensors, GradTile, correlate
 from convops.cuda.indexing import Access
 from convops.cuda.launch import KernelLaunch
-from convops.cuda.limits import VECTOR
+from convops.cuda.limits import VECTOR, run_of
 from convops.cuda.scalars import constant, encode
 from convops.cuda.schedule import Schedule
 
@@ -49,15 +49,15 @@ def choose_parts(tiles: int, steps: int, tile: GradTile) -> int:
     """Enough parts to keep every multiprocessor busy, and the same number of programs on each if possible."""
     # Small tiles need more programs to keep as many loads in flight, and their partial sums are small too.
     wanted = tiling.ENOUGH_PROGRAMS * (3 if tile.rows * tile.columns <= 2048 else 1)
-    fewest, depth = triton.cdiv(wanted, tiles), tile.depth
+    fewest, depth = cdiv(wanted, tiles), tile.depth
     most = max(1, min(steps * depth // _SHORTEST_PART, 2 * fewest - 1))
 
     def cost(parts: int) -> int:
-        rounds = triton.cdiv(tiles * parts, limits.MULTIPROCESSORS)
-        return rounds * (triton.cdiv(steps, parts) * depth + _SHORTEST_PART)
+        rounds = cdiv(tiles * parts, limits.MULTIPROCESSORS)
+        return rounds * (cdiv(steps, parts) * depth + _SHORTEST_PART)
 
     # Parts of equal length may cover the steps before the last begins.
-    counts = {triton.cdiv(steps, triton.cdiv(steps, parts)) for parts in range(min(fewest, most), most + 1)}
+    counts = {cdiv(steps, cdiv(steps, parts)) for parts in range(min(fewest, most), most + 1)}
     return min(sorted(counts), key=lambda parts: (parts < fewest, cost(parts)))
 
 
@@ -82,12 +82,8 @@ def plan(problem: WeightGrad, tile: GradTile | None = None) -> Launch:
     positions = (grad.shape[0], *grad.shape[2:])
     box = _box(positions, tile.depth, input_access.along_rows or grad_access.along_rows)
     steps = tiling.steps(positions, box)
-    window = Window((*problem.grad_weight.shape[2:], width), problem.stride, problem.dilation)
-    tiles = (
-        grouping.bundles,
-        triton.cdiv(math.prod(window.shape), tile.columns),
-        triton.cdiv(channels.output, tile.rows),
-    )
+    window = Footprint((*problem.grad_weight.shape[2:], width), problem.stride, problem.dilation)
+    tiles = grouping.bundles, cdiv(math.prod(window.shape), tile.columns), cdiv(channels.output, tile.rows)
     parts = choose_parts(math.prod(tiles), steps, tile)
 
     # Partial sums lie in the order of the tile, (output channel, *taps, input channel).
@@ -97,21 +93,21 @@ def plan(problem: WeightGrad, tile: GradTile | None = None) -> Launch:
         schedule.partial_sums("partials", "grad_weight", parts, Spec(shape, strides, dtype))
     result = schedule.specs.get("partials", Spec((1, *shape), (0, *strides), dtype)).squeezed
     part_stride, of_output, *of_taps, of_input = result.strides
-    result_access = Access(False, tiling.channel_run(result, len(shape)))
+    result_access = Access(False, run_of(result, len(shape)))
     arguments = {
         "programs": encode((parts, *tiles)),
         "positions": encode(positions),
         "box": encode(box),
         "steps": steps,
-        "steps_per_part": triton.cdiv(steps, parts),
+        "steps_per_part": cdiv(steps, parts),
         "input_sizes": encode(input.shape[2:]),
         "offsets": encode(problem.offset),
         "window": window,
         "channels": channels,
-        "strides": PerTensor(*map(encode, (input.strides, grad.strides, (of_output, of_input, *of_taps)))),
+        "strides": GradTensors(*map(encode, (input.strides, grad.strides, (of_output, of_input, *of_taps)))),
         "part_stride": part_stride,
         "TILE": constant(tile),
-        "ACCESS": constant(PerTensor(input_access, grad_access, result_access)),
+        "ACCESS": constant(GradTensors(input_access, grad_access, result_access)),
         "GROUP": constant(grouping.group) if grouping.bundle > 1 else None,
         "INDEX": tiling.index_type(problem, grouping.bundle),
     }

@@ -10,7 +10,7 @@ import triton.language as tl
 from convops.cuda.indexing import decode, locate
 
 
-class Strides(NamedTuple):
+class GemmStrides(NamedTuple):
     outer: tl.tensor  # of the batch, or of a weight's output channels
     channel: tl.tensor
     spatial: tuple
@@ -19,7 +19,7 @@ class Strides(NamedTuple):
 @triton.jit
 def strides_of(scalars, INDEX: tl.constexpr):
     values = decode(scalars, INDEX)
-    return Strides(values[0], values[1], values[2:])
+    return GemmStrides(values[0], values[1], values[2:])
 
 
 @triton.jit

@@ -15,7 +15,7 @@ from convops.core import layout
 from convops.core.problem import Conv, Ints, Spec, WeightGrad
 from convops.cuda import limits, scalars
 from convops.cuda.indexing import Access
-from convops.cuda.limits import VECTOR
+from convops.cuda.limits import VECTOR, run_of
 from convops.cuda.schedule import merged
 
 # Two programs on a multiprocessor let one's prologue and stores overlap the other's products.
@@ -106,12 +106,6 @@ def warps(results: int) -> int:
     return max(4, results // (32 * 64))
 
 
-def channel_run(spec: Spec, dim: int, *multiples: int) -> int:
-    """The run of a dimension, given all that could end or misalign one: its size and the other strides."""
-    others = spec.strides[:dim] + spec.strides[dim + 1 :]
-    return math.gcd(VECTOR, spec.shape[dim], *others, *multiples) if spec.strides[dim] == 1 else 1
-
-
 def access(spec: Spec, channels: Ints, positions: int = 1) -> Access:
     """How to reach a tile of (positions, channels) of an activation tensor.
 
@@ -120,9 +114,9 @@ def access(spec: Spec, channels: Ints, positions: int = 1) -> Access:
     """
     channel_stride, position_stride = spec.strides[1], spec.strides[-1]
     if channel_stride and (channel_stride == 1 or channel_stride < position_stride):
-        return Access(False, channel_run(spec, 1, *channels))
+        return Access(False, run_of(spec, 1, *channels))
     # Runs that depend on a length come in two sizes only, since each size is compiled separately.
-    return Access(True, VECTOR if channel_run(spec, len(spec.shape) - 1, positions) == VECTOR else 1)
+    return Access(True, VECTOR if run_of(spec, -1, positions) == VECTOR else 1)
 
 
 def flattened(spec: Spec) -> Spec:
@@ -157,6 +151,6 @@ def plan_operand(spec: Spec, channels: int, reuse: int) -> Operand:
     if channels == spec.shape[1] and channels % 4:
         padding = -channels % min(VECTOR, triton.next_power_of_2(channels))
     width, total = channels + padding, spec.shape[1] + padding
-    if reuse >= VECTOR and channel_run(spec, 1, width) < math.gcd(VECTOR, width, total):
+    if reuse >= VECTOR and run_of(spec, 1, width) < math.gcd(VECTOR, width, total):
         return Operand(repacked(spec, 1, total), width, copied=True)
     return Operand(spec, channels)

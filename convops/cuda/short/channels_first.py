@@ -39,7 +39,7 @@ class RunTile:
         return replace(self, run=1)
 
 
-class Sizes(NamedTuple):
+class RunSizes(NamedTuple):
     batch: int
     channels: int
     input_length: int
@@ -51,7 +51,7 @@ class Sizes(NamedTuple):
     edges: int  # the most tokens that lie outside a body
 
 
-class Place(NamedTuple):
+class Runs(NamedTuple):
     """Run number `step`, counted from the token `start` of a row."""
 
     batch: tl.tensor
@@ -209,7 +209,7 @@ def short_channels_first(
 ):
     COMPUTE: tl.constexpr = _gradients if GRADIENTS else _filter
     SINGLY: tl.constexpr = TILE.singly
-    sizes, tensors = Sizes(*decode(sizes, TILE.index)), Lines(input, second, marks, result)
+    sizes, tensors = RunSizes(*decode(sizes, TILE.index)), Lines(input, second, marks, result)
     channel = tl.program_id(0).to(TILE.index) * TILE.rows + tl.arange(0, TILE.rows)[:, None]
     in_channels = channel < sizes.channels
     terms = taps.load_filter(weight, bias, filter_strides, channel, in_channels, FILTER)
@@ -223,14 +223,14 @@ def short_channels_first(
         runs = tl.maximum(sizes.high - start, 0) // TILE.run
         for first in range(part * sizes.share, tl.minimum((part + 1) * sizes.share, sizes.runs), TILE.runs):
             step = first + tl.arange(0, TILE.runs)[None, :]
-            place = Place(batch, channel, start, step, in_channels & (step < runs))
+            place = Runs(batch, channel, start, step, in_channels & (step < runs))
             sums = COMPUTE(tensors, lines, sizes, place, terms, slope, sums, FILTER, TILE)
         if TILE.edge > 0:
             for first in range(part * TILE.edge, sizes.edges, parts * TILE.edge):
                 step = first + tl.arange(0, TILE.edge)[None, :]
                 token = step + tl.where(step < start, 0, runs * TILE.run)
                 mask = tl.broadcast_to(in_channels, token.shape)
-                place = Place(batch, channel, tl.zeros_like(start), token, mask)
+                place = Runs(batch, channel, tl.zeros_like(start), token, mask)
                 sums = COMPUTE(tensors, lines, sizes, place, terms, slope, sums, FILTER, SINGLY)
     row = (tl.program_id(2).to(tl.int64) * parts + part) * sizes.channels + channel
     taps.store_sums(weight_parts, bias_parts, sums, row, in_channels, 1)

@@ -28,7 +28,7 @@ class SegmentTile:
     index: tl.dtype
 
 
-class Sizes(NamedTuple):
+class SegmentSizes(NamedTuple):
     channels: int
     input_length: int
     length: int
@@ -37,7 +37,7 @@ class Sizes(NamedTuple):
     chunk: int
 
 
-class Place(NamedTuple):
+class Segments(NamedTuple):
     """Where each segment of a tile starts."""
 
     row: tl.tensor
@@ -47,9 +47,19 @@ class Place(NamedTuple):
     in_channels: tl.tensor
 
 
+class Cursor(NamedTuple):
+    """A token of each segment in one tensor. Accesses advance it. An absent tensor has an empty tuple."""
+
+    pointer: tl.tensor
+    token: tl.tensor
+    stride: tl.tensor
+    length: tl.tensor
+    mask: tl.tensor
+
+
 @triton.jit
 def _cursor(tensor, line, place, length, FIRST: tl.constexpr):
-    """A position in one tensor, FIRST tokens after the start of each segment. Accesses advance it."""
+    """FIRST tokens after the start of each segment."""
     if tensor is None:
         return ()
     else:
@@ -57,32 +67,32 @@ def _cursor(tensor, line, place, length, FIRST: tl.constexpr):
         token, length = place.start + FIRST, tl.where(place.exists, length, 0)
         pointer = tensor + place.row * batch_stride + token * stride
         if line.access == REPEATED:
-            return pointer, token, stride, length, place.exists
+            return Cursor(pointer, token, stride, length, place.exists)
         else:
-            return pointer + place.channel, token, stride, length, place.in_channels
+            return Cursor(pointer + place.channel, token, stride, length, place.in_channels)
 
 
 @triton.jit
-def _load(cursor, COUNT: tl.constexpr):
-    """The next tokens, and whether each exists. An absent tensor gives empty windows."""
+def _load(at, COUNT: tl.constexpr):
+    """The next tokens, and whether each exists."""
     window, present = (), ()
-    if len(cursor) > 0:
-        pointer, token, stride, length, mask = cursor
+    if len(at) > 0:
+        pointer = at.pointer
         for i in tl.static_range(COUNT):
-            present += (within(token + i, length),)
-            window += (taps.widened(tl.load(pointer, mask & present[i], 0)),)
-            pointer += stride
-        cursor = pointer, token + COUNT, stride, length, mask
-    return cursor, window, present
+            present += (within(at.token + i, at.length),)
+            window += (taps.widened(tl.load(pointer, at.mask & present[i], 0)),)
+            pointer += at.stride
+        at = Cursor(pointer, at.token + COUNT, at.stride, at.length, at.mask)
+    return at, window, present
 
 
 @triton.jit
-def _store(cursor, window):
-    pointer, token, stride, length, mask = cursor
+def _store(at, window):
+    pointer = at.pointer
     for i in tl.static_range(len(window)):
-        tl.store(pointer, window[i], mask & (token + i < length))
-        pointer += stride
-    return pointer, token + len(window), stride, length, mask
+        tl.store(pointer, window[i], at.mask & (at.token + i < at.length))
+        pointer += at.stride
+    return Cursor(pointer, at.token + len(window), at.stride, at.length, at.mask)
 
 
 @triton.jit
@@ -157,7 +167,7 @@ def short_channels_last(
     TILE: tl.constexpr,
 ):
     COMPUTE: tl.constexpr = _gradients if GRADIENTS else _filter
-    sizes, tensors = Sizes(*decode(sizes, TILE.index)), Lines(input, second, marks, result)
+    sizes, tensors = SegmentSizes(*decode(sizes, TILE.index)), Lines(input, second, marks, result)
     channel = tl.program_id(0).to(TILE.index) * TILE.channels + tl.arange(0, TILE.channels)[None, :]
     in_channels = channel < sizes.channels
     terms = taps.load_filter(weight, bias, filter_strides, channel, in_channels, FILTER)
@@ -166,7 +176,7 @@ def short_channels_last(
     for first in range(group * TILE.segments, sizes.segments, groups * TILE.segments):
         segment = first + tl.arange(0, TILE.segments)[:, None]
         row, start = segment // sizes.per_row, segment % sizes.per_row * sizes.chunk
-        place = Place(row, start, segment < sizes.segments, channel, in_channels)
+        place = Segments(row, start, segment < sizes.segments, channel, in_channels)
         sums = COMPUTE(tensors, lines, sizes, place, terms, slope, sums, FILTER, TILE)
     taps.store_sums(
         weight_parts, bias_parts, sums, group.to(tl.int64) * sizes.channels + channel, in_channels, 0

@@ -20,22 +20,13 @@ from triton import cdiv, next_power_of_2
 
 from convops.core import layout
 from convops.core.activations import DEFAULT_SLOPE
-from convops.core.problem import (
-    Backward,
-    Causal,
-    CausalBackward,
-    CausalBase,
-    CausalUpdate,
-    Conv,
-    Spec,
-    WeightGrad,
-)
+from convops.core.problem import Backward, Causal, CausalBackward, CausalUpdate, Conv, Spec, WeightGrad
 from convops.cuda.launch import KernelLaunch
 from convops.cuda.limits import MULTIPROCESSORS, largest_index
 from convops.cuda.scalars import Scalars, encode, fixed, index_type, varying
 from convops.cuda.schedule import Schedule
 from convops.cuda.short import by_place, seams, sequences, tiling, update
-from convops.cuda.short.sequences import PlaceTile
+from convops.cuda.short.sequences import PlaceStrides, PlaceTile
 from convops.cuda.short.taps import Filter, FilterStrides, Lines
 
 Served = Conv | WeightGrad | Backward | Causal | CausalBackward | CausalUpdate
@@ -51,7 +42,7 @@ def too_long(filter: Filter) -> str | None:
 
 
 def filter_of(problem: Served) -> Filter:
-    if isinstance(problem, CausalBase):
+    if isinstance(problem, Causal | CausalBackward | CausalUpdate):
         return Filter(problem.weight.shape[1], problem.dilation, problem.span, problem.activation)
     (dilation,), (offset,) = problem.dilation, problem.offset
     if isinstance(problem, WeightGrad):
@@ -188,12 +179,11 @@ class _Places:
         specs, filter, offsets = self.schedule.specs, self.filter, self.problem.cu_seqlens
         sizes = (self.rows, self.channels, self.length, self.sequences, offsets.strides[0] if offsets else 0)
         extents = sequences.Extents(*sizes, filter.taps, filter.dilation, filter.span, first_part, parts)
-        used = (
-            names.get(name, name) if name in kernel.arg_names else "" for name in sequences.Strides._fields
-        )
-        strides = sequences.Strides(*(_strides(specs.get(name)) for name in used))
+        # Only its own tensors' strides, or the kernel would be compiled again for those of others.
+        own = {name: specs.get(names.get(name, name)) for name in kernel.arg_names}
+        strides = PlaceStrides(*(_strides(own.get(name)) for name in PlaceStrides._fields))
         arguments |= {"extents": encode(extents), "strides": strides, "TILE": tile}
-        if "weight" in kernel.arg_names:  # all but the marks, which the channels share
+        if "weight" in own:  # all but the marks, which the channels share
             arguments["filter_strides"] = _filter_strides(self.schedule)
             parts *= cdiv(self.channels, tile.channels)
         self.schedule.add(KernelLaunch(kernel, (parts,), arguments, num_stages=1), **names)
@@ -214,13 +204,9 @@ class _Places:
         self._add(by_place.causal_by_place, tile, blocks, 0, names, ENDS=ends, ACTIVATION=activation)
 
     def gradients(self, ends: bool, first_part: int, grad: str) -> None:
-        kernel, (tile, blocks), parts = (
-            by_place.causal_gradients_by_place,
-            self._tiles(ends),
-            self.parts(ends),
-        )
-        rounds = cdiv(blocks, parts)
-        self._add(kernel, tile, parts, first_part, {"grad_output": grad}, rounds=rounds, ENDS=ends)
+        (tile, blocks), parts, names = self._tiles(ends), self.parts(ends), {"grad_output": grad}
+        kernel = by_place.causal_gradients_by_place
+        self._add(kernel, tile, parts, first_part, names, rounds=cdiv(blocks, parts), ENDS=ends)
 
     def seam_gradients(self, first_part: int) -> None:
         tile = PlaceTile(1, 128, self.index)
@@ -246,6 +232,5 @@ def _update(schedule: Schedule, problem: CausalUpdate) -> None:
         "ACTIVATION": problem.activation,
         "TILE": update.UpdateTile(block, at_once, at_once if problem.cache_seqlens else 4),
     }
-    schedule.add(
-        KernelLaunch(update.causal_update, (batch * cdiv(channels, block),), arguments, num_stages=1)
-    )
+    grid = (batch * cdiv(channels, block),)
+    schedule.add(KernelLaunch(update.causal_update, grid, arguments, num_stages=1))

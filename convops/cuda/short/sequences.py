@@ -37,7 +37,7 @@ class Extents(NamedTuple):
     parts: int  # the programs that share a block of channels
 
 
-class Strides(NamedTuple):
+class PlaceStrides(NamedTuple):
     input: Scalars
     initial_state: Scalars
     seq_idx: Scalars

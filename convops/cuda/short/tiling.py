@@ -49,7 +49,7 @@ class Task(NamedTuple):
         return index_type(channels, batch * max(self.lengths) + abs(self.filter.offset))
 
 
-class Tiling(NamedTuple):
+class Bulk(NamedTuple):
     kernel: Any
     grid: tuple[int, ...]  # along the channels first; the other axes number the partial sums
     sizes: Scalars
@@ -81,7 +81,7 @@ def _channels_per_thread(task: Task, vector: int, depth: int) -> int:
     return min(max(vector, 2), most)
 
 
-def along_channels(task: Task, scale: float) -> Tiling:
+def along_channels(task: Task, scale: float) -> Bulk:
     (batch, channels, _), warps = task.specs.input.shape, 4
     vector = _common_factor(task, 1, channels)
 
@@ -104,9 +104,9 @@ def along_channels(task: Task, scale: float) -> Tiling:
     chunk = cdiv(task.positions, cdiv(task.positions, work) * depth) * depth
     per_row = cdiv(task.positions, chunk)
     groups = min(cdiv(batch * per_row, tile.segments * (work // chunk)), _MAX_GRID)
-    sizes = channels_last.Sizes(channels, *task.lengths, batch * per_row, per_row, chunk)
+    sizes = channels_last.SegmentSizes(channels, *task.lengths, batch * per_row, per_row, chunk)
     scalars, lines = (varying(channels, vector), *encode(sizes[1:])), Lines(*map(line, task.specs))
-    return Tiling(channels_last.short_channels_last, (blocks, groups), scalars, lines, tile, warps)
+    return Bulk(channels_last.short_channels_last, (blocks, groups), scalars, lines, tile, warps)
 
 
 def _row(spec: Spec | None, task: Task) -> Line:
@@ -135,7 +135,7 @@ def _body(task: Task, lines: Lines) -> tuple[int, int]:
     return low, high
 
 
-def along_tokens(task: Task, scale: float) -> Tiling:
+def along_tokens(task: Task, scale: float) -> Bulk:
     (batch, channels, _), run = task.specs.input.shape, task.vector
     lines = Lines(*(_row(spec, task) for spec in task.specs))
     whole = _common_factor(task, 2, *task.lengths, *_outer_strides(task.specs.result, 2)) == run
@@ -155,5 +155,5 @@ def along_tokens(task: Task, scale: float) -> Tiling:
     share = cdiv(steps, min(cdiv(steps, work), _MAX_GRID)) * runs
     grid = (blocks, cdiv(steps * runs, share), min(cdiv(batch, max(1, work // steps)), _MAX_GRID))
     edges = task.positions - fewest * run
-    sizes = channels_first.Sizes(batch, channels, *task.lengths, low, high, most, share, edges)
-    return Tiling(channels_first.short_channels_first, grid, encode(sizes), lines, tile, 1)
+    sizes = channels_first.RunSizes(batch, channels, *task.lengths, low, high, most, share, edges)
+    return Bulk(channels_first.short_channels_first, grid, encode(sizes), lines, tile, 1)
