@@ -81,10 +81,8 @@ def corners(first_stack, STACKS: tl.constexpr, stacks, FORM: tl.constexpr):
 def rectangle(ROWS: tl.constexpr, COLUMNS: tl.constexpr, FORM: tl.constexpr):
     """The positions of a rectangle, in row-major order along a tile's columns."""
     position = tl.arange(0, ROWS * COLUMNS)[None, :]
-    vector = position // FORM.vector
-    return Position(
-        vector // (COLUMNS // FORM.vector), vector % (COLUMNS // FORM.vector), position % FORM.vector
-    )
+    vector, lane = position // FORM.vector, position % FORM.vector
+    return Position(vector // (COLUMNS // FORM.vector), vector % (COLUMNS // FORM.vector), lane)
 
 
 @triton.jit

@@ -50,21 +50,18 @@ def _fold(
 
     Their first positions meet at the tap `shift`.
     """
-    by_column = tl.permute(
-        tl.reshape(products, (CHUNK.rows, CHUNK.columns, PATCH.rows, PATCH.columns)), (2, 0, 3, 1)
-    )
-    sums = _diagonal_sums(
-        tl.reshape(by_column, (PATCH.rows * CHUNK.rows, PATCH.columns, CHUNK.columns)), CAREFUL
-    )
+    products = tl.reshape(products, (CHUNK.rows, CHUNK.columns, PATCH.rows, PATCH.columns))
+    products = tl.permute(products, (2, 0, 3, 1))
+    by_column = tl.reshape(products, (PATCH.rows * CHUNK.rows, PATCH.columns, CHUNK.columns))
+    sums = _diagonal_sums(by_column, CAREFUL)
 
     # Rows likewise. What is left is small enough for one gather to rotate them and to place the columns.
     patch_row, row = tl.arange(0, PATCH.rows)[:, None, None], tl.arange(0, CHUNK.rows)[None, :, None]
     row -= shift.rows
     chunk_row = (row & (CHUNK.rows - 1)) + patch_row
     diagonal = tl.arange(0, TAPS.columns)[None, None, :] + CHUNK.columns - shift.columns
-    index = (patch_row * CHUNK.rows + chunk_row % CHUNK.rows) * (2 * CHUNK.columns) + (
-        diagonal & (2 * CHUNK.columns - 1)
-    )
+    pair = patch_row * CHUNK.rows + chunk_row % CHUNK.rows
+    index = pair * (2 * CHUNK.columns) + (diagonal & (2 * CHUNK.columns - 1))
     terms = tl.gather(tl.reshape(sums, (sums.numel,)), tl.reshape(index, (index.numel,)), 0)
     terms = tl.reshape(terms, index.shape)
     wrapped = tl.sum(tl.where(chunk_row >= CHUNK.rows, terms, 0.0), 0, keep_dims=True)
@@ -130,10 +127,8 @@ def banded_weight_grad(
     chunks_down = tl.cdiv(tl.maximum(end_row - first_row, 0), CHUNK.rows)
     chunks_across = tl.cdiv(tl.maximum(end_column - first_vector * FORM.vector, 0), CHUNK.columns)
 
-    in_chunk, in_patch = (
-        tiles.rectangle(CHUNK.rows, CHUNK.columns, FORM),
-        tiles.rectangle(ROWS, COLUMNS, FORM),
-    )
+    in_chunk = tiles.rectangle(CHUNK.rows, CHUNK.columns, FORM)
+    in_patch = tiles.rectangle(ROWS, COLUMNS, FORM)
     sums = tl.zeros(TAPS, tl.float32)
     # Hoisted out of this loop, the fold's masks would take as many registers as the products.
     for chunk in tl.range(
@@ -158,10 +153,8 @@ def banded_weight_grad(
         products = tl.zeros((CHUNK.rows * CHUNK.columns, ROWS * COLUMNS), tl.float32)
         for first in range(begin, end, STACKS):
             corner = tiles.corners(first, STACKS, stacks, FORM)
-            inputs, grads = (
-                tiles.load(source, corner, position, FORM),
-                tiles.load(target, corner, in_patch, FORM),
-            )
+            inputs = tiles.load(source, corner, position, FORM)
+            grads = tiles.load(target, corner, in_patch, FORM)
             products = tl.dot(tl.trans(inputs), grads, products)
         shift = Shape(row_shift + row, column_shift + vector * FORM.vector)
         folded = _fold(products, shift, CHUNK, Shape(ROWS, COLUMNS), TAPS, CAREFUL=False)
@@ -177,10 +170,8 @@ def banded_weight_grad(
                 folded += _fold(terms, at, CHUNK, Shape(1, tiles.FEW), TAPS, CAREFUL=True)
         sums += folded
 
-    rows, columns = (
-        tap_row + tl.arange(0, TAPS.rows)[:, None],
-        tap_column + tl.arange(0, TAPS.columns)[None, :],
-    )
+    rows = tap_row + tl.arange(0, TAPS.rows)[:, None]
+    columns = tap_column + tl.arange(0, TAPS.columns)[None, :]
     # With one input channel to a filter, the weight is contiguous in either layout.
     channels = tl.num_programs(0) // (parts * blocks)
     result += (

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from convops.cuda.indexing import decode, stack, unsigned, unstack
+from convops.cuda.indexing import decode, locate, stack, unsigned, unstack
 
 
 class Dims(NamedTuple):
@@ -41,9 +41,7 @@ def strides_of(scalars, INDEX: tl.constexpr):
 @triton.jit
 def _accesses(volume, strides, sizes, corner, live, PATCH: tl.constexpr):
     """The pointers and masks of a patch."""
-    first = volume + (
-        corner.depth * strides.depth + corner.height * strides.height + corner.width * strides.width
-    )
+    first = volume + locate(corner, (strides.depth, strides.height, strides.width))
     in_width = ()
     if PATCH.masked:
         # Unsigned, a negative coordinate is too large, so one comparison tests both ends.

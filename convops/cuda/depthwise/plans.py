@@ -106,15 +106,10 @@ def _packed_strides(taps: Ints, channels: int, tiling: Tiling) -> Scalars:
 def _stencil(problem: Conv | WeightGrad, tiling: Tiling) -> Stencil:
     (depth, height, width), tiled = tiling.axes, roles(problem)[0]
     products, gradient = stencil.products(height, width), isinstance(problem, WeightGrad)
-    transposed, residual = (
-        (problem.transposed, problem.residual) if isinstance(problem, Conv) else (False, None)
-    )
+    transposed, residual = getattr(problem, "transposed", False), getattr(problem, "residual", None)
     if gradient:
-        sums, always, overhang = (
-            height.chunk * width.chunk,
-            [(p.tap, p.input, p.output) for p in products],
-            [],
-        )
+        sums, overhang = height.chunk * width.chunk, []
+        always = [(p.tap, p.input, p.output) for p in products]
     else:
         sums = height.tile * width.tile
         always = [(p.output, p.input, p.tap) for p in products if not p.in_overhang]

@@ -196,9 +196,8 @@ def convolve(
     # Rows and columns past the end repeat earlier ones, which spares the loop their masks.
     RUN: tl.constexpr = 1 if ACCESS.weight.along_rows else ACCESS.weight.run
     channel = tl.where(channel < output_width, channel, channel % RUN)
-    window_start = (
-        tl.minimum(row[0], rows[0] - 1) * input_strides.outer + bundle_input * input_strides.channel
-    )
+    sample = tl.minimum(row[0], rows[0] - 1)
+    window_start = sample * input_strides.outer + bundle_input * input_strides.channel
     filter_start = bundle * bundle_stride + channel * weight_strides.outer
     window_corner, first_tap, extents = (), (), ()
     for dim in tl.static_range(RANK):

@@ -129,7 +129,7 @@ def repacked(spec: Spec, dim: int, width: int) -> Spec:
     """A dense copy whose fastest dimension is `dim`, padded to `width`."""
     dense = layout.dense((*spec.shape[:dim], *spec.shape[dim + 1 :], width), spec.dtype)
     shape, strides = ((*of[:dim], of[-1], *of[dim:-1]) for of in (dense.shape, dense.strides))
-    return Spec(shape, strides, spec.dtype).squeezed
+    return Spec(shape, strides, spec.dtype)
 
 
 class Operand(NamedTuple):
@@ -152,5 +152,5 @@ def plan_operand(spec: Spec, channels: int, reuse: int) -> Operand:
         padding = -channels % min(VECTOR, triton.next_power_of_2(channels))
     width, total = channels + padding, spec.shape[1] + padding
     if reuse >= VECTOR and run_of(spec, 1, width) < math.gcd(VECTOR, width, total):
-        return Operand(repacked(spec, 1, total), width, copied=True)
+        return Operand(repacked(spec, 1, total).squeezed, width, copied=True)
     return Operand(spec, channels)

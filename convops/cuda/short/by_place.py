@@ -48,10 +48,8 @@ def _tap(weight, strides, place, k):
 def _input_at(input, state, strides, place, position, mask, span):
     value = read(token(input, strides.input, place, position), place, mask & (position >= 0))
     if state is not None:
-        stored = read(
-            column(state, strides.initial_state, place, position + span), place, mask & (position < 0)
-        )
-        value = tl.where(position < 0, stored, value)
+        stored = column(state, strides.initial_state, place, position + span)
+        value = tl.where(position < 0, read(stored, place, mask & (position < 0)), value)
     return value
 
 

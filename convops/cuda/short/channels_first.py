@@ -150,9 +150,8 @@ def _store(tensor, line, place, length, window):
 
 @triton.jit
 def _filter(tensors, lines, sizes, place, terms, slope, sums, FILTER: tl.constexpr, TILE: tl.constexpr):
-    inputs, _ = _load(
-        tensors.input, lines.input, place, sizes.input_length, -FILTER.offset, FILTER.span, TILE
-    )
+    FIRST: tl.constexpr = -FILTER.offset
+    inputs, _ = _load(tensors.input, lines.input, place, sizes.input_length, FIRST, FILTER.span, TILE)
     residuals = ()
     if tensors.second is not None:
         residuals, _ = _load(tensors.second, lines.second, place, sizes.length, 0, 0, TILE)

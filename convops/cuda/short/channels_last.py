@@ -178,6 +178,5 @@ def short_channels_last(
         row, start = segment // sizes.per_row, segment % sizes.per_row * sizes.chunk
         place = Segments(row, start, segment < sizes.segments, channel, in_channels)
         sums = COMPUTE(tensors, lines, sizes, place, terms, slope, sums, FILTER, TILE)
-    taps.store_sums(
-        weight_parts, bias_parts, sums, group.to(tl.int64) * sizes.channels + channel, in_channels, 0
-    )
+    part = group.to(tl.int64) * sizes.channels + channel
+    taps.store_sums(weight_parts, bias_parts, sums, part, in_channels, 0)

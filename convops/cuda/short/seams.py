@@ -69,9 +69,8 @@ def causal_seam_gradients(
         for i in tl.static_range(2 * SPAN):
             grad = plus_final(results[i], grad_final_state, strides, place, i - SPAN, SPAN)
             if i < SPAN:
-                tl.store(
-                    column(grad_initial_state, strides.grad_initial_state, place, i), grad, mask & in_channels
-                )
+                pointer = column(grad_initial_state, strides.grad_initial_state, place, i)
+                tl.store(pointer, grad, mask & in_channels)
             else:
                 pointer = token(grad_input, strides.grad_input, place, i - SPAN)
                 tl.store(pointer, grad, writes & (i - SPAN < place.length))
@@ -88,9 +87,6 @@ def causal_seam_gradients(
         grads = taps.through_activation(grads, inputs, marks, terms, taps.SLOPE, FILTER)
         results = taps.input_gradients(grads + zeros, marks + absent, terms, FILTER)
         for i in tl.static_range(SPAN):
-            grad = results[i] + read(
-                column(grad_final_state, strides.grad_final_state, place, i), place, mask
-            )
-            tl.store(
-                token(grad_input, strides.grad_input, place, first + i), grad, writes & (first + i >= done)
-            )
+            copied = read(column(grad_final_state, strides.grad_final_state, place, i), place, mask)
+            pointer = token(grad_input, strides.grad_input, place, first + i)
+            tl.store(pointer, results[i] + copied, writes & (first + i >= done))

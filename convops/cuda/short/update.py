@@ -46,9 +46,8 @@ def _around(column, size):
 @triton.jit
 def _recall(state, input, strides, size, oldest, column, mask):
     """Some columns of the history in fp32, which holds every value exactly."""
-    stored = tl.load(
-        state + _around(oldest + column, size) * strides.state.column, mask & (column < size), 0.0
-    )
+    state += _around(oldest + column, size) * strides.state.column
+    stored = tl.load(state, mask & (column < size), 0.0)
     new = tl.load(input + (column - size) * strides.input.column, mask & (column >= size), 0.0)
     return tl.where(column < size, stored.to(tl.float32), new.to(tl.float32))
 
