@@ -183,12 +183,13 @@ class Variant:
         return str(module.str())
 
 
-def disassemble(cubin: bytes) -> str:
-    """The resources and instructions of an NVIDIA binary, from the tools that Triton ships."""
+@functools.lru_cache(64)
+def disassemble(cubin: bytes, part: str) -> str:
+    """An NVIDIA binary's "res-usage", or its "sass", which is slow, from the tools that Triton ships."""
     tools = triton.knobs.nvidia
     environment = {**os.environ, "NVDISASM_PATH": os.path.dirname(tools.nvdisasm.path)}
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        command = [tools.cuobjdump.path, "-res-usage", "-sass", file.name]
+        command = [tools.cuobjdump.path, f"-{part}", file.name]
         return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout

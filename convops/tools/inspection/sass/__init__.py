@@ -23,17 +23,24 @@ class Code:
     """A compiled kernel's instructions and resources."""
 
     def __init__(self, kernel: Any) -> None:
-        text = triton_private.disassemble(kernel.asm["cubin"])
+        self._cubin: bytes = kernel.asm["cubin"]
+        text = triton_private.disassemble(self._cubin, "res-usage")
         self.arch: int = kernel.metadata.target.arch
         self.warps: int = kernel.metadata.num_warps
         self.shared: int = kernel.metadata.shared
         self.registers, frame = (int(re.findall(rf"{key}:(\d+)", text)[0]) for key in ("REG", "STACK"))
-        self._lines = _LINE.findall(text)
-        self.names = [name for _, name, _ in self._lines]
         # ptxas sometimes reserves a frame and then stores nothing in it.
-        self.spilled = frame if any(name.startswith("STL") for name in self.names) else 0
+        self.spilled = frame if frame and any(name.startswith("STL") for name in self.names) else 0
         header = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0]
         self.parameter_sizes = [max(1, int(bits) // 8) for bits in re.findall(r"\.param \.\w(\d+)", header)]
+
+    @functools.cached_property
+    def _lines(self) -> list[tuple[str, str, str]]:
+        return _LINE.findall(triton_private.disassemble(self._cubin, "sass"))
+
+    @property
+    def names(self) -> list[str]:
+        return [name for _, name, _ in self._lines]
 
     @functools.cached_property
     def instructions(self) -> list[Instruction]:
