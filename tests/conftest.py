@@ -12,6 +12,9 @@ from tests.targets import TARGETS
 if not importlib.util.find_spec("triton"):  # it exists on Linux only, and these import it
     collect_ignore_glob = ["cuda/*", "tools/inspection/*", "testing/test_cuda_*", "models/test_on_triton.py"]
 
+# torch's OpInfos call this when they are imported, and no later test could then set a flag.
+torch.backends.disable_global_flags = lambda: None
+
 # Inductor would start a pool of compilers beside each worker, and a process to try each instruction set.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
