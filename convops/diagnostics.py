@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from convops import compiler
 from convops.core import family, settings, torch_private
 from convops.core.problem import Problem
 from convops.core.schemas import PRIMITIVES
@@ -21,7 +22,7 @@ def use_kernel(name: str) -> Iterator[None]:
     """Force a kernel family on this thread: "native" (any of our own), "aten", or a name from `explain`.
 
     A call that it cannot serve raises. In eager mode it also holds for the backward of calls made inside
-    it; a compiled graph obeys the setting that is active when it runs.
+    it; a compiled model obeys the setting that is active when it runs, and may compile again for it.
     """
     if name not in (selection.NATIVE, selection.ATEN):
         known = {f.name for backend in plans.BACKENDS.values() for f in backend.families()}
@@ -50,12 +51,13 @@ _NOTES = {family.BACKWARD: " (conv_adjoint and conv_weight_grad)"}
 
 
 class Explanation(str):
-    """The report as text, with its `steps`."""
+    """The report as text, with its `steps` and, for a compiled model, the `rewrites` that precede them."""
 
     steps: list[Step]
+    rewrites: list[Any]
 
-    def __new__(cls, steps: list[Step]) -> Explanation:
-        lines = []
+    def __new__(cls, steps: list[Step], rewrites: Sequence[Any] = ()) -> Explanation:
+        lines = [str(rewrite) for rewrite in rewrites]
         for step in steps:
             indent = "  " * step.depth
             lines.append(
@@ -63,7 +65,7 @@ class Explanation(str):
             )
             lines += [f"{'':9}{indent}    not {name}: {reason}" for name, reason in step.passed_over]
         self = super().__new__(cls, "\n".join(lines) or "this call runs no convops kernel")
-        self.steps = steps
+        self.steps, self.rewrites = steps, list(rewrites)
         return self
 
     def __repr__(self) -> str:
@@ -114,8 +116,17 @@ class _Recorder(torch_private.TorchDispatchMode):
             self.depth -= 1
 
 
-def _trace(fn: Callable[..., Any], arguments: Any, backward: bool) -> list[Step]:
-    recorder = _Recorder()
+class _RecorderOfGraphs(_Recorder):
+    """Dynamo stands aside for any other mode."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def _trace(fn: Callable[..., Any], arguments: Any, backward: bool, rewrites: list[Any]) -> list[Step]:
+    rewritten = compiler.rewritten(fn, rewrites)
+    recorder = _Recorder() if rewritten is None else _RecorderOfGraphs()
     leaves: list[Tensor] = (
         [p for p in fn.parameters() if p.requires_grad] if isinstance(fn, torch.nn.Module) else []
     )
@@ -131,7 +142,7 @@ def _trace(fn: Callable[..., Any], arguments: Any, backward: bool) -> list[Step]
     with recorder.fake:
         args, kwargs = torch_private.tree_map_only(Tensor, stand_in, arguments)
         with recorder:
-            outputs = [t for t in _tensors(fn(*args, **kwargs)) if t.requires_grad]
+            outputs = [t for t in _tensors((rewritten or fn)(*args, **kwargs)) if t.requires_grad]
             if not backward:
                 return recorder.steps
             recorder.steps, recorder.phase = [], "backward"
@@ -150,10 +161,12 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     """Which kernel family runs each primitive of `fn(*args, **kwargs)`, and why each earlier one does not.
 
     `fn` is an op, a function or a module. Nothing is computed or written. The backward is that of the
-    tensors which require a gradient, or of all of them if none does. The text may change between releases.
+    tensors which require a gradient, or of all of them if none does. If `fn` is compiled, the report starts
+    with what becomes of each convolution in its graphs. The text may change between releases.
     """
-    steps = _trace(fn, (args, kwargs), backward=False)
+    rewrites: list[Any] = []
+    steps = _trace(fn, (args, kwargs), False, rewrites)
     if not any(step.op == family.CAUSAL_UPDATE for step in steps):
         with torch.inference_mode(False), torch.enable_grad():
-            steps += _trace(fn, (args, kwargs), backward=True)
-    return Explanation(steps)
+            steps += _trace(fn, (args, kwargs), True, [])
+    return Explanation(steps, rewrites)

@@ -74,12 +74,12 @@ def _framed(x: Tensor, size: Sequence[int], taps: Sequence[int], g: Geometry) ->
     return _reframed(x, margins), padding
 
 
-def _forward(x: Tensor, w: Tensor, bias: Tensor | None, size: Ints, g: Geometry) -> Tensor:
+def forward(x: Tensor, w: Tensor, bias: Tensor | None, size: Ints, g: Geometry) -> Tensor:
     x, padding = _framed(x, size, w.shape[2:], g)
     return _as_written(getattr(F, f"conv{len(size)}d"), x, w, bias, g.stride, padding, g.dilation, g.groups)
 
 
-def _adjoint(y: Tensor, w: Tensor, bias: Tensor | None, size: Ints, g: Geometry) -> Tensor:
+def adjoint(y: Tensor, w: Tensor, bias: Tensor | None, size: Ints, g: Geometry) -> Tensor:
     convolve = functools.partial(_as_written, getattr(F, f"conv_transpose{len(size)}d"), y, w)
     margins, extras = [], []
     for n, length, span, stride, offset in zip(
@@ -105,7 +105,7 @@ def _laid_out(tensor: Tensor, channels_last: bool) -> Tensor:
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else tensor.contiguous()
 
 
-def _convolution(
+def convolution(
     product: Callable[..., Tensor],
     input: Tensor,
     weight: Tensor,
@@ -145,8 +145,8 @@ def decompositions() -> dict[Op, Callable[..., Any]]:
     lowerings: dict[str, Callable[..., Any]] = {
         **composite.COMPOSITES,
         **{name: functools.partial(decomposed, name) for name in formulas.FORMULAS},
-        family.FORWARD: functools.partial(_convolution, _forward),
-        family.ADJOINT: functools.partial(_convolution, _adjoint),
+        family.FORWARD: functools.partial(convolution, forward),
+        family.ADJOINT: functools.partial(convolution, adjoint),
         family.WEIGHT_GRAD: _weight_grad,
     }
     return {

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from convops import cpu, cuda, export, mps
+from convops import compiler, cpu, cuda, export, mps
 from convops.compat import torch_tools
 from convops.core import family, torch_private
 from convops.core.schemas import PRIMITIVES, SCHEMAS
@@ -56,6 +56,8 @@ def _with_negations_resolved(op: Op, *args: Any) -> Any:
 
 def _predict(name: str, *args: Any) -> Any:
     torch_tools.warn_if_quantizing()
+    if name in family.CONVOLUTIONS:
+        compiler.notice_compilation()
     return plans.predict(name, *args)
 
 
@@ -105,8 +107,9 @@ torch.library.register_fake("convops_private::no_derivative", _no_derivative, li
 plans.BACKENDS.update({backend.name: backend for backend in BACKENDS.values()})
 plans.LAST_RESORTS.append(formulas.FAMILY)
 for _name, _schema in SCHEMAS.items():
-    # Layouts choose kernels and the strides of gradients, so Inductor must not change them.
-    _library.define(_name + _schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    # Layouts choose kernels and the strides of gradients, so Inductor changes none but by a rule of ours.
+    _strides = () if _name in family.CONVOLUTIONS else (torch.Tag.needs_exact_strides,)
+    _library.define(_name + _schema, tags=(torch.Tag.pt2_compliant_tag, *_strides))
     (_register_primitive if _name in PRIMITIVES else _register_composite)(_name)
 _implement(
     family.CAUSAL_UPDATE, "Negative", functools.partial(_with_negations_resolved, _op(family.CAUSAL_UPDATE))

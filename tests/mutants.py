@@ -26,7 +26,7 @@ FAULTS = [
     Fault("a gradient is laid out like grad_output", "meta/causal.py", "grad_input=layout.like(primal.input)", "grad_input=layout.like(grad_output)", "ops/test_opcheck.py follows"),
     Fault("one channel counts as channels-last", "core/layout.py", "not certainly(shape[1] <= 1)", "True", "ops/test_opcheck.py degenerate"),
     Fault("ATen's strides are passed on", "dispatch/execution.py", "tensor if strides == spec.strides else", "tensor if True else", "ops/test_field_cases.py predicted"),
-    Fault("the cropped adjoint drops its bias", "fallback/aten.py", "self._result(x), late,", "self._result(x), None,", f"{CONVOLUTIONS} cpu-aten"),
+    Fault("the cropped adjoint drops its bias", "fallback/aten.py", "(framed)), late,", "(framed)), None,", f"{CONVOLUTIONS} cpu-aten"),
     Fault("a complex gradient is not conjugated", "ops/autograd.py", "_conjugate(weight) if is_complex else weight", "weight", "ops/test_derivatives.py complex"),
     Fault("the storage check forgets the offset", "meta/contents.py", "(tensor.storage_offset() + extent) * itemsize", "extent * itemsize", "ops/test_storage.py every_device"),
     Fault("the shortcut forgets the forced kernel", "ops/shortcut.py", ", settings.current())", ")", "ops/test_shortcut.py"),

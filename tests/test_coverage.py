@@ -65,7 +65,7 @@ def family_of(op, args, kwargs):
 
 @pytest.fixture
 def small_samples_are_halved(monkeypatch):
-    monkeypatch.setattr(halves, "_MOST_ELEMENTS", 60)
+    monkeypatch.setattr(halves.aten, "MOST_ELEMENTS", 60)
     shortcut.forget()
     yield
     shortcut.forget()

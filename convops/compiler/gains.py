@@ -1,12 +1,89 @@
-"""Where our kernels are faster than stock's."""
+"""Where our kernels are faster than stock's: for a layer in eager mode, and for a call under Inductor.
+
+The rules for the CPU come from timings. Those for GPUs do not: they take only what is bound by memory.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+
+from convops.core import family, settings
+from convops.core.problem import Conv
+from convops.cpu import linear
+from convops.dispatch import plans, selection
+from convops.fallback import aten, degenerate
+
+OURS, ATEN, PRODUCT = "ours", "aten", "product"  # the routes of a call under Inductor
+
+# A GPU reads fewer elements than this in less time than a launch from Python takes.
+_FEWEST_ON_A_GPU = 2**20
 
 
 def has_faster_kernel(
     weight_shape: Sequence[int], stride: Sequence[int], groups: int, transposed: bool, device_type: str
 ) -> bool:
     """Whether a layer gains in eager mode, as far as can be told without its input."""
-    return groups > 1 and tuple(weight_shape[:2]) == (groups, 1)
+    if groups > 1:
+        return tuple(weight_shape[:2]) == (groups, 1)
+    is_patches = device_type == "cpu" and tuple(stride) == tuple(weight_shape[2:])
+    return is_patches and math.prod(stride) >= (16 if transposed else 256)
+
+
+def situation() -> tuple[str | None, str | None]:
+    """All that the choice takes from the thread's settings: who is forced, and the device emulated."""
+    active = settings.current()
+    forced = active.kernel if active.kernel in (None, selection.ATEN) else selection.NATIVE
+    return forced, None if active.emulator is None else active.emulator.device
+
+
+def _stock_wins(p: Conv, device: str, trained: bool, frozen: bool) -> str | None:
+    if device != "cpu":
+        is_small = p.input.numel + p.output.numel < _FEWEST_ON_A_GPU
+        return "it is too small to hide a launch from Python" if is_small else None
+    if trained or p.transposed or p.rank != 2 or any(f.before or f.after for f in aten.frames(p)):
+        return None
+    if frozen and math.prod(p.weight.shape[2:]) <= 9:
+        return "oneDNN, with packed weights and a fused epilogue, is as fast on so small a filter"
+    return None
+
+
+def _product_wins(p: Conv, is_ours: bool, frozen: bool) -> bool:
+    """Of the products that win in eager mode. Freezing takes from oneDNN the cost of repacking a weight."""
+    if p.transposed or not linear.is_exact():
+        return False
+    is_single, has_taps = math.prod(p.output.shape[2:]) == 1, math.prod(p.weight.shape[2:]) > 1
+    # Our 3d calls could not go to Inductor channels-last.
+    return is_single or (has_taps and not frozen) or (is_ours and p.rank == 3)
+
+
+def route(p: Conv, is_ours: bool, trained: bool, frozen: bool) -> tuple[str | None, str]:
+    """The route for a call with sizes like these, or None to leave it as it is; and why."""
+    forced, backend = situation()[0], plans.backend_for(p.device.type, settings.current().emulator)
+    if backend is None:
+        return None, f"we have no kernels for {p.device.type}"
+    if degenerate.families(p):
+        return None, "it is empty, or its steps are far longer than its tensors"
+    op = family.ADJOINT if p.transposed else family.FORWARD
+    families = [f for f in backend.families() if op in f.ops and not f.declines(p)]
+    has_kernel = any(f.kind == "native" for f in families)
+    if forced == selection.NATIVE:
+        return OURS if has_kernel else None, "use_kernel forces it" if has_kernel else "we have no kernel"
+    chosen = next((f for f in families if not f.defers(p)), families[0])
+    if forced == selection.ATEN:
+        reason = "use_kernel forces ATen"
+    elif p.depthwise and p.groups > 1 and has_kernel:
+        reason = _stock_wins(p, backend.name, trained, frozen) or ""
+        if not reason or (is_ours and backend.name != "cpu"):
+            return OURS, "it is depthwise"
+    elif is_ours and chosen.kind == "native":
+        return OURS, "it runs our kernel"
+    elif chosen is linear.FAMILY and _product_wins(p, is_ours, frozen):
+        return PRODUCT, "its windows do not overlap"
+    else:
+        reason = (
+            "our kernels do not take its dtype" if p.depthwise and p.groups > 1 else "it is not depthwise"
+        )
+    # MPSGraph is safe only with tensors that start their storage, which Inductor does not see to.
+    may_give_way = is_ours and backend.name != "mps" and not backend.measures()
+    return ATEN if may_give_way else None, reason

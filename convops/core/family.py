@@ -14,6 +14,7 @@ Launch = Callable[..., Any]
 Run = Callable[..., Any]
 
 FORWARD, ADJOINT, WEIGHT_GRAD, BACKWARD = "conv_forward", "conv_adjoint", "conv_weight_grad", "conv_backward"
+CONVOLUTIONS = (FORWARD, ADJOINT, WEIGHT_GRAD, BACKWARD)
 CAUSAL, CAUSAL_BACKWARD, CAUSAL_UPDATE = "causal_forward", "causal_backward", "causal_update"
 
 

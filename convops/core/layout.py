@@ -24,18 +24,18 @@ def certainly(condition: bool) -> bool:
     return statically_known_true(condition)
 
 
-def _has_two_layouts(shape: Sequence[int]) -> bool:
+def has_two_layouts(shape: Sequence[int]) -> bool:
     return len(shape) > 2 and not certainly(shape[1] <= 1) and not all(certainly(n <= 1) for n in shape[2:])
 
 
 def is_channels_last(tensor: Tensor | Spec) -> bool:
     strides = tensor.strides if isinstance(tensor, Spec) else tensor.stride()
-    return len(strides) > 2 and certainly(strides[1] == 1) and _has_two_layouts(tensor.shape)
+    return len(strides) > 2 and certainly(strides[1] == 1) and has_two_layouts(tensor.shape)
 
 
 def dense(shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> Spec:
     order = list(range(len(shape)))
-    if channels_last and _has_two_layouts(shape):
+    if channels_last and has_two_layouts(shape):
         order.append(order.pop(1))
     strides, step = [0] * len(shape), 1
     for dim in reversed(order):
@@ -57,6 +57,10 @@ def share_storage(a: Tensor, b: Tensor) -> bool:
     return a.untyped_storage() is b.untyped_storage()
 
 
+def has_strides(tensor: Tensor, strides: Ints) -> bool:
+    return all(certainly(a == b) for a, b in zip(tensor.stride(), strides, strict=True))
+
+
 def same_addresses(shape: Ints, strides: Ints, others: Ints) -> bool:
     return all(n == 1 or a == b for n, a, b in zip(shape, strides, others, strict=True))
 
@@ -68,6 +72,6 @@ def arranged(tensor: Tensor, channels_last: bool) -> Tensor:
     copies only if it must, and viewing the flat tensor sets every stride. It does the same for a
     gradient, provided that that is dense in some order.
     """
-    if channels_last and _has_two_layouts(tensor.shape):
+    if channels_last and has_two_layouts(tensor.shape):
         return arranged(tensor.movedim(1, -1), False).movedim(-1, 1)
     return tensor.reshape(-1).contiguous().view(tensor.shape)

@@ -160,7 +160,7 @@ class WeightGrad(Relation):
 class Backward(Relation):
     """`conv_backward`: the wanted gradients of activation(conv_forward(input, weight) + bias).
 
-    Always depthwise, with at least one result. The pre-activation is recomputed; without an
+    It has at least one result. The pre-activation is recomputed; without an
     activation the values of `bias` are not needed. `grad_output` has the input's dtype.
     """
 

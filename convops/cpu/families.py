@@ -10,7 +10,7 @@ import torch
 
 from convops.core import family, layout
 from convops.core.family import Family, Launch
-from convops.core.problem import Backward, Causal, CausalBackward, Conv, Spec, WeightGrad
+from convops.core.problem import Causal, CausalBackward, Conv, Spec, WeightGrad
 from convops.cpu import causal, launch, linear, lines, tiles, update
 from convops.fallback import aten, halves
 
@@ -18,7 +18,7 @@ NAME = "vector"
 
 
 def _declines_convolution(problem: tiles.Depthwise) -> str | None:
-    if not isinstance(problem, Backward) and not problem.depthwise:
+    if not problem.depthwise:
         return "the convolution is not depthwise"
     return launch.unsupported(problem)
 
@@ -78,13 +78,13 @@ def _aten_runs_channels_last(problem: Conv | WeightGrad) -> bool:
 
 
 ATEN_POLICY = aten.Policy(channels_last=_aten_runs_channels_last)
-_CONVOLUTIONS = (family.FORWARD, family.ADJOINT, family.WEIGHT_GRAD, family.BACKWARD)
 
-FAMILIES = (
-    Family(NAME, _CONVOLUTIONS, _plan_convolution, _declines_convolution, _defers_convolution),
+_FAMILIES = (
+    Family(NAME, family.CONVOLUTIONS, _plan_convolution, _declines_convolution, _defers_convolution),
     Family(NAME, (family.CAUSAL, family.CAUSAL_BACKWARD), causal.plan, _declines_causal),
     Family(NAME, (family.CAUSAL_UPDATE,), update.plan, launch.unsupported),
     linear.FAMILY,
     halves.FAMILY,
     aten.family(ATEN_POLICY),
 )
+FAMILIES = (*_FAMILIES, aten.joint_backward(ATEN_POLICY, _FAMILIES))

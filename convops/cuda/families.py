@@ -1,8 +1,9 @@
 """The CUDA kernel families, in order of preference."""
 
 from convops.cuda import banded, depthwise, gemm, short, vendor
+from convops.fallback import aten
 
-FAMILIES = (
+_FAMILIES = (
     # Long depthwise filters are bound by arithmetic, so they go to the tensor cores.
     banded.FAMILY,
     # Short ones are bound by memory, so they get wide accesses and a fused epilogue.
@@ -12,3 +13,4 @@ FAMILIES = (
     *gemm.FAMILIES,
     vendor.FAMILY,
 )
+FAMILIES = (*_FAMILIES, aten.joint_backward(vendor.POLICY, _FAMILIES))

@@ -34,4 +34,5 @@ def _declines(problem: Conv | WeightGrad) -> str | None:
     return None
 
 
-FAMILY = aten.family(aten.Policy(_channels_last), _declines)
+POLICY = aten.Policy(_channels_last)
+FAMILY = aten.family(POLICY, _declines)

@@ -89,4 +89,5 @@ def executor(problem: Problem, choice: Choice, emulator: Emulator | None) -> Run
         return _adopting(launch, problem.results)
     if emulator is not None and not emulator.computes:
         return _filling(lambda *_: None, problem.results, device)
-    return _adopting_one(launch, problem.results[0])
+    is_single = len(problem.results) == 1
+    return _adopting_one(launch, problem.results[0]) if is_single else _adopting(launch, problem.results)

@@ -8,8 +8,10 @@ layout, which the device chooses for the whole call.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,8 +19,11 @@ import torch
 from torch import Tensor
 
 from convops.core import activations, geometry, layout, torch_private
-from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, Launch, no_reason
-from convops.core.problem import Conv, Ints, Spec, WeightGrad
+from convops.core.family import ADJOINT, BACKWARD, FORWARD, WEIGHT_GRAD, Family, Launch, no_reason
+from convops.core.problem import Backward, Conv, Ints, Relation, Spec, WeightGrad
+
+# In one sample: 2^31 bytes of fp32, which 16-bit calls may be widened to. Past it, vendors' offsets overflow.
+MOST_ELEMENTS = 2**29
 
 
 class Frame(NamedTuple):
@@ -44,7 +49,7 @@ def frame(length: int, windows: int, span: int, stride: int, offset: int) -> Fra
     return framed
 
 
-def frames(problem: Conv | WeightGrad) -> list[Frame]:
+def frames(problem: Relation) -> list[Frame]:
     x, w, y = problem.xwy
     dims = zip(
         x.shape[2:], y.shape[2:], w.shape[2:], problem.dilation, problem.stride, problem.offset, strict=True
@@ -52,7 +57,7 @@ def frames(problem: Conv | WeightGrad) -> list[Frame]:
     return [frame(length, n, geometry.span(k, d), s, offset) for length, n, k, d, s, offset in dims]
 
 
-def framed_size(problem: Conv | WeightGrad) -> Ints:
+def framed_size(problem: Relation) -> Ints:
     """The spatial size of x as ATen sees it."""
     return tuple(
         n + f.before + f.after for n, f in zip(problem.xwy[0].shape[2:], frames(problem), strict=True)
@@ -65,28 +70,61 @@ def wants_channels_last(problem: Conv | WeightGrad) -> bool:
     return layout.is_channels_last(x) or layout.is_channels_last(y)
 
 
-def _channels_last_is_safe_on_cpu(problem: Conv | WeightGrad) -> bool:
-    """The classes of problem in which `make fuzz` finds no wrong value.
+def _channels_last_is_safe_on_cpu(problem: Relation, width: int, weight_grad: bool) -> bool:
+    """The classes of problem in which `make fuzz` finds no wrong value. `width` is that of x as ATen sees it.
 
     ATen's wrong values need a third spatial dimension, a single channel, or a tensor of a single column.
     With AVX2, a strided 1×1 weight gradient can write past oneDNN's scratch if channels leave a vector short.
     """
     x, w, y = problem.xwy
-    is_strided_pointwise = max(w.shape[2:]) == 1 and max(problem.stride) > 1
-    if isinstance(problem, WeightGrad) and is_strided_pointwise and w.shape[1] % 16:
+    if weight_grad and math.prod(w.shape[2:]) == 1 and math.prod(problem.stride) > 1 and w.shape[1] % 16:
         return False
-    return problem.rank < 3 and min(x.shape[1], y.shape[1], framed_size(problem)[-1], y.shape[-1]) > 1
+    return problem.rank < 3 and all(n > 1 for n in (x.shape[1], y.shape[1], width, y.shape[-1]))
 
 
-def _is_safe_in_16_bits_on_cpu(problem: Conv | WeightGrad, dtype: torch.dtype) -> bool:
+def _dtype_on_cpu(problem: Relation, padding: Ints, size: Ints) -> torch.dtype:
     """Without oneDNN, ATen keeps partial sums in 16 bits, and is slower than in fp32.
 
     With it, a weight gradient reads unwritten memory if it pads a dimension shorter than a window or stride.
     """
-    taps = problem.xwy[1].shape[2:]
-    dims = zip(frames(problem), framed_size(problem), taps, problem.dilation, problem.stride, strict=True)
-    short = any(frame.padding and n < max(geometry.span(k, d) + 1, s) for frame, n, k, d, s in dims)
-    return torch_private.onednn_supports(dtype) and not short
+    dtype = _common_dtype(problem)
+    if dtype not in (torch.float16, torch.bfloat16):
+        return dtype
+    dims = zip(padding, size, problem.xwy[1].shape[2:], problem.dilation, problem.stride, strict=True)
+    short = (pad > 0 and (n <= geometry.span(k, d) or n < s) for pad, n, k, d, s in dims)
+    return dtype if torch_private.onednn_supports(dtype) and not any(short) else torch.float32
+
+
+def _common_dtype(problem: Relation) -> torch.dtype:
+    return torch.promote_types(problem.xwy[0].dtype, problem.xwy[1].dtype).to_real()
+
+
+def safe_dtype(problem: Conv, channels_last: bool, weight_grad: bool) -> torch.dtype | None:
+    """The dtype in which a compiler may call ATen itself, and perhaps channels-last; None if it may not.
+
+    Sizes may be symbolic. Each comparison then adds a guard, so each is one that few sizes fail.
+    """
+    x, w, y = problem.xwy
+    for taps, dilation, offset in zip(w.shape[2:], problem.dilation, problem.offset, strict=True):
+        if isinstance(offset, int) and offset > geometry.span(taps, dilation):  # see `frame`
+            return None
+    dims = slice(1 if problem.device.type == "cpu" else 0, None)
+    if not all(math.prod(spec.shape[dims]) < MOST_ELEMENTS for spec in (x, y)):
+        return None
+    if problem.device.type != "cpu":
+        return None if problem.depthwise else _common_dtype(problem)  # cuDNN would be free to use TF32
+    if channels_last and not _channels_last_is_safe_on_cpu(problem, x.shape[-1], weight_grad):
+        return None
+    return _dtype_on_cpu(problem, problem.offset, x.shape[2:])
+
+
+def dense(shape: Ints, dtype: torch.dtype, channels_last: bool) -> Spec:
+    """With ATen's own channels-last strides, also where the layout rule would call them contiguous."""
+    spec = layout.dense(shape, dtype)
+    if not channels_last:
+        return spec
+    moved = layout.dense((shape[0], *shape[2:], shape[1]), dtype).strides
+    return spec._replace(strides=(moved[0], moved[-1], *moved[1:-1]))
 
 
 @dataclass(frozen=True)
@@ -122,13 +160,11 @@ class _Call:
         x, w, y = problem.xwy
         self.problem, self.policy = problem, policy
         self.channels_last = policy.channels_last(problem)
-        self.dtype = torch.promote_types(x.dtype, w.dtype).to_real()
-        self.device = problem.device
+        self.dtype, self.device = _common_dtype(problem), problem.device
         if self.device.type == "cpu":  # also where the CPU stands in for another device
-            self.channels_last &= _channels_last_is_safe_on_cpu(problem)
-            is_16_bits = self.dtype in (torch.float16, torch.bfloat16)
-            if is_16_bits and not _is_safe_in_16_bits_on_cpu(problem, self.dtype):
-                self.dtype = torch.float32
+            size, has_weight_grad = framed_size(problem), not isinstance(problem, Conv)
+            self.channels_last &= _channels_last_is_safe_on_cpu(problem, size[-1], has_weight_grad)
+            self.dtype = _dtype_on_cpu(problem, tuple(frame.padding for frame in frames(problem)), size)
         if not self.dtype.is_floating_point:  # only the CPU has these, and only in int64 for every op
             self.dtype, self.device, self.channels_last = torch.int64, torch.device("cpu"), False
         self.lifted = problem.rank == 1
@@ -143,12 +179,7 @@ class _Call:
         self.crops = min(self.before + after) < 0
 
     def _dense(self, shape: Ints) -> Spec:
-        spec = layout.dense(shape, self.dtype)
-        if not self.channels_last:
-            return spec
-        # ATen's own channels-last strides, also where the layout rule would call them contiguous.
-        moved = layout.dense((shape[0], *shape[2:], shape[1]), self.dtype).strides
-        return spec._replace(strides=(moved[0], moved[-1], *moved[1:-1]))
+        return dense(shape, self.dtype, self.channels_last)
 
     def takes_as_given(self) -> bool:
         """Whether one call of ATen on the operands as they are does it all, which is the common case."""
@@ -160,7 +191,7 @@ class _Call:
         bias = p.bias and layout.dense(p.bias.shape, self.dtype)
         return p.activation is None and p.operands == (self.y if p.transposed else self.x, self.w, bias, None)
 
-    def _exactly(self, tensor: Tensor, spec: Spec) -> Tensor:
+    def exactly(self, tensor: Tensor, spec: Spec) -> Tensor:
         if self.lifted:
             tensor = tensor.unsqueeze(2)
         if (
@@ -172,12 +203,17 @@ class _Call:
             return tensor if tensor.stride() == spec.strides else tensor.as_strided(spec.shape, spec.strides)
         return layout.allocate(spec, self.device).copy_(tensor)
 
-    def _in_frame(self, x: Tensor) -> Tensor:
+    def in_frame(self, x: Tensor) -> Tensor:
         if not self.reframes:
-            return self._exactly(x, self.x)
+            return self.exactly(x, self.x)
         return _moved(
             x.unsqueeze(2) if self.lifted else x, self.before, layout.allocate(self.framed, self.device)
         )
+
+    def out_of_frame(self, framed: Tensor) -> Tensor:
+        if not self.reframes:
+            return framed
+        return _moved(framed, tuple(-by for by in self.before), layout.allocate(self.x, self.device))
 
     def _bias(self, bias: Tensor | None) -> Tensor | None:
         if bias is None:
@@ -185,7 +221,7 @@ class _Call:
         awkward = bias.stride() != (1,) or (self.policy.needs_zero_offset and bias.storage_offset() != 0)
         return bias.to(self.device, self.dtype, copy=bool(awkward), memory_format=torch.contiguous_format)
 
-    def _result(self, tensor: Tensor) -> Tensor:
+    def result(self, tensor: Tensor) -> Tensor:
         return (tensor.squeeze(2) if self.lifted else tensor).to(self.problem.device)
 
     def arguments(self, transposed: bool) -> tuple[Any, ...]:
@@ -193,20 +229,19 @@ class _Call:
         return self.stride, self.padding, self.dilation, transposed, output_padding, self.problem.groups
 
     def forward(self, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
-        x, w = self._in_frame(x), self._exactly(w, self.w)
-        return self._result(torch.convolution(x, w, self._bias(bias), *self.arguments(False)))
+        x, w = self.in_frame(x), self.exactly(w, self.w)
+        return self.result(torch.convolution(x, w, self._bias(bias), *self.arguments(False)))
 
     def adjoint(self, y: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
-        y, w = self._exactly(y, self.y), self._exactly(w, self.w)
+        y, w = self.exactly(y, self.y), self.exactly(w, self.w)
         if not self.reframes:
-            return self._result(torch.convolution(y, w, self._bias(bias), *self.arguments(True)))
+            return self.result(torch.convolution(y, w, self._bias(bias), *self.arguments(True)))
         early, late = (None, bias) if self.crops else (bias, None)  # what the frame lacks gets the bias too
         framed = torch.convolution(y, w, self._bias(early), *self.arguments(True))
-        x = _moved(framed, tuple(-by for by in self.before), layout.allocate(self.x, self.device))
-        return activations.epilogue_(self._result(x), late, None, None, 0)
+        return activations.epilogue_(self.result(self.out_of_frame(framed)), late, None, None, 0)
 
     def weight_grad(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._result(self.correlate(self._in_frame(x), self._exactly(y, self.y)))
+        return self.result(self.correlate(self.in_frame(x), self.exactly(y, self.y)))
 
     def correlate(self, x: Tensor, y: Tensor) -> Tensor:
         w, mask = layout.allocate(self.w, self.device), (False, True, False)
@@ -248,3 +283,51 @@ def _plan(problem: Conv | WeightGrad, policy: Policy) -> Launch:
 def family(policy: Policy, declines: Callable[[Any], str | None] = no_reason) -> Family:
     plan = functools.partial(_plan, policy=policy)
     return Family("aten", (FORWARD, ADJOINT, WEIGHT_GRAD), plan, declines=declines, kind="aten")
+
+
+def _parts(p: Backward) -> tuple[Conv, WeightGrad]:
+    """The two primitives that a backward with both gradients stands for."""
+    assert p.grad_input and p.grad_weight
+    shared = {field.name: getattr(p, field.name) for field in dataclasses.fields(Relation)}
+    operands: dict[str, Any] = {"input": p.grad_output, "weight": p.weight, "bias": None, "residual": None}
+    adjoint = Conv(
+        **operands, output=p.grad_input, transposed=True, activation=None, negative_slope=0, **shared
+    )
+    return adjoint, WeightGrad(input=p.input, grad_output=p.grad_output, grad_weight=p.grad_weight, **shared)
+
+
+def joint_backward(policy: Policy, others: Sequence[Family]) -> Family:
+    """All gradients from one call of ATen, where a device with these families would make two."""
+
+    def declines(p: Backward) -> str | None:
+        if p.activation or not (p.grad_input and p.grad_weight):
+            return "one call saves nothing with an activation, or for one gradient"
+        parts = _parts(p)
+        for op, part in zip((ADJOINT, WEIGHT_GRAD), parts, strict=True):
+            willing = (f for f in others if op in f.ops and not f.declines(part) and not f.defers(part))
+            if (first := next(willing, None)) is None or first.name != "aten":
+                return f"{op} has a better kernel of its own"
+        alike = len({_Call(part, policy).channels_last for part in parts}) == 1
+        return None if alike else "its two gradients run in different layouts"
+
+    def plan(p: Backward) -> Launch:
+        call, mask = _Call(_parts(p)[1], policy), (True, True, p.grad_bias is not None)
+        # ATen sums the bias's gradient in the dtype of its operands.
+        with_bias = (
+            p.grad_bias is not None and torch.promote_types(p.grad_bias.dtype, call.dtype) == call.dtype
+        )
+        rest = (p.grad_bias and p.grad_bias.shape, *call.arguments(False), (True, True, with_bias))
+        backward = torch.ops.aten.convolution_backward.default
+        if with_bias == mask[2] and call.takes_as_given() and p.weight == call.w:
+            return lambda grad, input, weight, _: backward(grad, input, weight, *rest)
+
+        def launch(grad: Tensor, input: Tensor, weight: Tensor, bias: Any) -> tuple[Any, ...]:
+            operands = call.exactly(grad, call.y), call.in_frame(input), call.exactly(weight, call.w)
+            x, w, b = backward(*operands, *rest)
+            if mask[2] and not with_bias:
+                b = grad.sum([0, *range(2, grad.dim())], dtype=torch.promote_types(bias.dtype, torch.float32))
+            return call.result(call.out_of_frame(x)), call.result(w), b
+
+        return launch
+
+    return Family("aten", (BACKWARD,), plan, declines, kind="aten")

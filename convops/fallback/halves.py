@@ -15,15 +15,14 @@ from torch import Tensor
 from convops.core import geometry, layout
 from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, Launch
 from convops.core.problem import Conv, WeightGrad
+from convops.fallback import aten
 
 ops = torch.ops.convops
-
-_MOST_ELEMENTS = 2**29  # in one sample: 2^31 bytes of fp32, which 16-bit calls may be widened to
 
 
 def _declines(problem: Conv | WeightGrad) -> str | None:
     x, _, y = problem.xwy
-    if max(spec.numel // spec.shape[0] for spec in (x, y)) < _MOST_ELEMENTS:
+    if max(spec.numel // spec.shape[0] for spec in (x, y)) < aten.MOST_ELEMENTS:
         return "a sample is small enough to run whole"
     return None if max(_halved(problem)) > 1 else "a single position cannot be halved"
 

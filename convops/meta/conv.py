@@ -168,7 +168,6 @@ def backward(
     conv = describe(
         op, False, device, input, weight, bias, None, size, *shared, False, activation, negative_slope
     )
-    checks.check_shape(op, "weight", weight, (groups, 1, *weight.shape[2:]), "one filter per channel")
     checks.check_shape(op, "grad_output", grad_output, conv.output.shape, "the output's")
     checks.check_same_dtype(op, "grad_output", grad_output, input)
     valid = len(output_mask) == 3 and any(output_mask) and (bias is not None or not output_mask[2])

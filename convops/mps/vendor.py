@@ -17,7 +17,7 @@ from convops.fallback import aten
 
 # Channels-last backward passes have failed or crawled, and a forward cannot be told from a backward here:
 # it is also the input gradient of a transposed convolution.
-_POLICY = aten.Policy(channels_last=lambda problem: False, needs_zero_offset=True)
+POLICY = aten.Policy(channels_last=lambda problem: False, needs_zero_offset=True)
 
 _MOST_TAPS, _LARGEST_BATCH, _LARGEST_DIMENSION, _MOST_ELEMENTS = 255, 2**16 - 1, 2**16, 2**31 - 1
 
@@ -43,7 +43,7 @@ def _fault(problem: Conv | WeightGrad) -> str | None:
     return None
 
 
-ATEN = aten.family(_POLICY, declines=_fault)
+ATEN = aten.family(POLICY, declines=_fault)
 
 
 def _plan_on_host(problem: Conv | WeightGrad) -> Launch:

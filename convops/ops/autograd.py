@@ -79,8 +79,7 @@ def _tangent(ctx: Any, product: Callable[[Tensor, Tensor], Tensor], da: Tensor, 
 
 
 def _is_depthwise(weight: Tensor, groups: int) -> bool:
-    is_real = weight.dim() > 2 and weight.dtype.is_floating_point
-    return is_real and bool(weight.shape[1] == 1 and weight.shape[0] == groups)
+    return weight.dim() > 2 and bool(weight.shape[1] == 1 and weight.shape[0] == groups)
 
 
 class _Recorded(Function):
@@ -306,7 +305,7 @@ def _activated_apart(op: str, scalars: Values, name: Any, *tensors: Any) -> Tens
     slope, apply = scalars[-1], activations.ACTIVATIONS[name].apply
     z = shortcut.call(op, tensors, (*scalars[:-2], None, slope))
     output = torch_private.apply_function(Activation, lambda z: apply(z, slope), (name, slope), z)
-    if all(layout.certainly(a == b) for a, b in zip(output.stride(), z.stride(), strict=True)):
+    if layout.has_strides(output, z.stride()):
         return output
     return layout.arranged(output, layout.is_channels_last(z))
 
@@ -319,9 +318,10 @@ def _convolution(op: str, below: Run, tensors: Values, scalars: Values) -> Run:
     size, *shared, channels_last, activation, slope = scalars
     name = activations.canonical(activation)
     from_output = activations.output_suffices(name, slope)
-    may_fuse = not transposed and _is_depthwise(weight, shared[-1])
+    may_fuse = not transposed and weight.dtype.is_floating_point
     # Recomputing is cheaper than a saved tensor only for a depthwise filter, in the fused backward.
-    recomputed = may_fuse and residual is None and name is not None and not from_output
+    is_smooth = name is not None and not from_output
+    recomputed = may_fuse and is_smooth and residual is None and _is_depthwise(weight, shared[-1])
     is_activated = name in activations.ACTIVATIONS and input.dtype.is_floating_point
     if is_activated and (tangents or not (from_output or recomputed)):
         return functools.partial(_activated_apart, op, scalars, name)

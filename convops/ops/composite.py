@@ -20,7 +20,7 @@ from convops.ops import fft, shortcut
 from convops.ops.shortcut import Values
 
 
-def _with_margins(input: Tensor, margins: Sequence[tuple[int, int]], mode: str) -> Tensor:
+def with_margins(input: Tensor, margins: Sequence[tuple[int, int]], mode: str) -> Tensor:
     channels_last, amounts = layout.is_channels_last(input), [n for pair in margins[::-1] for n in pair]
     x = layout.arranged(input, channels_last)
     # F.pad sums an edge's gradient in the tensor's own dtype, and 16 bits lose count of many copies.
@@ -68,7 +68,7 @@ def _convolve(
     if not batched:
         input, residual = input[None], None if residual is None else residual[None]
     if margins is not None:
-        input = _with_margins(input, margins, padding_mode)
+        input = with_margins(input, margins, padding_mode)
     op = family.FORWARD if output_padding is None else family.ADJOINT
     scalars = (size, *shared, channels_last, activation, negative_slope)
     output = shortcut.call(op, (input, weight, bias, residual), scalars)
@@ -165,30 +165,30 @@ def causal_conv1d_update(
     raise refusal
 
 
-def _cast(tensor: Any, dtype: torch.dtype, unbatched: bool = False) -> Any:
+def cast(tensor: Any, dtype: torch.dtype, unbatched: bool = False) -> Any:
     if tensor is None or not tensor.is_floating_point() or tensor.dtype in (dtype, torch.float64):
         return tensor
     check_storage("autocast", **{"an input or a weight": tensor})
     if unbatched:
-        return _cast(tensor.unsqueeze(0), dtype).squeeze(0)
+        return cast(tensor.unsqueeze(0), dtype).squeeze(0)
     if tensor.layout != torch.strided:  # the op refuses it
         return tensor
     # `to` orders the dimensions of a view by their strides, which may not be the layout that the rule reads.
-    cast, channels_last = tensor.to(dtype), layout.is_channels_last(tensor)
-    if layout.is_channels_last(cast) == channels_last:
-        return cast
+    copy, channels_last = tensor.to(dtype), layout.is_channels_last(tensor)
+    if layout.is_channels_last(copy) == channels_last:
+        return copy
     return layout.arranged(tensor, channels_last).to(dtype)
 
 
 def under_autocast(op: Any, device_type: str, *args: Any, **kwargs: Any) -> Any:
     """Cast the input and the weight to the active dtype, as stock does: any float but float64."""
-    dtype, cast = torch.get_autocast_dtype(device_type), list(args)
+    dtype, arguments = torch.get_autocast_dtype(device_type), list(args)
     at = [argument.name for argument in torch_private.schema(op).arguments[:3]].index("weight")
     input, weight = args[0], args[at]
     unbatched = at == 1 and input is not None and weight is not None and input.dim() < weight.dim()
-    cast[0], cast[at] = _cast(input, dtype, unbatched), _cast(weight, dtype)
+    arguments[0], arguments[at] = cast(input, dtype, unbatched), cast(weight, dtype)
     with torch_private.autocast_disabled():
-        return op(*cast, **kwargs)
+        return op(*arguments, **kwargs)
 
 
 COMPOSITES: dict[str, Callable[..., Any]] = {

@@ -102,7 +102,7 @@ def _primitives(make: _Maker, name: str) -> Iterator[Sample]:
             input, output = (x, y) if name == "conv_forward" else (y, x)
             extras = (make(output.shape[1]), output if i == 1 else None)
             yield Sample((input, w, *extras, list(output.shape[2:]), *shared, last, activation, 0.01), {})
-        elif w.shape[1] == 1:
+        else:
             yield Sample((y, x, w, make(len(w)), *shared, activation, 0.01, [True, True, i != 1]), {})
 
 

@@ -11,14 +11,6 @@ from convops.testing.compare import assert_matches_reference, assert_near
 from convops.testing.layouts import LAYOUTS
 
 
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
-    # These caches are keyed by the public ops' names, and would outlive a change to their composites.
-    with torch._functorch.config.patch(enable_autograd_cache=False):
-        yield
-
-
 def with_gradients(function, *tensors):
     output = function(*tensors)
     return output, *torch.autograd.grad(output.square().sum(), tensors)

@@ -61,6 +61,7 @@ def test_the_first_willing_family_runs_and_explain_gives_the_reasons(bench):
     assert not bench.runs
     assert [(step.op, step.family) for step in report.steps] == [
         (FORWARD, "c"),
+        ("conv_backward", "composed"),
         (ADJOINT, "c"),
         (WEIGHT_GRAD, "c"),
     ]

@@ -71,7 +71,6 @@ def invalid_calls(device):
         lambda: ops.conv_weight_grad(x, t(3, 6, 6), [3], *geometry, False, torch.float32),
         lambda: ops.conv_weight_grad(x, t(2, 6, 6).half(), [3], *geometry, False, torch.float32),
         lambda: ops.conv_weight_grad(x, t(2, 6, 6), [3], [1], [0], [1], 3, False, torch.float32),
-        lambda: ops.conv_backward(t(2, 6, 6), x, w, None, *geometry, None, 0.0, [True, True, False]),
         lambda: ops.conv_backward(t(1, 4, 6), x, t(4, 1, 3), None, [1], [0], [1], 4, None, 0.0, [True] * 3),
         lambda: ops.conv_backward(t(2, 4, 6), x, t(4, 1, 3), None, [1], [0], [1], 4, None, 0.0, [True] * 3),
         lambda: ops.causal_backward(t(2, 4, 7), None, x, taps, None, None, None, None, 1, None),
@@ -156,7 +155,6 @@ conv_adjoint: input has 4 channels, but weight of shape (6, 4, 3) with groups=1 
 conv_weight_grad: grad_output has shape (3, 6, 6), but must be (2, 6, 6), with the input's batch size
 conv_weight_grad: grad_output has dtype torch.float16, but must have the input's, torch.float32
 conv_weight_grad: input has 4 channels, but weight of shape (6, 1, 3) with groups=3 takes 3
-conv_backward: weight has shape (6, 4, 3), but must be (1, 1, 3), one filter per channel
 conv_backward: grad_output has shape (1, 4, 6), but must be (2, 4, 6), the output's
 conv_backward: output_mask is [True, True, True], but must choose among the tensors given
 causal_backward: grad_output has shape (2, 4, 7), but must be (2, 4, 8), the output's

@@ -169,7 +169,7 @@ def test_a_huge_volume_reaches_onednn_in_halves():
 @pytest.mark.parametrize("op", [conv2d, conv_transpose2d])
 @pytest.mark.parametrize("padding", ["same", ((5, -1), (-2, 9))], ids=str)
 def test_halves_equal_the_whole(monkeypatch, op, padding):
-    monkeypatch.setattr(halves, "_MOST_ELEMENTS", 60)
+    monkeypatch.setattr(halves.aten, "MOST_ELEMENTS", 60)
     shortcut.forget()
     x, w, b = torch.randn(2, 4, 9, 11), torch.randn(4, 4, 3, 2), torch.randn(4)
     kwargs = {"stride": (2, 3), "dilation": (1, 2), "padding": padding, "activation": "relu"}

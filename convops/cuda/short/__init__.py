@@ -28,7 +28,7 @@ _MOST_PRODUCTS_BY_PLACE = 2**27
 
 
 def _declines(problem: Conv | WeightGrad | Backward) -> str | None:
-    if problem.stride != (1,) or not (isinstance(problem, Backward) or problem.depthwise):
+    if problem.stride != (1,) or not problem.depthwise:
         return "takes only depthwise 1d filters at stride 1"
     filter = filter_of(problem)
     if isinstance(problem, Backward) and problem.grad_bias and not filter.sums_bias:

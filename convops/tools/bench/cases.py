@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import importlib
 import itertools
@@ -35,7 +34,6 @@ class Case:
     kinked: bool = False  # whether an activation's derivative jumps
     batched: tuple[int, ...] = (0,)  # which tensors have a batch dimension
     state: int | None = None  # which tensor is written in place; such a case has no backward
-    parameters: Callable[[str], list[Tensor]] = lambda contender: []  # a whole model's
 
 
 def _activated(z: Tensor, name: str | None, slope: float = DEFAULT_SLOPE) -> Tensor:
@@ -182,25 +180,3 @@ def fft(shape: tuple[int, int, int], device: torch.device, dtype: torch.dtype) -
 
     # The reference would sum thousands of taps one by one.
     return Case(_random(device, dtype, shape, shape[1:], shape, shape), {OURS: ours, STOCK: stock}, None)
-
-
-def model(name: str, batch: int, device: torch.device, dtype: torch.dtype) -> Case:
-    """A timm network with random weights, channels-last, beside its converted copy."""
-    import timm
-
-    import convops
-
-    torch.manual_seed(0)
-    stock: Any = timm.create_model(name).eval()
-    stock.to(device, dtype, memory_format=torch.channels_last)
-    networks: dict[str, Any] = {OURS: copy.deepcopy(stock), STOCK: stock}
-    convops.convert(networks[OURS])
-    (images,) = _random(device, dtype, (batch, 3, 224, 224))
-    images = images.contiguous(memory_format=torch.channels_last)
-    return Case(
-        (images,),
-        networks,
-        None,
-        kinked=True,
-        parameters=lambda who: list(networks.get(who, stock).parameters()),
-    )

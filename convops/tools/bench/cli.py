@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import convops
-from convops.tools.bench import peers, report, suites, timing, workloads
+from convops.tools.bench import models, peers, report, suites, timing, workloads
 from convops.tools.bench.cases import OURS, Case
 from convops.tools.bench.measure import FORWARD, TRAINING, failure, measure
 from convops.tools.machine import devices
@@ -75,8 +75,8 @@ def _chosen_cases(options: argparse.Namespace, device: torch.device) -> suites.S
             suite = suites.of_rows([workloads.from_row(json.loads(options.shape))])
         except ValueError as error:
             raise ValueError(f"--shape: {error}") from None
-    elif "models" in options.suite and not importlib.util.find_spec("timm"):
-        raise ValueError("the models suite needs timm, which is not installed")
+    elif "models" in options.suite and not all(map(importlib.util.find_spec, ("timm", "transformers"))):
+        raise ValueError("the models suite needs timm and transformers, which the models extra installs")
     else:
         suite = {name: build for key in options.suite for name, build in suites.SUITES[key](device).items()}
     patterns = options.only or ["*"]
@@ -86,8 +86,8 @@ def _chosen_cases(options: argparse.Namespace, device: torch.device) -> suites.S
     return {name: build for name, build in suite.items() if any(fnmatch.fnmatch(name, p) for p in patterns)}
 
 
-def _modes(case: Case) -> list[str]:
-    return [FORWARD] if case.state is not None else [FORWARD, TRAINING]
+def _modes(case: Case | models.Model) -> list[str]:
+    return [FORWARD] if isinstance(case, Case) and case.state is not None else [FORWARD, TRAINING]
 
 
 class _Run:
@@ -117,6 +117,17 @@ class _Run:
     def _measure(self, case: Case, mode: str, names: list[str]) -> dict[str, Any]:
         return measure(case, mode, names, self.options.seconds, self.ceilings)
 
+    def _is_in_time(self, peer: str, name: str) -> bool:
+        if not (in_time := time.monotonic() < self.deadline):
+            print(f"{peer} left out from {name} on; raise --minutes for the rest", file=sys.stderr)
+        return in_time
+
+    def _first_record(self, name: str, case: Case | models.Model, mode: str) -> dict[str, Any]:
+        if isinstance(case, Case):
+            return self._measure(case, mode, [peer for peer in case.contenders if peer != OURS])
+        compiled = peers.COMPILE in self.options.peers and self._is_in_time(peers.COMPILE, name)
+        return models.measure(case, mode, compiled, self.options.seconds)
+
     def ready_made(self) -> None:
         for number, (name, build) in enumerate(self.suite.items(), 1):
             self._step(number, name, "")
@@ -124,22 +135,20 @@ class _Run:
             try:
                 case = build(self.device, self.dtype)
                 for mode in _modes(case):
-                    records[mode] = self._measure(
-                        case, mode, [peer for peer in case.contenders if peer != OURS]
-                    )
+                    records[mode] = self._first_record(name, case, mode)
             except (AssertionError, RuntimeError) as error:  # wrong values, a refusal, or too little memory
                 records[mode] = failure(error)
 
     def built(self, peer: str) -> None:
         for number, (name, build) in enumerate(self.suite.items(), 1):
             records = self.results["cases"][name]
-            if time.monotonic() > self.deadline:
-                print(f"{peer} left out from {name} on; raise --minutes for the rest", file=sys.stderr)
+            if any("error" in record or "ratios" in record for record in records.values()):
+                continue  # a whole model has been compiled already
+            if not self._is_in_time(peer, name):
                 return
-            if any("error" in record for record in records.values()):
-                continue
             self._step(number, name, f" with {peer}")
             case = build(self.device, self.dtype)
+            assert isinstance(case, Case)
             try:
                 case.contenders[peer] = peers.BUILT[peer](case)
             except Exception as error:

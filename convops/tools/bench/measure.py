@@ -19,9 +19,8 @@ _PEER_SLACK = 10  # peers round more often than we do; the check is for wrong re
 class _Runner:
     def __init__(self, case: Case, mode: str) -> None:
         self.case, self.training = case, mode == TRAINING
-        tracked = self.training and not case.parameters(OURS)  # a model's images need no gradient
         self.tensors: list[Any] = [
-            t if t is None else t.detach().requires_grad_(tracked) for t in case.tensors
+            t if t is None else t.detach().requires_grad_(self.training) for t in case.tensors
         ]
         with torch.no_grad():
             self.output = case.contenders[OURS](*self._fresh())
@@ -39,7 +38,7 @@ class _Runner:
             output = self.case.contenders[name](*tensors)
         if not self.training:
             return [output]
-        leaves = self.case.parameters(name) or [t for t in tensors if t is not None]
+        leaves = [t for t in tensors if t is not None]
         return [output, *torch.autograd.grad(output, leaves, grad)]
 
     def _checked_part(self, results: list[Tensor]) -> list[Tensor]:

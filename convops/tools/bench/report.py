@@ -7,8 +7,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from convops.tools.bench.cases import STOCK
+from convops.tools.bench.cases import OURS, STOCK
 from convops.tools.bench.measure import FORWARD, TRAINING
+from convops.tools.bench.models import INDUCTOR, WAYS
 
 Results = dict[str, Any]  # "machine", "ceilings", and "cases": name -> mode -> record
 
@@ -33,8 +34,57 @@ def _shown(value: float | None, form: str, unit: float = 1) -> str:
     return "-" if value is None else form.format(value / unit)
 
 
+def _aligned(rows: list[list[str]], words: int) -> list[str]:
+    """The first columns hold words, and the others numbers."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    cells = (enumerate(zip(row, widths, strict=True)) for row in rows)
+    return ["  ".join(cell.ljust(n) if i < words else cell.rjust(n) for i, (cell, n) in row) for row in cells]
+
+
+def _compiled_figures(ways: dict[str, Any]) -> list[str]:
+    if INDUCTOR not in ways:
+        return ["-"] * 5
+    stock, ours = ways[INDUCTOR], ways["backend"]
+    before, after = (way["seconds"] * way["share_of_convolutions"] for way in (stock, ours))
+    return [
+        f"{stock['seconds'] * 1e3:.1f}",
+        f"{stock['share_of_convolutions']:.0%}",
+        *(
+            f"{saved / stock['seconds']:.0%}"
+            for saved in (before - after, stock["seconds"] - ours["seconds"])
+        ),
+        f"{ours['first_call_seconds'] / stock['first_call_seconds']:.2f}x",
+    ]
+
+
+def _models(records: list[tuple[str, str, dict[str, Any]]]) -> list[str]:
+    ways = ["eager all" if way == OURS else way for way in WAYS]
+    rows = [
+        ["model", "pass", *ways, "Inductor ms", "in convolutions", "saved there", "saved in all", "compiling"]
+    ]
+    for name, mode, record in records:
+        ratios = (_shown(record["ratios"].get(way), "{:.2f}x") for way in WAYS)
+        rows.append(
+            [
+                name,
+                "inference" if mode == FORWARD else "training",
+                *ratios,
+                *_compiled_figures(record["ways"]),
+            ]
+        )
+    return [
+        *_aligned(rows, 2),
+        "Stock's time over ours, both compiled or both eager. Shares are of Inductor's time.",
+    ]
+
+
 def table(results: Results) -> str:
-    records = _records(results)
+    models = [row for row in _records(results) if "ratios" in row[2]]
+    calls = [row for row in _records(results) if "ratios" not in row[2]]
+    return "\n".join([*(_calls(calls) if calls else ()), *(_models(models) if models else ())])
+
+
+def _calls(records: list[tuple[str, str, dict[str, Any]]]) -> list[str]:
     peers = list(dict.fromkeys(peer for *_, record in records for peer in record.get("peers", ())))
     rows = [["case", "pass", "kernels", "ms", *peers, "of copy", "of matmul", "peak MB", "stock's"]]
     notes = []
@@ -57,15 +107,7 @@ def table(results: Results) -> str:
                 *(_shown(of.get("peak_bytes"), "{:.1f}", 1e6) for of in (record, others.get(STOCK, {}))),
             ]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(
-            cell.ljust(n) if i < 3 else cell.rjust(n)
-            for i, (cell, n) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in rows
-    ]
-    return "\n".join([*lines, "A peer's column is its time over ours: above 1x, convops is faster.", *notes])
+    return [*_aligned(rows, 3), "A peer's column is its time over ours: above 1x, convops is faster.", *notes]
 
 
 def write_json(results: Results, path: Path) -> None:

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from convops.tools.bench import cases, workloads
+from convops.tools.bench import cases, models, workloads
 from convops.tools.bench.cases import Case
+from convops.tools.bench.networks import NETWORKS
 from convops.tools.bench.workloads import Workload
 
-Suite = dict[str, Callable[[torch.device, torch.dtype], Case]]
+Suite = dict[str, Callable[[torch.device, torch.dtype], Case | models.Model]]
 
 # What a CPU gets through in well under a second.
 _CPU_ELEMENTS, _CPU_FLOPS = 2**23, 10**10
@@ -82,8 +83,11 @@ def _families(device: torch.device) -> Suite:
 
 
 def _models(device: torch.device) -> Suite:
-    names = ("resnet18", "mobilenetv3_large_100", "tf_efficientnet_b0", "convnext_tiny")
-    return {name: partial(cases.model, name, 4 if device.type == "cpu" else 64) for name in names}
+    return {
+        name + "_first" * (layout != network.layouts[0]): partial(models.build, network, layout == "last")
+        for name, network in NETWORKS.items()
+        for layout in network.layouts
+    }
 
 
 SUITES: dict[str, Callable[[torch.device], Suite]] = {

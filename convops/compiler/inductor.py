@@ -1,0 +1,102 @@
+"""How the pass reaches Inductor, and how Inductor lays out the ops that stay ours."""
+
+from __future__ import annotations
+
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from convops.compiler import gains, rewrite, torch_private
+from convops.core import builds, family
+
+_IMAGES = {"input", "grad_output", "residual"}
+
+
+def _channels_last(arguments: dict[str, Any], settled: Callable[[Any], bool], preferred: bool) -> set[str]:
+    """Inductor runs a network of images channels-last however it came, and we go along to save two copies."""
+    input = arguments["input"]
+    rank = len(input.get_size()) - 2
+    if rank == 1 or not (settled(input) or (preferred and rank == 2)):
+        return set()
+    if "residual" in arguments:  # elsewhere it is the layout of a weight
+        arguments["channels_last"] = True
+    return _IMAGES
+
+
+@functools.cache
+def _free_layouts() -> None:
+    ops = (getattr(torch.ops.convops, name).default for name in family.CONVOLUTIONS)
+    torch_private.lay_out_by(ops, _channels_last)
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Inductor's caches know our ops by name alone, and would outlive a change to what they do."""
+    return builds.digest(
+        b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+    )
+
+
+@dataclasses.dataclass
+class _Pass(torch_private.pass_base()):  # type: ignore[misc]
+    stock: bool  # whether it takes stock's convolutions too
+    earlier: list[Any]  # the user's own passes, whose place it has taken
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        for other in self.earlier:
+            other(graph)
+        torch_private.guard_on(gains.situation)
+        _free_layouts()
+        rewrite.rewrite(graph, self.stock, torch_private.config().freezing)
+
+    def uuid(self) -> Any:
+        torch_private.guard_on(gains.situation)  # for a graph from the cache, this is all of us that runs
+        others = [other.uuid() if hasattr(other, "uuid") else None for other in self.earlier]
+        return None if None in others else (_source_digest(), self.stock, gains.situation(), *others)
+
+
+def _after(passes: Any, stock: bool) -> _Pass:
+    if isinstance(passes, _Pass):
+        return _Pass(stock or passes.stock, passes.earlier)
+    return _Pass(stock, list(passes) if isinstance(passes, (list, tuple)) else [passes] if passes else [])
+
+
+def join() -> None:
+    config = torch_private.config()
+    if not isinstance(config.pre_grad_custom_pass, _Pass):
+        config.pre_grad_custom_pass = _after(config.pre_grad_custom_pass, stock=False)
+
+
+def compile(graph: torch.fx.GraphModule, inputs: Any, mode: str | None, options: Any) -> Any:
+    compiler = torch_private.inductor(mode, options)
+    passes = compiler.config.get("pre_grad_custom_pass", torch_private.config().pre_grad_custom_pass)
+    compiler.config["pre_grad_custom_pass"] = _after(passes, stock=True)
+    return compiler(graph, inputs)
+
+
+REWRITES: contextvars.ContextVar[list[rewrite.Rewrite]] = contextvars.ContextVar("rewrites")
+
+
+@functools.cache  # so that Dynamo takes a graph that it has explained from its cache
+def explaining(stock: bool, freezing: bool) -> Callable[..., Any]:
+    """A back end that runs the pass and compiles nothing. Running its graphs adds to `REWRITES`."""
+
+    def backend(module: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
+        torch_private.guard_on(gains.situation)
+        graphs = [graph for graph in module.modules() if isinstance(graph, torch.fx.GraphModule)]
+        report = [entry for graph in graphs for entry in rewrite.rewrite(graph.graph, stock, freezing)]
+        for graph in graphs:
+            graph.recompile()
+
+        def run(*args: Any) -> Any:
+            REWRITES.get().extend(report)
+            return module(*args)
+
+        return run
+
+    return backend

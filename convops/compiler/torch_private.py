@@ -1,0 +1,143 @@
+"""The private names of Dynamo and Inductor that the compiler uses. Each function imports what it needs."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+
+def is_tracing() -> bool:
+    return torch._guards.TracingContext.try_get() is not None
+
+
+def config() -> Any:
+    from torch._inductor import config
+
+    return config
+
+
+def pass_base() -> Any:
+    """The class of the passes whose results Inductor may cache."""
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    return CustomGraphPass
+
+
+def inductor(mode: str | None, options: Any) -> Any:
+    """The default back end. It checks the options, and has them as `config`."""
+    return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def reset_cuda_graphs() -> None:
+    if (trees := sys.modules.get("torch._inductor.cudagraph_trees")) is not None:
+        trees.reset_cudagraph_trees()
+
+
+def _has_value(read: Callable[[], Any], value: Any, frame: Any) -> bool:
+    return bool(read() == value)
+
+
+@functools.cache
+def _guard_builder(read: Callable[[], Any], value: Any) -> Callable[..., None]:
+    return functools.partial(_add_guard, read, value)
+
+
+def _add_guard(read: Callable[[], Any], value: Any, builder: Any, guard: Any) -> None:
+    add, check = builder.guard_manager.root.add_lambda_guard, functools.partial(_has_value, read, value)
+    # Later releases also take the user's stack.
+    add(check, [f"{read.__name__}() == {value}"], *[guard.user_stack] if hasattr(guard, "user_stack") else [])
+
+
+def guard_on(read: Callable[[], Any]) -> None:
+    """Have the graph that Inductor is compiling, if any, run only while `read()` gives what it gives now."""
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    inductor = sys.modules.get("torch._inductor.virtualized")
+    if is_tracing() and inductor and not isinstance(inductor.V.fake_mode, inductor.NullHandler):
+        install_guard(GlobalStateSource().make_guard(_guard_builder(read, read())))
+
+
+class Compiled(NamedTuple):
+    """What `torch.compile` was given."""
+
+    function: Callable[..., Any]
+    backend: Any  # None for Inductor
+    dynamic: bool | None
+    freezing: bool
+
+
+def as_compiled(function: Any) -> Compiled | None:
+    """None unless `torch.compile`, or a module's `compile`, made this function or module."""
+    if isinstance(function, torch.nn.Module):
+        function = function._compiled_call_impl or function.forward
+    if not inspect.isfunction(function) or not hasattr(function, "_torchdynamo_orig_callable"):
+        return None
+    context = inspect.getclosurevars(function).nonlocals.get("self")
+    wrapper: Any = getattr(context, "callback", None)
+    while hasattr(wrapper, "_torchdynamo_orig_backend"):
+        wrapper = wrapper._torchdynamo_orig_backend
+    if isinstance(wrapper, torch._TorchCompileInductorWrapper):
+        backend, options = None, wrapper.config
+    elif isinstance(wrapper, torch._TorchCompileWrapper):
+        backend, options = wrapper.compiler_fn, wrapper.kwargs.get("options", {})
+    else:
+        return None
+    freezing = options.get("freezing", config().freezing)
+    return Compiled(function._torchdynamo_orig_callable, backend, wrapper.dynamic, freezing)
+
+
+def _lies_channels_last(buffer: Any) -> bool:
+    """Whether Inductor has settled on that layout, perhaps with gaps."""
+    from torch._inductor import ir
+
+    if not ir.is_storage_and_layout(buffer) or isinstance(buffer.get_layout(), ir.FlexibleLayout):
+        return False
+    return bool(buffer.get_stride()[1] == 1 and buffer.get_size()[1] != 1)
+
+
+def lay_out_by(ops: Iterable[Any], rule: Callable[..., set[str]]) -> None:
+    """Let Inductor change the layouts of these ops' arguments, as it does those of `aten.convolution`.
+
+    `rule(arguments, settled, preferred)` gets an op's arguments by name, which it may change; a test of
+    whether one lies channels-last already; and whether Inductor runs this part of the graph so. It names the
+    tensors to make channels-last. The others keep the order of strides that they were traced with.
+    """
+    from torch._inductor import ir, lowering
+    from torch._inductor.virtualized import V
+
+    def constrain(node: Any, *args: Any) -> tuple[Any, dict[str, Any]]:
+        names = [argument.name for argument in node.target._schema.arguments]
+        arguments = dict(zip(names, args, strict=True))
+        last = rule(arguments, _lies_channels_last, node in V.graph.nodes_prefer_channels_last)
+        for name, traced in zip(names, node.args, strict=True):
+            value = arguments[name]
+            if not isinstance(value, ir.IRNode) or (name in last and _lies_channels_last(value)):
+                continue
+            order = ir.get_stride_order(traced.meta["val"].stride(), V.graph.sizevars.shape_env)
+            if name in last:
+                order = [len(order) - 1, 0, *range(len(order) - 2, 0, -1)]
+            arguments[name] = ir.ExternKernel.require_stride_order(value, order)
+        return tuple(arguments.values()), {}
+
+    for op in ops:
+        lowering.make_fallback(op, layout_constraint=constrain)
+
+
+def hints(tree: Any) -> Any:
+    """Nested tuples, with each symbolic size replaced by the one that it was traced with."""
+    if isinstance(tree, tuple):
+        return tuple(map(hints, tree))
+    return tree.node.hint if isinstance(tree, torch.SymInt) else tree
+
+
+def force_strides(tensor: torch.Tensor, strides: Any) -> torch.Tensor:
+    """A copy if need be, which Inductor keeps even where the traced strides make it look needless."""
+    from torch._inductor import inductor_prims
+
+    return inductor_prims.force_stride_order(tensor, strides)  # type: ignore[no-any-return]

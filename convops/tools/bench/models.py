@@ -1,0 +1,122 @@
+"""A whole model, in each way of adopting convops, beside the stock model run the same way."""
+
+from __future__ import annotations
+
+import copy
+import os
+import re
+import time
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from convops import compiler, conversion
+from convops.compiler import torch_private
+from convops.core import layout
+from convops.testing.compare import assert_near, bound
+from convops.tools.bench import timing
+from convops.tools.bench.cases import OURS, STOCK
+from convops.tools.bench.measure import TRAINING
+from convops.tools.bench.networks import Network
+
+INDUCTOR = "Inductor"
+# Each way of ours, and the stock model that it is held against.
+WAYS = {"backend": INDUCTOR, "converted": INDUCTOR, "eager faster": STOCK, OURS: STOCK}
+_CONVOLUTION = re.compile(r"aten::convolution(_backward)?$|mkldnn::_convolution|convops::")
+_GPU_BATCHES = 16
+
+
+class Model(NamedTuple):
+    stock: nn.Module
+    input: Tensor
+
+
+def build(network: Network, channels_last: bool, device: torch.device, dtype: torch.dtype) -> Model:
+    torch.manual_seed(0)
+    batch, *rest = network.input
+    input = torch.randn(batch * (1 if device.type == "cpu" else _GPU_BATCHES), *rest).to(device, dtype)
+    stock: Any = network.build().to(device, dtype)
+    if channels_last and input.dim() > 3:
+        stock.to(memory_format=torch.channels_last if input.dim() == 4 else torch.channels_last_3d)
+    return Model(stock, layout.arranged(input, channels_last))
+
+
+def _converted(stock: nn.Module, layers: str) -> nn.Module:
+    twin = copy.deepcopy(stock)
+    conversion.convert(twin, layers=layers)
+    return twin
+
+
+def _step(model: Any, input: Tensor, grad: Tensor | None) -> timing.Work:
+    def work() -> list[Tensor]:
+        with torch.set_grad_enabled(grad is not None):
+            output = model(input)
+        if grad is None:
+            return [output]
+        model.zero_grad()
+        output.backward(grad)
+        return [output, *(p.grad for p in model.parameters() if p.grad is not None)]
+
+    return work
+
+
+def _check(name: str, results: list[Tensor], expected: list[Tensor]) -> None:
+    """Against stock, loosely: rounding builds up over the layers, and moves values across kinks."""
+    limit = 10 * bound(torch.float16 if results[0].is_cuda else results[0].dtype, gradient=False)
+    assert_near(results[0], expected[0], max(limit, 1e-3), f"{name}'s output")
+    if len(results) > 1:
+        found, wanted = (torch.cat([t.flatten() for t in tensors[1:]]) for tensors in (results, expected))
+        assert_near(found, wanted, 0.1, f"{name}'s gradients")
+
+
+def _share_of_convolutions(work: timing.Work, device: torch.device) -> float:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces every start and stop
+    activities = [torch.profiler.ProfilerActivity.CPU] if device.type == "cpu" else None
+    with torch.profiler.profile(activities=activities) as profile, torch.profiler.record_function("whole"):
+        for _ in range(3):
+            work()
+    whole = inside = 0.0
+    for event in profile.events() or ():
+        own = event.self_cpu_time_total if device.type == "cpu" else event.self_device_time_total
+        while event is not None and not _CONVOLUTION.match(event.name):
+            event = event.cpu_parent
+        whole, inside = whole + own, inside + own * (event is not None)
+    return inside / whole if whole else 0.0
+
+
+def measure(model: Model, mode: str, compiled: bool, budget: float) -> dict[str, Any]:
+    """The record of frozen inference, or of a training step's gradients."""
+    stock, input = model.stock.train(mode == TRAINING), model.input
+    contenders: dict[str, Any] = {
+        STOCK: stock,
+        OURS: _converted(stock, "all"),
+        "eager faster": _converted(stock, "faster"),
+    }
+    if compiled:
+        torch.compiler.reset()
+        contenders[INDUCTOR] = torch.compile(stock, dynamic=False)
+        contenders["backend"] = torch.compile(stock, backend=compiler.backend, dynamic=False)
+        contenders["converted"] = torch.compile(contenders[OURS], dynamic=False)
+    with torch.no_grad():
+        grad = torch.randn_like(stock(input)) if mode == TRAINING else None
+    works = {name: _step(contender, input, grad) for name, contender in contenders.items()}
+    expected, first_calls = works[STOCK](), {}
+    for name, work in works.items():
+        began = time.perf_counter()
+        # As an option of torch.compile, freezing would come too late for Dynamo, which picks the constants.
+        with torch_private.config().patch(freezing=mode != TRAINING):
+            results = work()
+        first_calls[name] = time.perf_counter() - began
+        _check(name, results, expected)
+    seconds = timing.medians(works, input.device, budget)
+    ratios = {name: seconds[peer] / seconds[name] for name, peer in WAYS.items() if name in seconds}
+    record: dict[str, Any] = {
+        "seconds": seconds[OURS],
+        "peers": {STOCK: {"seconds": seconds[STOCK], "speedup": ratios[OURS]}},
+        "ways": {name: {"seconds": seconds[name], "first_call_seconds": first_calls[name]} for name in works},
+        "ratios": ratios,
+    }
+    for name in (INDUCTOR, "backend") if compiled else ():
+        record["ways"][name]["share_of_convolutions"] = _share_of_convolutions(works[name], input.device)
+    return record

@@ -1,0 +1,113 @@
+"""The whole models of `--suite models`, in stock code with random weights.
+
+Those that repeat one block keep their widths and lose depth, which shortens compiling and changes no ratio.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Network(NamedTuple):
+    build: Callable[[], nn.Module]
+    input: tuple[int, ...]  # on a CPU; a GPU gets a larger batch
+    layouts: tuple[str, ...] = ("last", "first")  # a model that takes (B, L, C) has no choice
+
+
+def _timm(name: str, **options: Any) -> nn.Module:
+    import timm
+
+    return timm.create_model(name, **options)
+
+
+class _Hidden(nn.Module):
+    """A transformers model as a function of one tensor."""
+
+    def __init__(self, name: str, argument: str, part: str = "", **options: Any) -> None:
+        import transformers
+
+        super().__init__()
+        config = getattr(transformers, f"{name}Config")(**options)
+        self.model, self.argument = (
+            getattr(transformers, f"{name}Model")(config).get_submodule(part),
+            argument,
+        )
+
+    def forward(self, x: Tensor) -> Any:
+        return self.model(**{self.argument: x}).last_hidden_state
+
+
+class _Filters(nn.Module):
+    """The short filters of LFM2 and of Mamba, and the long one of a Conformer, with nothing between them."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.gated = nn.Conv1d(channels, channels, 3, padding=2, groups=channels, bias=False)
+        self.causal = nn.Conv1d(channels, channels, 4, groups=channels)
+        self.long = nn.Conv1d(channels, channels, 31, padding="same", groups=channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate = x.sigmoid()
+        y = gate * self.gated(gate * x)[..., : x.shape[-1]]
+        return x + self.long(F.silu(self.causal(F.pad(y, (3, 0)))))
+
+
+class _Bottleneck3d(nn.Sequential):
+    """The block of X3D: a depthwise 3×3×3 filter between two pointwise ones."""
+
+    def __init__(self, width: int, wide: int) -> None:
+        expand, project = nn.Conv3d(width, wide, 1, bias=False), nn.Conv3d(wide, width, 1, bias=False)
+        depthwise = nn.Conv3d(wide, wide, 3, padding=1, groups=wide, bias=False)
+        norms = [nn.BatchNorm3d(n) for n in (wide, wide, width)]
+        super().__init__(expand, norms[0], nn.ReLU(), depthwise, norms[1], nn.SiLU(), project, norms[2])
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return (x + super().forward(x)).relu()
+
+
+def _video() -> nn.Module:
+    layers: list[nn.Module] = []
+    for before, width in ((3, 24), (24, 48), (48, 96)):
+        layers += [
+            nn.Conv3d(before, width, (1, 3, 3), (1, 2, 2), (0, 1, 1)),
+            _Bottleneck3d(width, width * 9 // 4),
+        ]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(96, 400))
+
+
+def _convmixer() -> nn.Module:
+    from timm.models.convmixer import ConvMixer
+
+    return ConvMixer(768, depth=3, kernel_size=7, patch_size=7, act_layer=nn.ReLU)  # type: ignore[no-any-return]
+
+
+_IMAGES = (4, 3, 224, 224)
+_NO_DROPOUT: dict[str, Any] = {"conformer_conv_dropout": 0.0, "layerdrop": 0.0, "apply_spec_augment": False}
+_LFM2: dict[str, Any] = {"hidden_size": 1024, "intermediate_size": 6656, "num_attention_heads": 16}
+_LFM2 |= {"num_hidden_layers": 3, "layer_types": ["conv", "conv", "full_attention"]}
+_LFM2 |= {"vocab_size": 8, "use_cache": False}
+
+NETWORKS = {
+    **{
+        name: Network(functools.partial(_timm, name), _IMAGES)
+        for name in ("resnet18", "mobilenetv3_large_100", "tf_efficientnet_b0", "convnext_tiny")
+    },
+    "whisper_tiny_encoder": Network(lambda: _Hidden("Whisper", "input_features", "encoder"), (1, 80, 3000)),
+    "filters_1d": Network(lambda: nn.Sequential(_Filters(512), _Filters(512)), (4, 512, 2048)),
+    "w2v_bert": Network(
+        lambda: _Hidden("Wav2Vec2Bert", "input_features", num_hidden_layers=2, **_NO_DROPOUT),
+        (1, 400, 160),
+        ("first",),
+    ),
+    "lfm2": Network(lambda: _Hidden("Lfm2", "inputs_embeds", **_LFM2), (1, 512, 1024), ("first",)),
+    "convmixer": Network(_convmixer, _IMAGES),
+    "large_kernel": Network(
+        lambda: _timm("convnext_tiny", depths=(1, 1, 1, 1), kernel_sizes=(31, 29, 27, 13)), (2, 3, 224, 224)
+    ),
+    "video": Network(_video, (2, 3, 8, 112, 112)),
+}

@@ -1,0 +1,108 @@
+"""Both back ends with Inductor behind them: the code that it writes, and what that gives."""
+
+import copy
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._inductor.utils import run_and_get_code
+
+import convops
+from convops.testing.compare import assert_near
+from tests.compiler.graphs import Program, assert_as_eager
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.expand = nn.Sequential(nn.Conv2d(4, 16, 1), nn.BatchNorm2d(16), nn.ReLU())
+        self.filter = nn.Sequential(
+            nn.ZeroPad2d((1, 3, 1, 3)), nn.Conv2d(16, 16, 5, groups=16), nn.BatchNorm2d(16)
+        )
+        self.project = nn.Conv2d(16, 16, 1)
+
+    def forward(self, x):
+        return self.project(F.silu(self.filter(self.expand(x))))
+
+
+def calls(code):
+    """The kernels that Inductor's program calls, in order."""
+    return re.findall(
+        r"^ +(?:buf\d+ = )?(?:torch\.ops\.|extern_kernels\.|(?=cpp_fused))([\w.]+)\(", code, re.M
+    )
+
+
+def compiled_block(backend):
+    stock = Block().eval()
+    model = copy.deepcopy(stock)
+    if backend == "inductor":
+        convops.convert(model)
+    return stock, model, torch.compile(model, backend=backend, fullgraph=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["inductor", "convops"])
+@torch.no_grad()
+@torch._inductor.config.patch(freezing=True)
+def test_a_frozen_block_is_three_kernels_with_nothing_between(backend):
+    (stock, _, compiled), x = compiled_block(backend), torch.randn(2, 4, 8, 8)
+    found, (code,) = run_and_get_code(compiled, x)
+    assert_near(found, stock(x))
+    assert found.is_contiguous()
+    packed = "mkldnn._convolution_pointwise.default"
+    inner = calls(code)[calls(code).index(packed) :]
+    assert inner[:3] == [packed, "convops.conv_forward.default", packed]
+
+
+@pytest.mark.slow
+def test_gradients_keep_their_primals_layouts():
+    (stock, model, compiled), x = compiled_block("inductor"), torch.randn(2, 4, 8, 8, requires_grad=True)
+    found, code = run_and_get_code(lambda: torch.autograd.grad(compiled(x).sum(), [x, *model.parameters()]))
+    assert calls(code[1]).count("aten.convolution_backward.default") == 2
+    expected = torch.autograd.grad(stock(x).sum(), [x, *stock.parameters()])
+    for got, wanted in zip(found, expected, strict=True):
+        assert_near(got, wanted)
+        assert got.is_contiguous()
+
+
+@pytest.mark.parametrize("backend", ["inductor", "convops"])
+def test_use_kernel_holds_around_a_graph_that_was_compiled_without_it(backend):
+    x, w = torch.randn(2, 3, 8), torch.randn(4, 3, 3)
+    with torch._functorch.config.patch(enable_autograd_cache=True):
+        for _ in range(2):  # the second time from Inductor's caches
+            torch.compiler.reset()
+            compiled = torch.compile(lambda x, w: torch.ops.convops.conv1d(x, w), backend=backend)
+            assert_near(compiled(x, w), F.conv1d(x, w))
+            with convops.use_kernel("native"), pytest.raises(RuntimeError, match="use_kernel"):
+                compiled(x, w)
+            with torch.compiler.set_stance("fail_on_recompile"):
+                compiled(x, w)
+
+
+@pytest.mark.parametrize("backend", ["inductor", "convops"])
+def test_a_pass_of_the_users_still_runs(backend):
+    seen = []
+    with torch._inductor.config.patch(pre_grad_custom_pass=seen.append):
+        compiled = torch.compile(convops.conv1d, backend=backend)
+        _, (code,) = run_and_get_code(compiled, torch.randn(2, 3, 8), torch.randn(4, 3, 3))
+    assert len(seen) == 1
+    assert calls(code) == ["convolution"]
+
+
+def test_the_back_end_takes_inductors_mode_and_options():
+    x, w = torch.randn(2, 3, 8), torch.randn(3, 1, 3)
+    compiled = torch.compile(lambda x, w: F.conv1d(x, w, groups=3), backend="convops", mode="reduce-overhead")
+    assert calls(run_and_get_code(compiled, x, w)[1][0]) == ["convops.conv_forward.default"]
+    with pytest.raises(RuntimeError, match="Unexpected optimization option frozen"):
+        torch.compile(lambda x: x + 1, backend="convops", options={"frozen": True})(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(100, 104))
+def test_a_random_graph_gives_what_eager_gives(seed):
+    program = Program(seed)
+    print(program)
+    compiled = torch.compile(program.function, backend="convops", fullgraph=True, dynamic=seed == 100)
+    assert_as_eager(compiled, program.function, program.tensors, training=seed % 2 > 0)

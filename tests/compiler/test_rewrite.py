@@ -1,0 +1,259 @@
+"""The pass, on stock code and on our ops, without Inductor."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import convops
+from convops.testing import emulate
+from convops.testing.compare import assert_near
+from tests.compiler.graphs import Program, Rewriting, assert_as_eager
+
+C = 4
+
+
+def line(*taps):
+    return torch.randn(2, 9, C).mT, torch.randn(C, 1, *taps), torch.randn(C)
+
+
+def plane(*taps):
+    return torch.randn(2, C, 7, 7), torch.randn(C, 1, *taps), torch.randn(C)
+
+
+def rewritten(function, tensors, training=False, **options):
+    backend = Rewriting(**options)
+    assert_as_eager(torch.compile(function, backend=backend, fullgraph=True), function, tensors, training)
+    return backend
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 60))]
+)
+def test_a_random_graph_gives_what_eager_gives(seed):
+    program = Program(seed, "convops" if seed % 4 == 3 else "F")
+    print(program)
+    rewritten(program.function, program.tensors, training=seed % 3 > 0, freezing=seed % 2 > 0)
+
+
+def norm(y, b):
+    return F.batch_norm(y, b.detach(), b.detach().exp(), b, b)
+
+
+def in_place(x, w, b):
+    y = norm(F.conv2d(F.pad(x, (0, 2, 1, 1)), w, groups=C), b)
+    y += x
+    return F.relu(y, inplace=True)
+
+
+def mixer(x, w, b):
+    y = F.silu(F.conv1d(x, w, b, padding=3, groups=C)[..., : x.shape[-1]])
+    return F.linear((y * x).transpose(1, 2), w[:, 0]), y.view(-1)
+
+
+def shared(x, w, b):
+    y = F.conv1d(x, w, b, groups=C)
+    return y.relu() + y
+
+
+def overwritten_input(x, w, b):
+    x = x * 1
+    y = F.conv1d(x, w, b, groups=C)
+    x.mul_(2)
+    return y.relu()
+
+
+def written_through_a_view(x, w, b):
+    y = F.conv1d(x, w, b, groups=C)
+    y.transpose(1, 2).mul_(2)
+    return y
+
+
+def other_grad_mode(x, w, b):
+    y = F.conv1d(x, w, b, groups=C)
+    with torch.no_grad():
+        return y.relu()
+
+
+CASES = {
+    "image block": (in_place, plane(3, 3), ("pad", "batch norm", "residual", "relu")),
+    "mixer": (mixer, line(4), ("crop", "silu", "transposition")),
+    "same": (lambda x, w, b: F.conv1d(x, w, b, padding="same", groups=C).tanh(), line(4), ("tanh",)),
+    "transposed": (lambda x, w, b: F.conv_transpose1d(x, w, b, 2, groups=C)[..., 1:-2], line(4), ("crop",)),
+    "unbatched": (lambda x, w, b: F.conv1d(F.pad(x[0], (2, 0)), w, b, groups=C), line(3), ("pad",)),
+    "ours": (
+        lambda x, w, b: norm(convops.conv2d(x, w, groups=C), b).relu(),
+        plane(3, 3),
+        ("batch norm", "relu"),
+    ),
+    "shared": (shared, line(3), ()),
+    "negative pad": (lambda x, w, b: F.conv1d(F.pad(x, (0, -2)), w, padding=1, groups=C), line(3), ()),
+    "reflected pad": (lambda x, w, b: F.conv1d(F.pad(x, (1, 1), "reflect"), w, groups=C), line(3), ()),
+    "channel slice": (lambda x, w, b: F.conv1d(x, w, groups=C)[:, :2], line(3), ()),
+    "written view": (written_through_a_view, line(3), ()),
+}
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("name", CASES)
+def test_what_is_absorbed(name, training):
+    function, tensors, absorbed = CASES[name]
+    assert rewritten(function, tensors, training).absorbed == [absorbed]
+
+
+def test_a_call_is_not_moved_past_a_write_or_a_change_of_mode():
+    assert rewritten(overwritten_input, line(3)).absorbed == [()]
+    x, w, b = (t.requires_grad_() for t in line(3))
+    backend = Rewriting()
+    assert not torch.compile(other_grad_mode, backend=backend)(x, w, b).requires_grad
+    assert backend.absorbed == [()]
+
+
+def test_a_result_that_is_addressed_by_strides_is_left():
+    def function(x, w, b):
+        return F.conv1d(x, w, groups=C)[..., 1:].as_strided((3, 3), (2, 1)) + 0
+
+    assert rewritten(function, line(3)).absorbed == []
+
+
+def test_every_device_gets_the_rewritten_calls(target):
+    function, tensors, absorbed = CASES["mixer"]
+    found = rewritten(function, [t.to(target.device) for t in tensors], training=True).absorbed
+    is_ours = target.kernel == "native" or (target.backend, target.kernel) == ("cpu", None)
+    assert found == [absorbed] * is_ours
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.triton), "mps"])
+def test_a_gpu_takes_a_depthwise_call_once_it_is_large(device):
+    layer = torch.compile(nn.Conv1d(256, 256, 4, groups=256), backend="convops", dynamic=False)
+    with emulate(device):
+        routes = [convops.explain(layer, torch.empty(2, 256, n)).rewrites[0].route for n in (64, 4096)]
+    assert routes == [None, "ours"]
+
+
+def test_one_dynamic_graph_serves_every_size():
+    def function(x, w, b):
+        total = max((-(-x.shape[-1] // 2) - 1) * 2 + 4 - x.shape[-1], 0)
+        return mixer(F.conv1d(F.pad(x, (total // 2, total - total // 2)), w, stride=2, groups=C), w, b)
+
+    backend, (_, w, b) = Rewriting(), line(4)
+    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=True)
+    for batch, length in [(3, 21), (2, 10), (5, 33)]:
+        assert_as_eager(compiled, function, (torch.randn(batch, length, C).mT, w, b))
+    assert backend.graphs == 1
+    assert [absorbed[0] for absorbed in backend.absorbed] == ["pad", "crop"]
+
+
+@pytest.mark.parametrize("converted", [False, True])
+def test_autocast_is_followed(converted):
+    model = nn.Sequential(
+        nn.Conv2d(3, C, 3), nn.Conv2d(C, C, 5, groups=C), nn.BatchNorm2d(C), nn.ReLU()
+    ).eval()
+    x, backend = torch.randn(2, 3, 12, 12), Rewriting()
+    expected = model(x)
+    if converted:
+        convops.convert(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = torch.compile(model, backend=backend, fullgraph=True)(x)
+    found.sum().backward()
+    assert (found.dtype, model[1].weight.grad.dtype) == (torch.bfloat16, torch.float32)
+    assert backend.absorbed == [("batch norm", "relu")]
+    assert_near(found, expected, 2e-2)
+
+
+def test_a_checkpointed_block_is_rewritten():
+    def function(*tensors):
+        return torch.utils.checkpoint.checkpoint(mixer, *tensors, use_reentrant=False)
+
+    assert len(rewritten(function, line(4), training=True).absorbed) == 1
+
+
+def test_explain_lists_what_is_rewritten_and_why_the_rest_is_not():
+    model = nn.Sequential(nn.Conv2d(3, C, 3), nn.Conv2d(C, C, 5, groups=C), nn.BatchNorm2d(C), nn.ReLU())
+    x, norm = torch.randn(2, 3, 12, 12), model[2]
+    report = convops.explain(torch.compile(model, backend="convops"), x)
+    assert [(entry.layer, entry.route) for entry in report.rewrites] == [("0", None), ("1", "ours")]
+    assert norm.num_batches_tracked == 0 and not norm.running_mean.any()
+    model.eval().compile(backend="convops")
+    assert convops.explain(model, x).splitlines()[:3] == [
+        "compile  0 (conv2d): left as it is, as it is not depthwise",
+        "compile  1 (conv2d): rewritten to our kernel, with its batch norm, relu, as it is depthwise",
+        "forward  conv_forward on cpu: vector",
+    ]
+
+
+def test_explain_follows_a_function_across_graph_breaks_every_time():
+    def function(x, w, b):
+        y = F.conv1d(x, w, groups=C).relu()
+        torch._dynamo.graph_break()
+        return F.conv1d(y, w, groups=C).tanh()
+
+    for _ in range(2):
+        report = convops.explain(torch.compile(function, backend="convops"), *line(3))
+        assert [entry.absorbed for entry in report.rewrites] == [("relu",), ("tanh",)]
+
+
+def ops_left(function, *tensors, freezing=False):
+    """The convolutions that Inductor would be given for a function of our ops."""
+    graphs = []
+
+    def backend(module, inputs):
+        from convops.compiler import rewrite
+
+        rewrite.rewrite(module.graph, False, freezing)
+        module.recompile()
+        keep = torch._dynamo.backends.common.aot_autograd(fw_compiler=lambda g, _: graphs.append(g) or g)
+        return keep(module, inputs)
+
+    found, expected = torch.compile(function, backend=backend, fullgraph=True)(*tensors), function(*tensors)
+    assert_near(found, expected)
+    assert found.stride() == expected.stride()
+    return [
+        str(n.target).split(".")[1]
+        for n in graphs[0].graph.nodes
+        if "conv" in str(n.target).split(".")[-2:][0]
+    ]
+
+
+def last(*shape):
+    return torch.randn(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+
+
+GIVING_WAY = {
+    "dense": (convops.conv2d, (2, 4, 6, 6), (5, 4, 3, 3), {"padding": "causal", "activation": "gelu"}, True),
+    "1d": (
+        convops.conv1d,
+        (2, 4, 9),
+        (6, 2, 3),
+        {"groups": 2, "padding": 1, "padding_mode": "reflect"},
+        True,
+    ),
+    "transposed": (
+        convops.conv_transpose2d,
+        (2, 4, 5, 5),
+        (4, 3, 3, 3),
+        {"stride": 2, "padding": "same"},
+        True,
+    ),
+    "other layout": (convops.conv2d, (1, 4, 6, 6), (5, 4, 3, 3), {"channels_last": False}, True),
+    "one channel": (convops.conv2d, (2, 1, 6, 6), (5, 1, 3, 3), {}, False),
+    "one column": (convops.conv2d, (2, 4, 6, 3), (5, 4, 3, 3), {}, False),
+    "strided 1x1": (convops.conv2d, (2, 4, 6, 6), (5, 4, 1, 1), {"stride": 2}, False),
+    "wide padding": (convops.conv2d, (2, 4, 6, 6), (5, 4, 2, 2), {"padding": 3}, False),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
+@pytest.mark.parametrize("name", GIVING_WAY)
+def test_our_ops_give_way_only_where_aten_is_safe(name):
+    op, x, w, options, gives_way = GIVING_WAY[name]
+    found = ops_left(lambda x, w: op(x, w, **options), last(*x), torch.randn(w, requires_grad=True))
+    assert found == ["convolution" if gives_way else "conv_forward"]
+
+
+@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
+def test_a_primitive_gives_way_too():
+    def function(x, w):
+        return torch.ops.convops.conv_forward(x, w, None, None, [9], [1], [2], [1], 1, True, "relu", 0.0)
+
+    assert ops_left(function, torch.randn(2, 4, 9), torch.randn(5, 4, 3)) == ["convolution"]
