@@ -7,6 +7,7 @@ import torch
 
 import convops
 from convops.core import layout
+from convops.fallback import degenerate
 from convops.testing import layouts, reference
 from convops.testing.compare import assert_matches_reference, assert_near, bound
 from tests.targets import Target, tf32
@@ -157,8 +158,9 @@ def spread(tensor, dim=0, stride=2**31):
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_long_steps_act_like_any_that_leave_the_input(op):
+def test_long_steps_act_like_any_that_leave_the_input(op, monkeypatch):
     """The offset of a window's corner wraps around in 32 bits, and those of its taps wrap back."""
+    monkeypatch.setattr(degenerate, "_SMALL_COPY", 2**62)  # or it would go tap by tap
     long, short = (Case((2, 8, 5, 6), (2, 8, 4, 3), (3, 2), (1, n), n, (n, 1)) for n in (2**13, 11))
     x, w, y = short.tensors()
     function, args = long.call(op, spread(x, 2, 2**20), w, spread(y, 2, 2**20))
