@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from convops.core import settings
-from tests.targets import TARGETS
+from tests.targets import EMULATED_CUDA, TARGETS
 
 if not importlib.util.find_spec("triton"):  # it exists on Linux only, and these import it
     collect_ignore_glob = ["cuda/*", "tools/inspection/*", "testing/test_cuda_*", "models/test_on_triton.py"]
@@ -50,6 +50,13 @@ def clang():
         stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         stop("needs clang++: on Debian, `apt-get install clang-19`")
     return path
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("slow_on_triton") and item.callspec.params["target"] == EMULATED_CUDA:
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

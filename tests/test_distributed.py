@@ -253,6 +253,7 @@ def outcomes(tmp_path_factory):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(RANKS)]
 
 
+@pytest.mark.slow
 def test_every_check_passes_on_both_ranks(outcomes):
     """One test, so that a parallel run starts the ranks once."""
     assert all(outcome.keys() == CHECKS.keys() for outcome in outcomes)

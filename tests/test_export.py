@@ -103,6 +103,7 @@ def test_a_program_of_primitives_lowers_too():
     assert_same(lowered(primitives).module(), model, x)
 
 
+@pytest.mark.slow
 def test_a_lowered_program_runs_without_convops(lowered_network, tmp_path):
     (model, program), x = lowered_network, torch.randn(3, 3, 17, 10)
     torch.export.save(program, tmp_path / "model.pt2")
@@ -115,6 +116,7 @@ def test_a_lowered_program_runs_without_convops(lowered_network, tmp_path):
 
 
 @pytest.mark.models
+@pytest.mark.slow
 def test_onnx_runtime_runs_a_network_at_any_size(network):
     model, program = network
     assert_same_at_other_sizes(in_onnx_runtime(program), model)
@@ -194,6 +196,7 @@ def test_packing_and_decoding_lower_with_their_writes(name):
 
 @pytest.mark.models
 @pytest.mark.parametrize("name", SEQUENCE_CALLS)
+@pytest.mark.slow
 def test_onnx_runtime_packs_and_decodes(name):
     function, make = SEQUENCE_CALLS[name]
     module, inputs = Call(function, (4, 3), 4).eval(), make()

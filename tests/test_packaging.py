@@ -26,6 +26,7 @@ def files(package):
 
 
 @pytest.mark.models
+@pytest.mark.slow
 def test_a_wheel_an_sdist_and_a_git_url_install_everything_and_run_the_demo(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "convops", source / "convops", ignore=shutil.ignore_patterns("__pycache__"))

@@ -24,6 +24,7 @@ def assert_same_as_eager(compiled, function, *tensors):
         assert actual.stride() == expected.stride()
 
 
+@pytest.mark.slow_on_triton
 def test_inductor_runs_forward_and_backward(target):
     def network(x, depthwise, bias, dense, up, causal):
         y = convops.conv2d(x.sin(), depthwise, bias, padding="same", groups=4, activation="silu")

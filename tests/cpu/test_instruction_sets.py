@@ -21,6 +21,7 @@ on_linux_x86 = pytest.mark.skipif(
 
 
 @on_linux_x86
+@pytest.mark.slow
 def test_avx2_under_address_sanitizer():
     asked = subprocess.run(["g++", "-print-file-name=libasan.so"], capture_output=True, text=True, check=True)
     environment = {
@@ -41,12 +42,14 @@ def test_avx2_under_address_sanitizer():
     assert done.returncode == 0, done.stderr[:4000]
 
 
+@pytest.mark.slow
 def test_clang_with_the_four_lanes_and_portable_code_of_neon(clang, monkeypatch, restart):
     monkeypatch.setenv("CXX", f"{clang} -Wall -Werror")
     monkeypatch.setattr(compiler, "instruction_set", lambda: compiler.NEON)
     sweep.sweep_each_source()
 
 
+@pytest.mark.slow
 def test_clang_on_this_processor(clang, monkeypatch, restart):
     monkeypatch.setenv("CXX", f"{clang} -Wall -Werror")
     sweep.sweep(sweep.update, 30)
@@ -55,6 +58,7 @@ def test_clang_on_this_processor(clang, monkeypatch, restart):
 
 @on_linux_x86
 @pytest.mark.parametrize("instructions", [compiler.AVX512, compiler.AVX512_BF16], ids=["plain", "bf16"])
+@pytest.mark.slow
 def test_avx512_builds_on_any_processor(instructions, tmp_path):
     defines = (("BACKWARD", 0), ("ALONG_TIME", 1), ("ELEMENT", "float"), ("MASKED", 0))
     flags, built = compiler.arguments(defines, instructions), tmp_path / "lines.o"

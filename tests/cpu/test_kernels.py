@@ -14,6 +14,7 @@ from convops.testing.compare import assert_matches_reference, assert_near
 from convops.testing.layouts import LAYOUTS
 from tests.cpu import sweep
 
+slow = pytest.mark.slow
 both_layouts = pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 
 
@@ -46,8 +47,11 @@ def test_random_calls_match_the_reference(kind):
 
 @pytest.mark.parametrize(
     ("width", "dtype", "layout"),
-    [((3, 1), torch.float32, None), ((2, 3), torch.float16, "channels_last"), ((35, 1), torch.float32, None)],
-    ids=["three taps", "taps fewer than the stride", "a split row"],
+    [
+        pytest.param((3, 1), torch.float32, None, id="three taps"),
+        pytest.param((2, 3), torch.float16, "channels_last", id="fewer taps than the stride", marks=slow),
+        pytest.param((35, 1), torch.float32, None, id="a split row", marks=slow),
+    ],
 )
 def test_variants_for_one_filter_width_match_the_reference(width, dtype, layout):
     sweep.sweep_variant(width, dtype, layout, 16)

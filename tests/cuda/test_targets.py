@@ -56,7 +56,10 @@ def reaching(family, op, target):
     yield from (r for r in found if (r.family, r.op) == (family, op))
 
 
-@pytest.mark.parametrize("gpu", ["sm_80", "sm_90", "sm_100", "sm_120", "gfx942"])
+OTHER_GPUS = [pytest.param(gpu, marks=pytest.mark.slow) for gpu in ("sm_80", "sm_100", "sm_120", "gfx942")]
+
+
+@pytest.mark.parametrize("gpu", ["sm_90", *OTHER_GPUS])
 @pytest.mark.parametrize(
     ("family", "op"), [(f.name, op) for f in FAMILIES if f.kind == "native" for op in f.ops]
 )
@@ -70,6 +73,7 @@ def test_every_family_compiles_within_each_targets_limits(family, op, gpu):
 
 
 @pytest.mark.parametrize("row", ROWS.values(), ids=by_name)
+@pytest.mark.slow
 def test_no_workload_spills_and_dense_ones_use_warpgroup_products(row):
     for report in reports(row):
         assert report.launches, report.op
@@ -87,6 +91,7 @@ SHORT_1D = [row for row in ROWS.values() if is_depthwise(row) and row.rank == 1 
 
 
 @pytest.mark.parametrize("row", SHORT_1D, ids=by_name)
+@pytest.mark.slow
 def test_short_depthwise_1d_moves_whole_vectors_and_reads_once_for_all_gradients(row):
     for report in reports(row):
         # A channels-first halo is read a second time, and ptxas narrows that load to the half that is used.
@@ -110,6 +115,7 @@ BUDGETS = [
 
 
 @pytest.mark.parametrize(("row", "budget", "epilogue"), BUDGETS, ids=by_name)
+@pytest.mark.slow
 def test_depthwise_rows_keep_to_their_budgets(row, budget, epilogue):
     forward, adjoint, weight_grad = (report_of(row, op) for op in (FORWARD, ADJOINT, WEIGHT_GRAD))
     assert forward.instructions_per_output <= SLACK * (budget + epilogue)
@@ -125,6 +131,7 @@ def test_depthwise_rows_keep_to_their_budgets(row, budget, epilogue):
             assert report.main.counts.multiply_adds, report.op
 
 
+@pytest.mark.slow
 def test_a_slice_of_a_wider_tensor_keeps_its_budget_in_the_causal_op():
     x = meta(8, 2048, 3072)[..., :1536].mT
     forward, backward = inspect_call(
@@ -140,6 +147,7 @@ def test_a_slice_of_a_wider_tensor_keeps_its_budget_in_the_causal_op():
     ("name", "share"),
     [("resnet50_3x3", 1), ("resnet50_stem", 0.5), ("regnety032_gw24", 0.5), ("resnext50_g32", 0.25)],
 )
+@pytest.mark.slow
 def test_dense_rows_fill_the_card_and_their_tiles(name, share):
     forward = report_of(ROWS[name], FORWARD)
     assert forward.main.programs_per_multiprocessor >= 2

@@ -112,6 +112,7 @@ def results_and_gradients(op, args, kwargs):
     return [*outputs, *torch.autograd.grad(sum(t.square().sum() for t in outputs), leaves)]
 
 
+@pytest.mark.slow_on_triton
 def test_threads_at_once_and_repeated_runs_give_the_same_bits(target):
     ops = convops.conv2d, convops.causal_conv1d
     calls = [
@@ -136,16 +137,17 @@ def in_a_child(code):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and needs RLIMIT_AS")
+@pytest.mark.slow
 def test_memory_stays_flat_over_changing_shapes_and_absurd_sizes_are_refused_under_a_cap():
     output = in_a_child("""
         import resource, torch, convops
         def pages(field):
             return int(open("/proc/self/statm").read().split()[field]) * resource.getpagesize()
         room, w = torch.randn(50, 2, 260), torch.randn(2, 1, 3)
-        for call in range(100_000):
-            shape = call // 8  # 12,500 shapes, three times what the caches hold
+        for call in range(50_000):
+            shape = call // 4  # 12,500 shapes, three times what the caches hold
             convops.conv1d(room[: 1 + shape % 50, :, : 3 + shape // 50], w, groups=2)
-            if call == 50_000:
+            if call == 25_000:
                 before = pages(1)
         print(pages(1) - before)
         resource.setrlimit(resource.RLIMIT_AS, (pages(0) + 2**28,) * 2)

@@ -13,7 +13,7 @@ from convops.testing.compare import assert_near
 from tests.routes import recorded_ops
 from tests.targets import EMULATED_CUDA
 
-pytestmark = pytest.mark.models
+pytestmark = [pytest.mark.models, pytest.mark.slow]
 
 ESPRESSO = 967  # ImageNet's class
 

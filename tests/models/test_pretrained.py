@@ -8,7 +8,7 @@ import convops
 from convops.testing.compare import assert_near
 from tests.routes import recorded_ops
 
-pytestmark = pytest.mark.models
+pytestmark = [pytest.mark.models, pytest.mark.slow]
 
 
 def vowel(seconds):

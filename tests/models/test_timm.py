@@ -65,12 +65,18 @@ def losses(model, batches):
     return torch.stack(curve)
 
 
-# Inductor takes most of a minute for a model, and aot_eager runs the same graphs of our ops.
+def convnext_block():
+    layers = torch.nn.Conv2d(3, 8, 4, 4), timm.models.convnext.ConvNeXtBlock(8, ls_init_value=0.5)
+    return torch.nn.Sequential(*layers, torch.nn.Conv2d(8, 5, 10), torch.nn.Flatten())
+
+
+# Inductor takes most of a minute for a whole model, and aot_eager runs the same graphs of our ops.
 @pytest.mark.parametrize(
-    ("name", "backend"), [*itertools.product(MODELS, [None, "aot_eager"]), ("convnext", "inductor")]
+    ("name", "backend"), [*itertools.product(MODELS, [None, "aot_eager"]), ("block", "inductor")]
 )
+@pytest.mark.slow
 def test_training_follows_stocks_loss_curve(name, backend):
-    stock = MODELS[name]()
+    stock = MODELS.get(name, convnext_block)()
     model = copy.deepcopy(stock)
     assert not convops.convert(model).skipped
     batches = [(torch.randn(8, 3, 40, 40), torch.arange(8) % 5)] * 5

@@ -43,6 +43,7 @@ def test_states_carry_values_and_gradients(target, layout, length, width, dilati
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.slow_on_triton
 def test_every_activation_applies(target, activation):
     target.check(causal_conv1d, *operands(target, "channels_last"), activation=activation)
 
@@ -60,6 +61,7 @@ def test_any_strides(target, layout):
 @pytest.mark.parametrize(
     "dtypes", ["bfloat16 float32 float32", "float16 float16 bfloat16", "float32 bfloat16 float16"]
 )
+@pytest.mark.slow_on_triton
 def test_dtypes_mix(target, layout, dtypes):
     of_input, of_weight, of_state = (getattr(torch, name) for name in dtypes.split())
     x, w, b = operands(target, layout, channels=8, length=16)
@@ -101,6 +103,7 @@ def test_seq_idx_compares_ids_and_skips_negative_ones(target, layout, with_state
 
 @both_layouts
 @pytest.mark.parametrize("cuts", [(1, 2, 3, 11), (8, 8, 17), (18,)], ids=str)
+@pytest.mark.slow_on_triton
 def test_any_split_into_chunks_equals_one_call(target, layout, cuts):
     tensors = [t.requires_grad_() for t in (*operands(target, layout), target.randn(2, 5, 6))]
     x, w, b, initial = tensors

@@ -103,14 +103,23 @@ def test_leaky_relu_with_a_negative_slope(target):
     target.check(op, *tensors, groups=groups, activation="leaky_relu", negative_slope=-0.5)
 
 
-@pytest.mark.parametrize("grouping", ["grouped", "depthwise"])
-@pytest.mark.parametrize("rank", [1, 2])
-@pytest.mark.parametrize("dtypes", [(1, 1, 1), (2, 2, 2), (2, 0, 0), (1, 2, 0), (0, 1, 2)], ids=str)
+MIXTURES = [(1, 1, 1), (2, 2, 2), (2, 0, 0), (1, 2, 0), (0, 1, 2)]
+
+
+# Depthwise 1d and 2d have kernels of their own. Grouped ones share theirs, so their ranks take turns.
+@pytest.mark.parametrize(
+    ("dtypes", "rank", "grouping"),
+    [(dtypes, rank, "depthwise") for dtypes in MIXTURES for rank in (1, 2)]
+    + [(dtypes, 1 + i % 2, "grouped") for i, dtypes in enumerate(MIXTURES)],
+    ids=str,
+)
 def test_dtypes_mix(target, dtypes, rank, grouping):
     op, tensors, groups = arguments(target, rank, grouping)
     tensors = [tensor.to(FLOATS[i]) for tensor, i in zip(tensors, dtypes, strict=True)]
-    assert op(*tensors, groups=groups).dtype == tensors[0].dtype
-    target.check(op, *tensors, padding=1, groups=groups, activation="silu")
+    (output,), _ = assert_matches_reference(
+        op, tensors, {"padding": 1, "groups": groups, "activation": "silu"}
+    )
+    assert output.dtype == tensors[0].dtype
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -53,6 +53,7 @@ def test_derivatives_agree_with_finite_differences(op):
 @pytest.mark.parametrize(
     "op", [ops.conv2d.default, ops.conv_transpose1d.padding, ops.conv_weight_grad.default], ids=str
 )
+@pytest.mark.slow
 def test_complex_derivatives(op):
     for sample in sample_inputs(op, dtype=torch.complex128, requires_grad=True)[:3]:
         function, tensors = as_function(op, *sample)
@@ -205,6 +206,7 @@ def test_backward_through_an_overwritten_state_raises():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("activation", ["tanh", "sigmoid"])
 @pytest.mark.parametrize("groups", [1, 8])
+@pytest.mark.slow_on_triton
 def test_gradients_stay_precise_where_an_activation_saturates(target, groups, activation, dtype):
     x, w = target.randn(2, 8, 40, dtype=dtype), target.randn(8, 8 // groups, 3, dtype=dtype) / 16
     target.check(convops.conv1d, x, w, torch.full_like(w[:, 0, 0], 3.0), groups=groups, activation=activation)

@@ -27,6 +27,7 @@ def strided(target, shape, strides=None, dtype=f32):
     [((4, 512, 26000), 3, 2, bf16), ((4, 768, 8192), 5, 1, f16)],
     ids=str,
 )
+@pytest.mark.slow
 def test_depthwise_backward_with_any_padding(target, shape, width, padding, dtype):
     batch, channels, length = (2, 2, shape[2]) if target.emulated else shape
     x, w, b = (
@@ -79,6 +80,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow_on_triton
 def test_values_gradients_and_predicted_strides(target, name):
     op, x, w, dtype, kwargs = CASES[name]
     dtype = f32 if dtype == f64 and target.backend != "cpu" else dtype

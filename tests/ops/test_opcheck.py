@@ -16,13 +16,17 @@ every_op = pytest.mark.parametrize("op", OPS, ids=str)
 
 @every_op
 def test_torch_opcheck_passes(op):
-    samples = sample_inputs(op, requires_grad=True)
-    for args, kwargs in samples:
+    for args, kwargs in sample_inputs(op, requires_grad=True):
         torch.library.opcheck(
             op, args, kwargs, test_utils=("test_schema", "test_autograd_registration", "test_faketensor")
         )
-    # Tracing with symbolic shapes is slow, and the ranks share their code, so they share the samples out.
-    rank = op.__name__.partition(".")[0][-2]
+
+
+@pytest.mark.slow
+@every_op
+def test_torch_opcheck_passes_with_symbolic_shapes(op):
+    """The ranks share their code, so they share the samples out."""
+    samples, rank = sample_inputs(op, requires_grad=True), op.__name__.partition(".")[0][-2]
     for args, kwargs in samples[int(rank) - 1 :: 3] if rank.isdigit() else samples:
         torch.library.opcheck(op, args, kwargs, test_utils="test_aot_dispatch_dynamic")
 
@@ -39,6 +43,7 @@ def test_real_meta_and_fake_agree_over_mixed_layouts(op):
 @pytest.mark.parametrize(
     "op", [torch.ops.convops.conv1d.padding, torch.ops.convops.causal_conv1d_update.default], ids=str
 )
+@pytest.mark.slow_on_triton
 def test_opcheck_passes_on_each_target(target, op):
     opcheck(op, *sample_inputs(op, target.device, requires_grad=True)[0])
 

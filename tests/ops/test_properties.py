@@ -1,11 +1,13 @@
 """Random geometry, layouts, dtypes and epilogues. `make fuzz` is the long form."""
 
+import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.fuzz.cases import check
 
 
+@pytest.mark.slow_on_triton
 def test_random_calls_have_the_right_values_gradients_and_strides(target):
     @settings(
         max_examples=30 if target.emulated else 200,

@@ -40,6 +40,7 @@ def test_a_shape_gets_every_figure_on_each_target(tmp_path, capsys):
     assert results[0]["primitives"][0]["budget"] == pytest.approx(44.4, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_dense_row_shows_the_vendor_unless_ours_is_forced_and_then_has_peers(tmp_path, capsys):
     path = tmp_path / "rows.json"
     path.write_text(json.dumps([DENSE, CAUSAL]))

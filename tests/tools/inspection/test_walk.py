@@ -11,7 +11,7 @@ from convops.tools.inspection.launches import sample
 from convops.tools.inspection.reports import Recorder
 from convops.tools.inspection.walk import Lost
 
-GPUS = ["sm_80", "sm_90", "sm_100", "sm_120", "gfx942"]
+GPUS = ["sm_90", "gfx942", *(pytest.param(f"sm_{arch}", marks=pytest.mark.slow) for arch in (80, 100, 120))]
 
 
 def report(gpu, kernel, grid, *tensors, num_warps=1, num_stages=1, indices=None, **arguments):
