@@ -86,6 +86,7 @@ CASES = {
         plane(3, 3),
         ("batch norm", "relu"),
     ),
+    "strided crop": (lambda x, w, b: F.conv1d(x, w, b, 2, groups=C)[..., -3:], line(3), ("crop",)),
     "shared": (shared, line(3), ()),
     "negative pad": (lambda x, w, b: F.conv1d(F.pad(x, (0, -2)), w, padding=1, groups=C), line(3), ()),
     "reflected pad": (lambda x, w, b: F.conv1d(F.pad(x, (1, 1), "reflect"), w, groups=C), line(3), ()),
@@ -131,6 +132,7 @@ def test_a_gpu_takes_a_depthwise_call_once_it_is_large(device):
     assert routes == [None, "ours"]
 
 
+@pytest.mark.slow
 def test_one_dynamic_graph_serves_every_size():
     def function(x, w, b):
         total = max((-(-x.shape[-1] // 2) - 1) * 2 + 4 - x.shape[-1], 0)

@@ -7,7 +7,7 @@ import torch
 
 from convops.__main__ import main
 from convops.testing.compare import assert_near
-from convops.tools.bench import cases, measure, suites, timing, workloads
+from convops.tools.bench import cases, measure, networks, suites, timing, workloads
 
 ROW = {
     "name": "small",
@@ -120,3 +120,26 @@ def test_stock_computes_the_same_as_ours(build):
 def test_every_built_in_row_is_a_case():
     assert list(suites.SUITES["workloads"](CPU)) == [row.name for row in workloads.load()]
     assert all(suite(CPU) for suite in suites.SUITES.values())
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_whole_model_is_timed_each_way_beside_stock(bench, monkeypatch, capsys, compiled):
+    tiny = networks.Network(lambda: torch.nn.Conv1d(8, 8, 3, groups=8), (2, 8, 40))
+    monkeypatch.setitem(networks.NETWORKS, "tiny", tiny)
+    status, results = bench("--suite", "models", "--only", "tiny", *["--peers"] * (not compiled))
+    assert status == 0
+    for record in results["cases"]["tiny"].values():
+        assert set(record["ratios"]) == {"convops", "eager faster", *["backend", "converted"] * compiled}
+        if compiled:
+            stock, ours = (record["ways"][way] for way in ("Inductor", "backend"))
+            assert record["ratios"]["backend"] == stock["seconds"] / ours["seconds"]
+            assert 0 < stock["share_of_convolutions"] < 1
+    assert "in convolutions" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", networks.NETWORKS)
+def test_each_network_takes_its_input(name):
+    network = networks.NETWORKS[name]
+    with torch.no_grad():
+        assert network.build().eval()(torch.randn(1, *network.input[1:])).isfinite().all()
