@@ -117,7 +117,7 @@ def _causal(make: _Maker) -> Iterator[Sample]:
         "return_final_state": True,
         "cu_seqlens": make.indices([0, 1, 1, 6]),
     }
-    yield Sample((channels_last(make(1, 2, 6)), make(2, 3), None), {"activation": "silu", **states})
+    yield Sample((channels_last(make(1, 2, 8)), make(2, 3), None), {"activation": "silu", **states})
     ids = {"seq_idx": make.indices([[0, 0, 1, 1, -1]]), "initial_state": make(1, 2, 1)}
     yield Sample((make(1, 2, 5), make(2, 2), make(2)), ids)
     yield Sample(

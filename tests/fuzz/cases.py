@@ -119,9 +119,8 @@ def causal(draw):
     sequences = batch
     if packing == "cu_seqlens":
         sequences = rng.randint(1, 6)
-        kwargs[packing] = draw.indices(
-            [0, *sorted(rng.randint(0, length) for _ in range(sequences - 1)), length]
-        )
+        end = draw.mostly(length, 0, length)
+        kwargs[packing] = draw.indices([0, *sorted(rng.randint(0, end) for _ in range(sequences - 1)), end])
     elif packing == "seq_idx":
         runs = torch.randint(-1, 3, (batch, length), generator=draw.values).repeat_interleave(
             rng.randint(1, 6), 1

@@ -38,8 +38,6 @@ def test_a_ring_takes_any_position(target, dtype):
     ids=str,
 )
 def test_tokens_past_the_last_offset_reach_nothing(target, offsets, length, width, states, channels_last):
-    if target.backend == "cuda":
-        pytest.xfail("the Triton kernels still read to the end of the buffer")
     end, x = offsets[-1], target.randn(1, length, 3).mT if channels_last else target.randn(1, 3, length)
     x[..., end:] = torch.nan
 

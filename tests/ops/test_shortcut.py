@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
 import convops
-from convops.core import torch_private
+from convops.core import settings, torch_private
 from convops.core.schemas import PRIMITIVES, SCHEMAS
 from convops.dispatch import plans
 from convops.ops import shortcut
@@ -190,6 +190,13 @@ def test_no_tensor_is_kept():
 
 def test_a_torch_without_guards_dispatches_every_call(call, monkeypatch):
     monkeypatch.setattr(torch_private, "TensorGuards", None)
+    shortcut.forget()
+    assert_matches_reference(convops.conv2d, call)
+    assert not shortcut._known
+
+
+def test_the_plain_switch_dispatches_every_call(call, monkeypatch):
+    monkeypatch.setattr(settings, "PLAIN", True)
     shortcut.forget()
     assert_matches_reference(convops.conv2d, call)
     assert not shortcut._known
