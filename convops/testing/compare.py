@@ -91,7 +91,7 @@ def assert_matches_reference(
         is_gradient = op_name(op).endswith(("backward", "grad"))
         limit = max(bound(got.dtype, is_gradient), bound(narrowest, is_gradient), floor)
         assert_near(got, wanted, limit, f"result {i}", scale)
-        if wanted.requires_grad and wanted.numel() and not got.requires_grad:
+        if gradients and wanted.requires_grad and wanted.numel() and not got.requires_grad:
             raise AssertionError(f"result {i} is cut off from the graph, but the reference's has a gradient")
     pairs = [
         (got, wanted)
