@@ -46,6 +46,7 @@ def test_avx2_under_address_sanitizer():
 def test_clang_with_the_four_lanes_and_portable_code_of_neon(clang, monkeypatch, restart):
     monkeypatch.setenv("CXX", f"{clang} -Wall -Werror")
     monkeypatch.setattr(compiler, "instruction_set", lambda: compiler.NEON)
+    monkeypatch.setattr(compiler, "FLAGS", (*compiler.FLAGS, "-O0"))  # the tests below run its optimiser
     sweep.sweep_each_source()
 
 

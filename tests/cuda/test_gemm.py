@@ -96,6 +96,7 @@ def test_matches_reference(case, op):
 @pytest.mark.parametrize(
     "case", [Case((2, 256, 70), (2, 256, 70), (3,)), Case((2, 48, 70), (2, 48, 70), (3,), groups=12)]
 )
+@pytest.mark.slow
 def test_every_variant_matches_reference(case, op):
     function, args = case.call(op, *case.tensors())
     problem = convops.explain(function, *args).steps[0].problem
@@ -158,6 +159,7 @@ def spread(tensor, dim=0, stride=2**31):
 
 
 @pytest.mark.parametrize("op", OPS)
+@pytest.mark.slow
 def test_long_steps_act_like_any_that_leave_the_input(op, monkeypatch):
     """The offset of a window's corner wraps around in 32 bits, and those of its taps wrap back."""
     monkeypatch.setattr(degenerate, "_SMALL_COPY", 2**62)  # or it would go tap by tap

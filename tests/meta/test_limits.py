@@ -23,6 +23,7 @@ def negated(tensor):
 
 
 @pytest.mark.parametrize("groups", [1, 4])
+@pytest.mark.slow_on_triton
 def test_lazily_negated_views(target, groups):
     x, w = target.randn(2, 4, 9), target.randn(4, 4 // groups, 3)
     assert_matches_reference(
@@ -48,6 +49,7 @@ def test_lazily_conjugated_views():
     ],
     ids=str,
 )
+@pytest.mark.slow_on_triton
 def test_a_non_finite_value_reaches_only_the_windows_that_hold_it(
     target, shape, taps, groups, stride, poison
 ):

@@ -49,6 +49,7 @@ def test_every_activation_applies(target, activation):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow_on_triton
 def test_any_strides(target, layout):
     arrange = LAYOUTS[layout]
     tensors, state = operands(target, "contiguous"), target.randn(2, 5, 3)

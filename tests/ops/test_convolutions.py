@@ -90,6 +90,7 @@ def test_depthwise_residual(target, rank, transposed):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("op", ["conv1d", "conv2d", "conv_transpose3d"])
+@pytest.mark.slow_on_triton
 def test_single_positions(target, op, layout):
     ones = [1] * int(op[-2])
     x, residual = (LAYOUTS[layout](target.randn(3, channels, *ones)) for channels in (5, 4))
@@ -113,6 +114,7 @@ MIXTURES = [(1, 1, 1), (2, 2, 2), (2, 0, 0), (1, 2, 0), (0, 1, 2)]
     + [(dtypes, 1 + i % 2, "grouped") for i, dtypes in enumerate(MIXTURES)],
     ids=str,
 )
+@pytest.mark.slow_on_triton
 def test_dtypes_mix(target, dtypes, rank, grouping):
     op, tensors, groups = arguments(target, rank, grouping)
     tensors = [tensor.to(FLOATS[i]) for tensor, i in zip(tensors, dtypes, strict=True)]
@@ -126,6 +128,7 @@ def test_dtypes_mix(target, dtypes, rank, grouping):
 @pytest.mark.parametrize(
     ("rank", "grouping"), [(1, "depthwise"), (2, "depthwise"), (3, "depthwise"), (2, "grouped")]
 )
+@pytest.mark.slow_on_triton
 def test_any_strides(target, rank, grouping, layout):
     op, tensors, groups = arguments(target, rank, grouping, batch=1 + (layout != "odd_unit_strides"))
     arrange = LAYOUTS[layout]
