@@ -37,7 +37,7 @@ FAULTS = [
     Fault("Triton: a mask is off by one", "cuda/indexing.py", "unsigned(coordinate) < unsigned(size)", "unsigned(coordinate) <= unsigned(size)", f"{CONVOLUTIONS} emulated-cuda"),
     Fault("Triton 1d: the adjoint's filter is not reversed", "cuda/short/plans.py", "flipped=True", "flipped=False", f"{CONVOLUTIONS} emulated-cuda"),
     Fault("Triton: offsets always have 32 bits", "cuda/scalars.py", "max(indices) >= _NARROW_INDEX_LIMIT", "False", "cuda past_32_bits"),
-    Fault("Triton update: a 32-bit row offset", "cuda/short/update.py", "strides.state_indices).to(tl.int64)", "strides.state_indices).to(tl.int32)", "cuda/test_causal.py past_32_bits"),
+    Fault("Triton update: a 32-bit row offset", "cuda/short/update.py", "strides.state_indices.row).to(tl.int64)", "strides.state_indices.row).to(tl.int32)", "cuda/test_causal.py past_32_bits"),
     Fault("Triton update: the state's strides are swapped", "cuda/short/update.py", "row * strides.state.row + channel * strides.state.channel", "row * strides.state.channel + channel * strides.state.row", f"{CAUSAL} emulated-cuda and update"),
     Fault("Triton update: an index past the pool is followed", "cuda/short/update.py", " & (row < rows)", "", f"{CAUSAL} emulated-cuda and pool"),
     Fault("Triton GEMM: the bias's stride is ignored", "cuda/gemm/convolve.py", "bias + channel * bias_stride", "bias + channel", f"{CONVOLUTIONS} emulated-cuda and any_strides and grouped"),

@@ -218,15 +218,14 @@ def _update(schedule: Schedule, problem: CausalUpdate) -> None:
     # A step is bound by latency, so a thread has a single channel and the programs are many.
     block = min(128, next_power_of_2(channels))
     at_once = 1 if tokens == 1 else 4
-    input, state, output = (update.Steps(*s.strides) for s in (problem.input, problem.state, problem.output))
-    indices, lengths = (s.strides[0] if s else 0 for s in (problem.state_indices, problem.cache_seqlens))
+    specs = map(schedule.specs.get, update.UpdateStrides._fields)
     arguments = {
         "rows": rows,
         "tokens": tokens,
         "channels": channels,
         "size": size,
         "dilation": problem.dilation,
-        "strides": update.UpdateStrides(input, state, output, indices, lengths),
+        "strides": update.UpdateStrides(*(update.Steps(*spec.strides if spec else ()) for spec in specs)),
         "filter_strides": _filter_strides(schedule),
         "TAPS": problem.weight.shape[1],
         "ACTIVATION": problem.activation,

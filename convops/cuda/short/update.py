@@ -24,17 +24,19 @@ class UpdateTile:
 
 
 class Steps(NamedTuple):
-    row: int
-    channel: int
-    column: int
+    row: int = 0
+    channel: int = 0
+    column: int = 0
 
 
 class UpdateStrides(NamedTuple):
+    """Beside a plain integer, Triton 3.6 would lose those members of a nested tuple that equal 1."""
+
     input: Steps
     state: Steps
     output: Steps
-    state_indices: int
-    cache_seqlens: int
+    state_indices: Steps
+    cache_seqlens: Steps
 
 
 @triton.jit
@@ -79,9 +81,9 @@ def causal_update(
 
     row, oldest = batch, tl.zeros_like(batch)
     if state_indices is not None:
-        row = tl.load(state_indices + batch * strides.state_indices).to(tl.int64)
+        row = tl.load(state_indices + batch * strides.state_indices.row).to(tl.int64)
     if cache_seqlens is not None:
-        oldest = tl.load(cache_seqlens + batch * strides.cache_seqlens).to(tl.int64) % size
+        oldest = tl.load(cache_seqlens + batch * strides.cache_seqlens.row).to(tl.int64) % size
         oldest += tl.where(oldest < 0, size, 0)
     live = in_channels & (row >= 0) & (row < rows)
     input += batch * strides.input.row + channel * strides.input.channel
