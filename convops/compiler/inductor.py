@@ -55,12 +55,15 @@ class _Pass(torch_private.pass_base()):  # type: ignore[misc]
         rewrite.rewrite(graph, self.stock, torch_private.config().freezing)
 
     def uuid(self) -> Any:
-        torch_private.guard_on(gains.situation)  # for a graph from the cache, this is all of us that runs
+        if torch_private.is_inductor_compiling():  # for a graph from its cache, this is all of us that runs
+            torch_private.guard_on(gains.situation)
         others = [other.uuid() if hasattr(other, "uuid") else None for other in self.earlier]
         return None if None in others else (_source_digest(), self.stock, gains.situation(), *others)
 
 
 def _after(passes: Any, stock: bool) -> _Pass:
+    if torch_private.config().freezing:
+        torch_private.keep_values_when_freezing()
     if isinstance(passes, _Pass):
         return _Pass(stock or passes.stock, passes.earlier)
     return _Pass(stock, list(passes) if isinstance(passes, (list, tuple)) else [passes] if passes else [])
@@ -68,8 +71,7 @@ def _after(passes: Any, stock: bool) -> _Pass:
 
 def join() -> None:
     config = torch_private.config()
-    if not isinstance(config.pre_grad_custom_pass, _Pass):
-        config.pre_grad_custom_pass = _after(config.pre_grad_custom_pass, stock=False)
+    config.pre_grad_custom_pass = _after(config.pre_grad_custom_pass, stock=False)
 
 
 def compile(graph: torch.fx.GraphModule, inputs: Any, mode: str | None, options: Any) -> Any:

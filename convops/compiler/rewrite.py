@@ -61,8 +61,10 @@ def _problem_of(site: Site) -> Conv:
 
 
 def _obstacle(node: Node, order: Order) -> str | None:
+    if any(value(n) is None for n in (node, *node.all_input_nodes)):
+        return "an earlier pass has left no sizes for its operands"
     tensors = [n for n in (node, *node.all_input_nodes) if isinstance(value(n), torch.Tensor)]
-    if not tensors or not all(map(is_tensor, tensors)):
+    if not all(map(is_tensor, tensors)):
         return "its tensors are not plain ones"
     if has_free_unbacked_symbols(tree_leaves(value(tensors))):
         return "its sizes depend on values"

@@ -54,13 +54,26 @@ def _add_guard(read: Callable[[], Any], value: Any, builder: Any, guard: Any) ->
 
 
 def guard_on(read: Callable[[], Any]) -> None:
-    """Have the graph that Inductor is compiling, if any, run only while `read()` gives what it gives now."""
+    """Have the graph that is being traced, if any, run only while `read()` gives what it gives now."""
     from torch._dynamo.guards import install_guard
     from torch._dynamo.source import GlobalStateSource
 
-    inductor = sys.modules.get("torch._inductor.virtualized")
-    if is_tracing() and inductor and not isinstance(inductor.V.fake_mode, inductor.NullHandler):
+    if is_tracing():
         install_guard(GlobalStateSource().make_guard(_guard_builder(read, read())))
+
+
+def is_inductor_compiling() -> bool:
+    state = sys.modules.get("torch._inductor.virtualized")
+    return state is not None and not isinstance(state.V.fake_mode, state.NullHandler)
+
+
+@functools.cache
+def keep_values_when_freezing() -> None:
+    """To remove `nn.Identity` layers, torch 2.11 copies even a graph without layers, and drops its values."""
+    from torch._inductor.fx_passes import pre_grad
+
+    remove = pre_grad.remove_identity
+    pre_grad.remove_identity = lambda gm: remove(gm) if gm.graph.find_nodes(op="call_module") else gm
 
 
 class Compiled(NamedTuple):

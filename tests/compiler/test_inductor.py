@@ -106,3 +106,12 @@ def test_a_random_graph_gives_what_eager_gives(seed):
     print(program)
     compiled = torch.compile(program.function, backend="convops", fullgraph=True, dynamic=seed == 100)
     assert_as_eager(compiled, program.function, program.tensors, training=seed % 2 > 0)
+
+
+@pytest.mark.slow
+def test_a_node_that_inductor_made_may_feed_a_convolution():
+    def function(x, w):  # Inductor moves the relu before the cat
+        return F.conv1d(torch.cat([x, x], 1).relu(), w, groups=4)
+
+    tensors = torch.randn(2, 2, 8), torch.randn(4, 1, 3)
+    assert_as_eager(torch.compile(function, backend="convops"), function, tensors, training=False)
