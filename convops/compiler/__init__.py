@@ -6,6 +6,7 @@ neither Dynamo nor Inductor.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -35,14 +36,16 @@ backend.reset = torch_private.reset_cuda_graphs  # type: ignore[attr-defined]
 def rewritten(function: Any, rewrites: list[Any]) -> Callable[..., Any] | None:
     """For `explain`: a compiled function as the pass leaves it, whose calls add to `rewrites`; or None."""
     compiled = torch_private.as_compiled(function)
+    if compiled is None and isinstance(function, torch.nn.Module):
+        parts = (name for name, part in function.named_modules() if torch_private.as_compiled(part))
+        rewrites += [
+            f"{'compile':9}{name}: shown uncompiled; explain it alone for its rewrites" for name in parts
+        ]
     if compiled is None or compiled.backend not in (None, backend):
         return None
-    from convops.compiler import inductor
+    from convops.compiler import gains, inductor
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return compiled.function(*args, **kwargs)
-
-    call.__code__ = call.__code__.replace()  # Dynamo caches by code, and gives up on one that it sees often
     inductor.REWRITES.set(rewrites)
-    explaining = inductor.explaining(compiled.backend is backend, compiled.freezing)
-    return torch.compile(call, backend=explaining, dynamic=compiled.dynamic)
+    explaining = inductor.explaining(compiled.backend is backend, compiled.freezing, gains.situation())
+    options = {"backend": explaining, "dynamic": compiled.dynamic}
+    return functools.partial(torch_private.run_apart, compiled.function, options)

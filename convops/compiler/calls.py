@@ -153,7 +153,7 @@ def _for_aten(tensor: Tensor, runs_channels_last: bool) -> Tensor:
     if tensor.requires_grad and own != runs_channels_last and layout.has_two_layouts(tensor.shape):
         return layout.arranged(tensor, own)
     is_canonical = layout.has_strides(tensor, aten.dense(tensor.shape, tensor.dtype, True).strides)
-    return tensor if is_canonical else _as_promised(tensor, own)
+    return tensor if is_canonical and (own or tensor.dim() == 4) else _as_promised(tensor, own)
 
 
 def _as_product(x: Tensor, w: Tensor, bias: Tensor | None, size: Ints, g: Geometry) -> Tensor:

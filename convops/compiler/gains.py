@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from convops.core import family, settings
 from convops.core.problem import Conv
@@ -30,6 +31,15 @@ def has_faster_kernel(
     return is_patches and math.prod(stride) >= (16 if transposed else 256)
 
 
+class Facts(NamedTuple):
+    """What a problem does not say of a call in a graph."""
+
+    is_ours: bool
+    is_trained: bool
+    is_frozen: bool
+    is_static: bool  # in all but its batch size
+
+
 def situation() -> tuple[str | None, str | None]:
     """All that the choice takes from the thread's settings: who is forced, and the device emulated."""
     active = settings.current()
@@ -37,27 +47,27 @@ def situation() -> tuple[str | None, str | None]:
     return forced, None if active.emulator is None else active.emulator.device
 
 
-def _stock_wins(p: Conv, device: str, trained: bool, frozen: bool) -> str | None:
+def _stock_wins(p: Conv, device: str, facts: Facts) -> str | None:
     if device != "cpu":
         is_small = p.input.numel + p.output.numel < _FEWEST_ON_A_GPU
         return "it is too small to hide a launch from Python" if is_small else None
-    if trained or p.transposed or p.rank != 2 or any(f.before or f.after for f in aten.frames(p)):
+    if facts.is_trained or p.transposed or p.rank != 2 or any(f.before or f.after for f in aten.frames(p)):
         return None
-    if frozen and math.prod(p.weight.shape[2:]) <= 9:
+    if facts.is_frozen and math.prod(p.weight.shape[2:]) <= 9:
         return "oneDNN, with packed weights and a fused epilogue, is as fast on so small a filter"
     return None
 
 
-def _product_wins(p: Conv, is_ours: bool, frozen: bool) -> bool:
+def _product_wins(p: Conv, facts: Facts) -> bool:
     """Of the products that win in eager mode. Freezing takes from oneDNN the cost of repacking a weight."""
-    if p.transposed or not linear.is_exact():
+    if p.transposed or not facts.is_static or not linear.is_exact():  # other sizes may not be tiled alike
         return False
     is_single, has_taps = math.prod(p.output.shape[2:]) == 1, math.prod(p.weight.shape[2:]) > 1
     # Our 3d calls could not go to Inductor channels-last.
-    return is_single or (has_taps and not frozen) or (is_ours and p.rank == 3)
+    return is_single or (has_taps and not facts.is_frozen) or (facts.is_ours and p.rank == 3)
 
 
-def route(p: Conv, is_ours: bool, trained: bool, frozen: bool) -> tuple[str | None, str]:
+def route(p: Conv, facts: Facts) -> tuple[str | None, str]:
     """The route for a call with sizes like these, or None to leave it as it is; and why."""
     forced, backend = situation()[0], plans.backend_for(p.device.type, settings.current().emulator)
     if backend is None:
@@ -73,17 +83,17 @@ def route(p: Conv, is_ours: bool, trained: bool, frozen: bool) -> tuple[str | No
     if forced == selection.ATEN:
         reason = "use_kernel forces ATen"
     elif p.depthwise and p.groups > 1 and has_kernel:
-        reason = _stock_wins(p, backend.name, trained, frozen) or ""
-        if not reason or (is_ours and backend.name != "cpu"):
+        reason = _stock_wins(p, backend.name, facts) or ""
+        if not reason or (facts.is_ours and backend.name != "cpu"):
             return OURS, "it is depthwise"
-    elif is_ours and chosen.kind == "native":
+    elif facts.is_ours and chosen.kind == "native":
         return OURS, "it runs our kernel"
-    elif chosen is linear.FAMILY and _product_wins(p, is_ours, frozen):
+    elif chosen is linear.FAMILY and _product_wins(p, facts):
         return PRODUCT, "its windows do not overlap"
     else:
         reason = (
             "our kernels do not take its dtype" if p.depthwise and p.groups > 1 else "it is not depthwise"
         )
     # MPSGraph is safe only with tensors that start their storage, which Inductor does not see to.
-    may_give_way = is_ours and backend.name != "mps" and not backend.measures()
+    may_give_way = facts.is_ours and backend.name != "mps" and not backend.measures()
     return ATEN if may_give_way else None, reason

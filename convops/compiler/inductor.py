@@ -84,12 +84,11 @@ def compile(graph: torch.fx.GraphModule, inputs: Any, mode: str | None, options:
 REWRITES: contextvars.ContextVar[list[rewrite.Rewrite]] = contextvars.ContextVar("rewrites")
 
 
-@functools.cache  # so that Dynamo takes a graph that it has explained from its cache
-def explaining(stock: bool, freezing: bool) -> Callable[..., Any]:
+@functools.cache  # Dynamo keeps graphs by back end, so there is one for each way in which they can differ
+def explaining(stock: bool, freezing: bool, situation: Any) -> Callable[..., Any]:
     """A back end that runs the pass and compiles nothing. Running its graphs adds to `REWRITES`."""
 
     def backend(module: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
-        torch_private.guard_on(gains.situation)
         graphs = [graph for graph in module.modules() if isinstance(graph, torch.fx.GraphModule)]
         report = [entry for graph in graphs for entry in rewrite.rewrite(graph.graph, stock, freezing)]
         for graph in graphs:

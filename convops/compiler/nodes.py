@@ -26,7 +26,7 @@ _MODULES = {
 _AUGMENTED = {"iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor"}
 _AUGMENTED |= {"ilshift", "irshift", "imatmul"}
 # What stands before a layer's name in the path by which Dynamo reached it.
-_WRAPPERS = {"L", "G", "getattr", "compiled", "function", "self", "__self__"}
+_WRAPPERS = {"L", "G", "getattr", "function", "func", "args", "self", "__self__"}
 
 
 def value(argument: Any) -> Any:
@@ -66,7 +66,14 @@ def _is_told_to_write(node: Node) -> bool:
 
 
 def arguments(node: Node, *names: str) -> dict[str, Any]:
-    return dict(zip(names, node.args, strict=False)) | node.kwargs
+    keywords = {"input" if name == "self" else name: given for name, given in node.kwargs.items()}
+    return dict(zip(names, node.args, strict=False)) | keywords
+
+
+def norm_arguments(node: Node) -> dict[str, Any]:
+    pairs = [("running_mean", "running_var"), ("weight", "bias")]
+    first, second = pairs if node.target.__module__ == "torch.nn.functional" else pairs[::-1]
+    return arguments(node, "input", *first, *second, "training", "momentum", "eps")
 
 
 @functools.cache
@@ -87,6 +94,8 @@ def _written(node: Node) -> list[Node]:
         or "out" in node.kwargs
     ):
         return node.all_input_nodes
+    if name == "instance_norm" or (name == "batch_norm" and norm_arguments(node).get("training")):
+        return node.all_input_nodes[1:]  # its running statistics are among them
     return node.all_input_nodes[:1] if name.endswith("_") or name == "setitem" else []
 
 

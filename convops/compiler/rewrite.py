@@ -14,7 +14,7 @@ from convops.compiler import calls, gains, layouts, nodes, sites, torch_private
 from convops.compiler.nodes import Order, is_tensor, tensor, value
 from convops.compiler.sites import Site
 from convops.core import family, layout
-from convops.core.problem import Conv
+from convops.core.problem import Conv, Spec
 from convops.core.torch_private import tree_leaves
 from convops.meta import signature
 
@@ -52,11 +52,8 @@ def _problem_of(site: Site) -> Conv:
     """Without the epilogue, which Inductor could fuse elsewhere, and in the dtype that autocast may give."""
     resolved, primitive = calls.resolve(site.name, value(site.call))
     output, input, weight = (tensor(node) for node in (site.node, site.call["input"], site.call["weight"]))
-    input_shape, input_strides = tuple(input.shape), input.stride()
-    if not resolved.batched:
-        input_shape, input_strides = (1, *input_shape), (0, *input_strides)
-    operands = ((input_shape, input_strides), (tuple(weight.shape), weight.stride()))
-    tensors = (*((*operand, output.dtype, output.device) for operand in operands), None, None)
+    x = Spec.of(input) if resolved.batched else Spec.of(input).batched
+    tensors = (*((*spec[:2], output.dtype, output.device) for spec in (x, Spec.of(weight))), None, None)
     return _problem(primitive.op, tensors, primitive._replace(activation=None).scalars)
 
 
@@ -73,36 +70,42 @@ def _obstacle(node: Node, order: Order) -> str | None:
     return "its memory is addressed by strides" if any(map(order.is_raw, tensors)) else None
 
 
+def _facts(node: Node, is_ours: bool, frozen: bool) -> gains.Facts:
+    operands = value(node.all_input_nodes)
+    sizes = (n for t in operands for n in (t.shape[1:] if isinstance(t, torch.Tensor) else [t]))
+    return gains.Facts(is_ours, tensor(node).requires_grad, frozen, all(isinstance(n, int) for n in sizes))
+
+
 def _choose(site: Site, order: Order, taken: set[Node], frozen: bool) -> tuple[Site, str | None, str]:
     if reason := _obstacle(site.node, order):
         return site, None, reason
-    grown, trained = sites.grown(site, order, taken), tensor(site.node).requires_grad
+    if any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(value(site.scalars))):
+        return site, None, "one of its integers is a tensor's or NumPy's"
+    grown, facts = sites.grown(site, order, taken), _facts(site.node, site.is_ours, frozen)
     try:
-        problem = _problem_of(grown)
+        route, reason = gains.route(_problem_of(grown), facts)
+        if route != gains.OURS and grown.absorbed:  # any other route takes the call as it was written
+            return site, *gains.route(_problem_of(site), facts)
     except RuntimeError as refusal:  # of the few calls that stock takes beyond our limits
         return site, None, str(refusal)
-    route, reason = gains.route(problem, site.is_ours, trained, frozen)
-    return grown if route == gains.OURS else site, route, reason
+    return grown, route, reason
 
 
 def _replace(site: Site, route: str, frozen: bool, replaced: dict[Node, Node]) -> None:
     graph, last, call = site.node.graph, site.last, site.call
     result, dims = tensor(last), layouts.order_of(tensor(last))
-    if site.keeps_layout or site.absorbed or not site.is_ours:
-        is_last = (
-            site.keeps_layout or layout.is_channels_last(result)
-            if result.dim() > site.rank + 1
-            else dims[-1] == 0
-        )
-        call = call | {"channels_last": is_last}
-    call = nodes.map_arg(call, lambda node: replaced.get(node, node))
+    # Told in so many words, as the input may no longer lie as it did.
+    is_last = layout.is_channels_last(result if result.dim() > site.rank + 1 else Spec.of(result).batched)
+    call = nodes.map_arg(call, lambda node: replaced.get(node, node)) | {
+        "channels_last": is_last or site.keeps_layout
+    }
     with graph.inserting_before(last):
         for name in ("input", "weight") if site.rank > 1 and result.requires_grad else ():
             if call[name].op == "placeholder" and tensor(call[name]).requires_grad:
                 call = call | {name: graph.call_function(calls.keeping_layout, (call[name],))}
         new = graph.call_function(calls.convolve, (site.name, route, frozen), call)
         new.meta = dict(last.meta)
-        if not site.keeps_layout and (site.absorbed or not site.is_ours):
+        if not site.keeps_layout:
             new = graph.call_function(calls.in_order, (new, dims))
             new.meta = dict(last.meta)
     last.replace_all_uses_with(new)
@@ -116,7 +119,7 @@ def _give_way(node: Node, order: Order, frozen: bool) -> None:
     op, args = _PRIMITIVES[nodes.spelling(node)], value(node.args)
     problem = _problem(op, signature.signatures(args[:4]), args[4:])
     bare = dataclasses.replace(problem, residual=None, activation=None)
-    if route := gains.route(bare, True, tensor(node).requires_grad, frozen)[0]:
+    if route := gains.route(bare, _facts(node, True, frozen))[0]:
         node.target, node.args = calls.run, (op, route, frozen, *node.args)
 
 

@@ -8,18 +8,18 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.fx import Node
 
-from convops.compiler import nodes
+from convops.compiler import nodes, torch_private
 from convops.compiler.nodes import Order, is_tensor, spelling, tensor, value
 from convops.core import activations, layout
 from convops.core.activations import DEFAULT_SLOPE
+from convops.core.problem import Conv
 
 _CONVOLUTION = re.compile(r"(convops::)?(conv(_transpose)?[123]d)")
 _FORWARD = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _TRANSPOSED = ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
-_FUNCTIONAL_NORM = ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps")
-_ATEN_NORM = ("input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps")
 # The backward of a smooth activation repeats the convolution, which only a short filter does for nothing.
 _MOST_TAPS_TO_RECOMPUTE = 9
 
@@ -50,6 +50,10 @@ class Site:
         return "transpose" in self.name
 
     @property
+    def scalars(self) -> list[Any]:
+        return [given for name, given in self.call.items() if name not in Conv.OPERANDS]
+
+    @property
     def last(self) -> Node:
         """The node whose value the rewritten call gives."""
         return next((node for node, word in reversed(self.absorbed.items()) if word != "pad"), self.node)
@@ -59,6 +63,10 @@ class Site:
         """Each tensor that it takes from outside, and the node that read it."""
         own = (self.node, *self.absorbed)
         return ((t, node) for node in own for t in node.all_input_nodes if t not in own)
+
+
+def _is_size(value: Any) -> bool:
+    return isinstance(value, (int, torch.SymInt))
 
 
 def _pad(site: Site, node: Node) -> dict[str, Any] | None:
@@ -71,7 +79,7 @@ def _pad(site: Site, node: Node) -> dict[str, Any] | None:
         return None
     # Where a negative amount has cropped, the convolution's own padding must not read what was there.
     fits = isinstance(call["pad"], (tuple, list)) and len(call["pad"]) <= 2 * site.rank
-    fits = fits and is_tensor(call["input"]) and all(amount >= 0 for amount in value(call["pad"]))
+    fits = fits and is_tensor(call["input"]) and all(_is_size(n) and n >= 0 for n in value(call["pad"]))
     return {"input": call["input"], "pad": call["pad"]} if fits else None
 
 
@@ -102,7 +110,7 @@ def _crop(site: Site, node: Node) -> dict[str, Any] | None:
     is_spatial = all(
         layout.certainly(a == b) for a, b in zip(before.shape[: -site.rank], after.shape, strict=False)
     )
-    is_sized = not any(isinstance(value(bound), nodes.Tensor) for pair in bounds for bound in pair)
+    is_sized = all(bound is None or _is_size(value(bound)) for pair in bounds for bound in pair)
     return {"crop": bounds} if is_spatial and is_sized and after.numel() != 0 else None
 
 
@@ -128,10 +136,11 @@ def _per_channel(site: Site, node: Node) -> dict[str, Any] | None:
     if site.transposed and not layout.certainly(value(site.call.get("groups", 1)) == output.shape[1]):
         return None
     if spelling(node) == "batch_norm":
-        is_functional = node.target.__module__ == "torch.nn.functional"
-        call = nodes.arguments(node, *(_FUNCTIONAL_NORM if is_functional else _ATEN_NORM))
+        call = nodes.norm_arguments(node)
         if call["input"] is site.last and not call.get("training") and call["running_mean"] is not None:
-            step = {name: call.get(name) for name in _FUNCTIONAL_NORM[1:5]} | {"eps": call.get("eps", 1e-5)}
+            step = {name: call.get(name) for name in ("running_mean", "running_var", "weight", "bias")} | {
+                "eps": call.get("eps", 1e-5)
+            }
     elif (other := _other_operand(site, node, "add", "mul")) is not None:
         shape, wanted = tensor(other).shape, (1, output.shape[1], *[1] * site.rank)
         is_ranked = len(shape) in (site.rank + 1, site.rank + 2)
@@ -166,7 +175,7 @@ def _activation(site: Site, node: Node) -> dict[str, Any] | None:
     if isinstance(slope, Node) or "out" in node.kwargs:
         return None
     if tensor(node).requires_grad and not activations.output_suffices(name, slope):
-        taps = math.prod(tensor(site.call["weight"]).shape[1:])
+        taps = math.prod(torch_private.hints(tensor(site.call["weight"]).shape[1:]))
         if site.transposed or site.call.get("residual") is not None or taps > _MOST_TAPS_TO_RECOMPUTE:
             return None
     return {"activation": name, "negative_slope": float(slope)}

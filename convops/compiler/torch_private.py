@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import inspect
 import sys
@@ -89,6 +90,9 @@ def as_compiled(function: Any) -> Compiled | None:
     """None unless `torch.compile`, or a module's `compile`, made this function or module."""
     if isinstance(function, torch.nn.Module):
         function = function._compiled_call_impl or function.forward
+    owner, function = (
+        ((function.__self__,), function.__func__) if inspect.ismethod(function) else ((), function)
+    )
     if not inspect.isfunction(function) or not hasattr(function, "_torchdynamo_orig_callable"):
         return None
     context = inspect.getclosurevars(function).nonlocals.get("self")
@@ -102,7 +106,26 @@ def as_compiled(function: Any) -> Compiled | None:
     else:
         return None
     freezing = options.get("freezing", config().freezing)
-    return Compiled(function._torchdynamo_orig_callable, backend, wrapper.dynamic, freezing)
+    original = functools.partial(function._torchdynamo_orig_callable, *owner)
+    return Compiled(original, backend, wrapper.dynamic, freezing)
+
+
+def run_apart(function: Callable[..., Any], options: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    """Compile and call, without telling Dynamo of sizes that would make a later graph dynamic."""
+    from torch._dynamo import pgo
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    # Dynamo gives up on code that it compiles often. Only later releases count apart after a graph break.
+    call.__code__ = call.__code__.replace()
+    if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
+        options = options | {"isolate_recompiles": True}
+    before, pgo._CODE_STATE = pgo._CODE_STATE, collections.defaultdict(pgo.CodeState)
+    try:
+        return torch.compile(call, **options)(*args, **kwargs)
+    finally:
+        pgo._CODE_STATE = before
 
 
 def _lies_channels_last(buffer: Any) -> bool:

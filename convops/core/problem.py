@@ -42,6 +42,11 @@ class Spec(NamedTuple):
         return 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
 
     @property
+    def batched(self) -> Spec:
+        """As a batch of one."""
+        return Spec((1, *self.shape), (0, *self.strides), self.dtype)
+
+    @property
     def squeezed(self) -> Spec:
         """With a stride of 0 where the size is 1. An arbitrary one may spoil alignment, or overflow."""
         return self._replace(

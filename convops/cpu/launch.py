@@ -74,7 +74,7 @@ def as_weight(spec: Spec | None) -> Spec | None:
 
 def as_sample(spec: Spec | None) -> Spec | None:
     """A bias or a (C, K) weight as a batch of one sample."""
-    return spec and Spec((1, *spec.shape), (0, *spec.strides), spec.dtype)
+    return spec and spec.batched
 
 
 def as_indices(spec: Spec | None) -> Spec | None:

@@ -55,7 +55,8 @@ def _defers(problem: Conv | WeightGrad) -> str | None:
 def _patches(x: Tensor, taps: Ints, size: Ints, channels_last: bool) -> Tensor:
     """A view of x as (N, *size, C, *taps), or with C last."""
     rank = len(taps)
-    x = x[(..., *(slice(n * k) for n, k in zip(size, taps, strict=True)))]
+    for dim, (n, k) in enumerate(zip(size, taps, strict=True), 2):
+        x = x.narrow(dim, 0, n * k)
     x = x.view(*x.shape[:2], *(length for pair in zip(size, taps, strict=True) for length in pair))
     x = x.permute(0, *range(2, 2 + 2 * rank, 2), 1, *range(3, 3 + 2 * rank, 2))
     return x.movedim(1 + rank, -1) if channels_last else x

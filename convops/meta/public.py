@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from convops.core import geometry, layout
 from convops.core.geometry import Geometry
-from convops.core.problem import Conv, Ints, Spec
+from convops.core.problem import Conv, Ints
 from convops.meta import checks, conv, signature
 from convops.meta.checks import check
 
@@ -99,10 +99,6 @@ def _check_output_padding(op: str, values: Ints, stride: Ints, dilation: Ints, n
         )
 
 
-def _with_batch(spec: Spec) -> Spec:
-    return Spec((1, *spec.shape), (0, *spec.strides), spec.dtype)
-
-
 @signature.memoized
 def resolve(
     op: str,
@@ -131,7 +127,7 @@ def resolve(
     check(op, right, lambda: f"weight has shape {weight.shape}, but must have {rank + 2} dimensions")
     batched = len(input.shape) == rank + 2
     if not batched:
-        input = _with_batch(input)
+        input = input.batched
     transposed, named = output_padding is not None, isinstance(padding, str)
     channels = conv.check_weight(op, input, weight, groups, transposed)
     stride = _per_dimension(op, "stride", stride, rank)
@@ -178,7 +174,7 @@ def resolve(
     shape = (input.shape[0], channels, *size)
     checks.check_shape(op, "residual", residual, shape if batched else shape[1:], "the output's")
     if residual is not None and not batched:
-        residual = _with_batch(residual)
+        residual = residual.batched
     shared = Geometry(stride, offset, dilation, groups)
     problem = conv.describe(
         op, transposed, device, input, weight, bias, residual, size, *shared, False, activation, 0

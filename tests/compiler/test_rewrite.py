@@ -1,5 +1,6 @@
 """The pass, on stock code and on our ops, without Inductor."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,7 @@ from convops.testing import emulate
 from convops.testing.compare import assert_near
 from tests.compiler.graphs import Program, Rewriting, assert_as_eager
 
-C = 4
+C, aten = 4, torch.ops.aten
 
 
 def line(*taps):
@@ -69,6 +70,13 @@ def written_through_a_view(x, w, b):
     return y
 
 
+def updated_statistics(x, w, b):
+    statistics = b.detach().clone(), b.detach().exp()
+    y = F.batch_norm(F.conv1d(x, w, groups=C), *statistics)
+    F.batch_norm(x, *statistics, training=True)
+    return y.detach().relu() + x[..., 2:]
+
+
 def other_grad_mode(x, w, b):
     y = F.conv1d(x, w, b, groups=C)
     with torch.no_grad():
@@ -87,6 +95,12 @@ CASES = {
         ("batch norm", "relu"),
     ),
     "strided crop": (lambda x, w, b: F.conv1d(x, w, b, 2, groups=C)[..., -3:], line(3), ("crop",)),
+    "updated statistics": (updated_statistics, line(3), ()),
+    "keywords": (
+        lambda x, w, b: aten.conv1d(aten.constant_pad_nd(self=x, pad=[2, 0]), w, groups=C),
+        line(3),
+        ("pad",),
+    ),
     "shared": (shared, line(3), ()),
     "negative pad": (lambda x, w, b: F.conv1d(F.pad(x, (0, -2)), w, padding=1, groups=C), line(3), ()),
     "reflected pad": (lambda x, w, b: F.conv1d(F.pad(x, (1, 1), "reflect"), w, groups=C), line(3), ()),
@@ -108,6 +122,39 @@ def test_a_call_is_not_moved_past_a_write_or_a_change_of_mode():
     backend = Rewriting()
     assert not torch.compile(other_grad_mode, backend=backend)(x, w, b).requires_grad
     assert backend.absorbed == [()]
+
+
+def test_a_crop_does_not_pass_a_call_off_as_a_matrix_product():
+    def function(x, w):
+        return F.conv1d(x, w, stride=4, padding=4)[..., 1:2]
+
+    assert rewritten(function, (torch.randn(1, 64, 16), torch.randn(64, 64, 2))).report[0].route is None
+
+
+def test_a_patch_embedding_is_a_matrix_product_unless_its_sizes_vary():
+    def function(x, w):
+        return F.conv2d(x, w, stride=8).flatten(2).mT
+
+    tensors, backend = (last(2, 3, 17, 24), last(5, 3, 8, 8)), Rewriting()
+    assert rewritten(function, tensors, training=True).report[0].route == "product"
+    assert_as_eager(torch.compile(function, backend=backend, dynamic=True), function, tensors, training=False)
+    assert backend.report[0].route is None
+
+
+def test_our_op_keeps_its_layout_after_a_result_whose_layout_was_changed():
+    def function(x, w, b):
+        y = convops.conv1d(x, w, groups=C, channels_last=False)
+        return convops.conv1d((y.mT * b).mT, w.expand(C, C, 3)).view(-1)
+
+    assert rewritten(function, line(3), stock=False).absorbed == [("transposition",)]
+
+
+def test_numpy_integers_are_left_to_torch():
+    def function(x, w, b):
+        y = F.conv1d(F.pad(x, (np.int64(2), 0)), w, groups=C)
+        return F.conv1d(y, w, stride=np.int64(2), groups=C)
+
+    assert [entry.route for entry in rewritten(function, line(3)).report] == ["ours", None]
 
 
 def test_a_result_that_is_addressed_by_strides_is_left():
@@ -193,6 +240,25 @@ def test_explain_follows_a_function_across_graph_breaks_every_time():
     for _ in range(2):
         report = convops.explain(torch.compile(function, backend="convops"), *line(3))
         assert [entry.absorbed for entry in report.rewrites] == [("relu",), ("tanh",)]
+
+
+def test_explain_follows_the_setting_and_leaves_later_graphs_static():
+    class Model(nn.Module):
+        @torch.compile(backend="convops")
+        def forward(self, x, w, b):
+            return F.conv1d(x, w, groups=C)
+
+    model, (x, w, b) = Model(), line(3)
+    assert [convops.explain(model, x[..., :n], w, b).rewrites[0].route for n in (5, 7)] == ["ours"] * 2
+    with convops.use_kernel("aten"):
+        assert convops.explain(model, x, w, b).rewrites[0].route is None
+    assert not torch._dynamo.pgo.get_code_state()
+
+
+def test_explain_names_the_parts_that_are_compiled_apart():
+    model = nn.Sequential(nn.Conv1d(C, C, 3, groups=C))
+    model[0].compile(backend="convops")
+    assert convops.explain(model, line(3)[0]).startswith("compile  0: shown uncompiled")
 
 
 def ops_left(function, *tensors, freezing=False):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import operator
 import os
 import re
+import statistics
 import time
 from typing import Any, NamedTuple
 
@@ -89,14 +91,14 @@ def measure(model: Model, mode: str, compiled: bool, budget: float) -> dict[str,
     """The record of frozen inference, or of a training step's gradients."""
     stock, input = model.stock.train(mode == TRAINING), model.input
     contenders: dict[str, Any] = {
-        STOCK: stock,
         OURS: _converted(stock, "all"),
+        STOCK: stock,  # each peer takes its turn between the two that it is held against
         "eager faster": _converted(stock, "faster"),
     }
     if compiled:
         torch.compiler.reset()
-        contenders[INDUCTOR] = torch.compile(stock, dynamic=False)
         contenders["backend"] = torch.compile(stock, backend=compiler.backend, dynamic=False)
+        contenders[INDUCTOR] = torch.compile(stock, dynamic=False)
         contenders["converted"] = torch.compile(contenders[OURS], dynamic=False)
     with torch.no_grad():
         grad = torch.randn_like(stock(input)) if mode == TRAINING else None
@@ -109,8 +111,14 @@ def measure(model: Model, mode: str, compiled: bool, budget: float) -> dict[str,
             results = work()
         first_calls[name] = time.perf_counter() - began
         _check(name, results, expected)
-    seconds = timing.medians(works, input.device, budget)
-    ratios = {name: seconds[peer] / seconds[name] for name, peer in WAYS.items() if name in seconds}
+    samples = timing.rounds(works, input.device, budget)
+    seconds = {name: statistics.median(values) for name, values in samples.items()}
+    # Within a round the machine is much the same, so each gives a ratio of its own.
+    ratios = {
+        name: statistics.median(map(operator.truediv, samples[peer], samples[name]))
+        for name, peer in WAYS.items()
+        if name in samples
+    }
     record: dict[str, Any] = {
         "seconds": seconds[OURS],
         "peers": {STOCK: {"seconds": seconds[STOCK], "speedup": ratios[OURS]}},

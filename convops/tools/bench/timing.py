@@ -38,7 +38,7 @@ def _seconds(work: Work, repeats: int, device: torch.device) -> float:
     return float(start.elapsed_time(end)) / 1e3 / repeats
 
 
-def medians(works: dict[str, Work], device: torch.device, budget: float) -> dict[str, float]:
+def rounds(works: dict[str, Work], device: torch.device, budget: float) -> dict[str, list[float]]:
     """Seconds a call, after a warm-up. Contenders take turns, so that drift touches all of them alike."""
     repeats = {}
     for name, work in works.items():
@@ -51,7 +51,11 @@ def medians(works: dict[str, Work], device: torch.device, budget: float) -> dict
             break
         for name in list(works)[:: 1 if round % 2 else -1]:
             samples[name].append(_seconds(works[name], repeats[name], device))
-    return {name: statistics.median(values) for name, values in samples.items()}
+    return samples
+
+
+def medians(works: dict[str, Work], device: torch.device, budget: float) -> dict[str, float]:
+    return {name: statistics.median(values) for name, values in rounds(works, device, budget).items()}
 
 
 def rotating(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

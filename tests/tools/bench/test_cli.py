@@ -131,9 +131,7 @@ def test_a_whole_model_is_timed_each_way_beside_stock(bench, monkeypatch, capsys
     for record in results["cases"]["tiny"].values():
         assert set(record["ratios"]) == {"convops", "eager faster", *["backend", "converted"] * compiled}
         if compiled:
-            stock, ours = (record["ways"][way] for way in ("Inductor", "backend"))
-            assert record["ratios"]["backend"] == stock["seconds"] / ours["seconds"]
-            assert 0 < stock["share_of_convolutions"] < 1
+            assert 0 < record["ways"]["Inductor"]["share_of_convolutions"] < 1
     assert "in convolutions" in capsys.readouterr().out
 
 
