@@ -5,6 +5,7 @@ The rules for the CPU come from timings. Those for GPUs do not: they take only w
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,6 +20,7 @@ OURS, ATEN, PRODUCT = "ours", "aten", "product"  # the routes of a call under In
 
 # A GPU reads fewer elements than this in less time than a launch from Python takes.
 _FEWEST_ON_A_GPU = 2**20
+_EXPONENTIAL = ("silu", "gelu", "gelu_tanh", "sigmoid", "tanh")  # which we compute faster than oneDNN
 
 
 def has_faster_kernel(
@@ -53,9 +55,14 @@ def _stock_wins(p: Conv, device: str, facts: Facts) -> str | None:
         return "it is too small to hide a launch from Python" if is_small else None
     if facts.is_trained or p.transposed or p.rank != 2 or any(f.before or f.after for f in aten.frames(p)):
         return None
-    if facts.is_frozen and math.prod(p.weight.shape[2:]) <= 9:
-        return "oneDNN, with packed weights and a fused epilogue, is as fast on so small a filter"
-    return None
+    taps, step = math.prod(p.weight.shape[2:]), math.prod(p.stride)
+    if step == 1 and p.activation in _EXPONENTIAL:
+        return None
+    # Unless it is frozen, stock spends a pass on the epilogue, which only our slowest problems outweigh.
+    if not facts.is_frozen and (p.groups >= 128 or p.input.numel < 2**18):
+        return None
+    is_light = taps <= 9 * step or p.output.numel * taps < 2**21
+    return "oneDNN is as fast on a small filter, or on few outputs" if is_light else None
 
 
 def _product_wins(p: Conv, facts: Facts) -> bool:
@@ -79,7 +86,8 @@ def route(p: Conv, facts: Facts) -> tuple[str | None, str]:
     has_kernel = any(f.kind == "native" for f in families)
     if forced == selection.NATIVE:
         return OURS if has_kernel else None, "use_kernel forces it" if has_kernel else "we have no kernel"
-    chosen = next((f for f in families if not f.defers(p)), families[0])
+    bare = dataclasses.replace(p, residual=None, activation=None)  # Inductor can fuse these elsewhere
+    chosen = next((f for f in families if not f.defers(bare)), families[0])
     if forced == selection.ATEN:
         reason = "use_kernel forces ATen"
     elif p.depthwise and p.groups > 1 and has_kernel:

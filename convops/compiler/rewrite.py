@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import torch
@@ -49,12 +48,12 @@ def _problem(op: str, tensors: Any, scalars: Any) -> Conv:
 
 
 def _problem_of(site: Site) -> Conv:
-    """Without the epilogue, which Inductor could fuse elsewhere, and in the dtype that autocast may give."""
+    """In the result's dtype, which autocast may have chosen."""
     resolved, primitive = calls.resolve(site.name, value(site.call))
     output, input, weight = (tensor(node) for node in (site.node, site.call["input"], site.call["weight"]))
     x = Spec.of(input) if resolved.batched else Spec.of(input).batched
     tensors = (*((*spec[:2], output.dtype, output.device) for spec in (x, Spec.of(weight))), None, None)
-    return _problem(primitive.op, tensors, primitive._replace(activation=None).scalars)
+    return _problem(primitive.op, tensors, primitive.scalars)
 
 
 def _obstacle(node: Node, order: Order) -> str | None:
@@ -118,8 +117,7 @@ def _give_way(node: Node, order: Order, frozen: bool) -> None:
         return
     op, args = _PRIMITIVES[nodes.spelling(node)], value(node.args)
     problem = _problem(op, signature.signatures(args[:4]), args[4:])
-    bare = dataclasses.replace(problem, residual=None, activation=None)
-    if route := gains.route(bare, _facts(node, True, frozen))[0]:
+    if route := gains.route(problem, _facts(node, True, frozen))[0]:
         node.target, node.args = calls.run, (op, route, frozen, *node.args)
 
 

@@ -325,3 +325,17 @@ def test_a_primitive_gives_way_too():
         return torch.ops.convops.conv_forward(x, w, None, None, [9], [1], [2], [1], 1, True, "relu", 0.0)
 
     assert ops_left(function, torch.randn(2, 4, 9), torch.randn(5, 4, 3)) == ["convolution"]
+
+
+@pytest.mark.parametrize(
+    "taps, activation, route", [(3, F.relu, None), (3, F.silu, "ours"), (7, F.relu, "ours")]
+)
+@torch.no_grad()
+def test_a_frozen_filter_is_left_where_onednn_is_as_fast(taps, activation, route):
+    def function(x, w):
+        return activation(F.conv2d(x, w, padding=taps // 2, groups=64))
+
+    compiled = torch.compile(function, backend="convops")
+    with torch._inductor.config.patch(freezing=True):
+        report = convops.explain(compiled, last(4, 64, 28, 28), torch.empty(64, 1, taps, taps))
+    assert report.rewrites[0].route == route

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import operator
 import os
 import re
@@ -87,6 +88,16 @@ def _share_of_convolutions(work: timing.Work, device: torch.device) -> float:
     return inside / whole if whole else 0.0
 
 
+@functools.cache
+def _start_inductor(device: torch.device, mode: str) -> None:
+    """What a process pays at its first compile must not count against the first contender."""
+    tiny, input = (
+        nn.Sequential(nn.Conv2d(2, 2, 1), nn.ELU()).to(device),
+        torch.ones(1, 2, 2, 2, device=device),
+    )
+    _step(torch.compile(tiny), input, input if mode == TRAINING else None)()
+
+
 def measure(model: Model, mode: str, compiled: bool, budget: float) -> dict[str, Any]:
     """The record of frozen inference, or of a training step's gradients."""
     stock, input = model.stock.train(mode == TRAINING), model.input
@@ -96,6 +107,7 @@ def measure(model: Model, mode: str, compiled: bool, budget: float) -> dict[str,
         "eager faster": _converted(stock, "faster"),
     }
     if compiled:
+        _start_inductor(input.device, mode)
         torch.compiler.reset()
         contenders["backend"] = torch.compile(stock, backend=compiler.backend, dynamic=False)
         contenders[INDUCTOR] = torch.compile(stock, dynamic=False)
