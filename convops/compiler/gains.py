@@ -65,13 +65,17 @@ def _stock_wins(p: Conv, device: str, facts: Facts) -> str | None:
     return "oneDNN is as fast on a small filter, or on few outputs" if is_light else None
 
 
-def _product_wins(p: Conv, facts: Facts) -> bool:
-    """Of the products that win in eager mode. Freezing takes from oneDNN the cost of repacking a weight."""
+def _product_wins(p: Conv, facts: Facts, wins_eagerly: bool) -> bool:
+    """Freezing takes from oneDNN the cost of repacking a weight."""
     if p.transposed or not facts.is_static or not linear.is_exact():  # other sizes may not be tiled alike
         return False
     is_single, has_taps = math.prod(p.output.shape[2:]) == 1, math.prod(p.weight.shape[2:]) > 1
+    if facts.is_trained and has_taps and aten.wants_channels_last(p):
+        return True  # the weight's gradient gains more than the forward can lose
     # Our 3d calls could not go to Inductor channels-last.
-    return is_single or (has_taps and not facts.is_frozen) or (facts.is_ours and p.rank == 3)
+    return wins_eagerly and (
+        is_single or (has_taps and not facts.is_frozen) or (facts.is_ours and p.rank == 3)
+    )
 
 
 def route(p: Conv, facts: Facts) -> tuple[str | None, str]:
@@ -96,7 +100,7 @@ def route(p: Conv, facts: Facts) -> tuple[str | None, str]:
             return OURS, "it is depthwise"
     elif facts.is_ours and chosen.kind == "native":
         return OURS, "it runs our kernel"
-    elif chosen is linear.FAMILY and _product_wins(p, facts):
+    elif linear.FAMILY in families and _product_wins(p, facts, chosen is linear.FAMILY):
         return PRODUCT, "its windows do not overlap"
     else:
         reason = (

@@ -135,7 +135,7 @@ class Order:
 
 def layer(node: Node) -> str:
     """The path of the innermost module that made the node, or else the node's own name."""
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if "__import_" not in path]
     names = re.findall(r"\w+", paths[-1].rpartition("cell_contents")[2]) if paths else []
     inside = itertools.dropwhile(lambda name: name in _WRAPPERS, names)
     return ".".join(name for name in inside if name != "_modules") or node.name

@@ -134,9 +134,12 @@ def measure(model: Model, mode: str, compiled: bool, budget: float) -> dict[str,
     record: dict[str, Any] = {
         "seconds": seconds[OURS],
         "peers": {STOCK: {"seconds": seconds[STOCK], "speedup": ratios[OURS]}},
-        "ways": {name: {"seconds": seconds[name], "first_call_seconds": first_calls[name]} for name in works},
+        "ways": {name: {"seconds": seconds[name]} for name in works},
         "ratios": ratios,
     }
     for name in (INDUCTOR, "backend") if compiled else ():
         record["ways"][name]["share_of_convolutions"] = _share_of_convolutions(works[name], input.device)
+    if torch.compiler.config.force_disable_caches:  # or each contender would find the kernels of the last
+        for name, way in record["ways"].items():
+            way["compile_seconds"] = first_calls[name]
     return record

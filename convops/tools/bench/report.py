@@ -53,7 +53,7 @@ def _compiled_figures(ways: dict[str, Any]) -> list[str]:
             f"{saved / stock['seconds']:.0%}"
             for saved in (before - after, stock["seconds"] - ours["seconds"])
         ),
-        f"{ours['first_call_seconds'] / stock['first_call_seconds']:.2f}x",
+        f"{ours['compile_seconds'] / stock['compile_seconds']:.2f}x" if "compile_seconds" in ours else "-",
     ]
 
 
