@@ -54,10 +54,18 @@ class Schedule:
         (self._finishing if back else self._launches).append((launch, (slot, self.allocate(name, dense))))
 
     def partial_sums(self, name: str, result: str, parts: int, view: Spec | None = None) -> None:
-        """Allocate `parts` fp32 copies of a result, or of a view of it, and sum them into it at the end."""
-        if spec := view or self.specs.get(result):
-            slot = self.allocate(name, layout.dense((parts, *spec.shape), torch.float32))
-            self._finishing.append((plan_sum(parts, spec), (slot, self._slots[result])))
+        """Allocate `parts` fp32 copies of a result, or of a view of it, and sum them into it at the end.
+
+        If the problem has a `grad_bias`, the same launch sums as many copies of that, named `bias_parts`.
+        """
+        specs, slots = [], []
+        for copies, total, seen_as in ((name, result, view), ("bias_parts", "grad_bias", None)):
+            if total in self.specs:
+                specs.append(seen_as or self.specs[total])
+                dense = layout.dense((parts, *specs[-1].shape), torch.float32)
+                slots += [self.allocate(copies, dense), self._slots[total]]
+        if specs:
+            self._finishing.append((plan_sum(parts, *specs), (*slots, -1, -1)[:4]))
 
     def __call__(self, *tensors: Tensor | None) -> None:
         device = self._problem.device
@@ -112,22 +120,26 @@ def plan_copy(tensor: Spec, dense: Spec, bundle: int = 1, back: bool = False) ->
     return KernelLaunch(workspace.copy_layout, grid, arguments, num_warps=8)
 
 
-def plan_sum(parts: int, result: Spec) -> KernelLaunch:
-    """`launch(partials, result)` sums a contiguous fp32 (parts, *result.shape) over its first dimension.
+def plan_sum(parts: int, result: Spec, bias: Spec | None = None) -> KernelLaunch:
+    """`launch(partials, result, bias_partials, grad_bias)` sums contiguous fp32 (parts, *shape) tensors.
 
     It does so in a fixed order, which atomics would not give. The result has any dtype and strides. Only
-    its address is taken from the tensor, so the spec may describe a permuted view of it.
+    its address is taken from the tensor, so the spec may describe a permuted view of it. Without a `bias`,
+    the last two tensors are None.
     """
     shape, strides = merged(result, range(len(result.shape))) if result.numel > 1 else ((1,), (1,))
     # Many parts come with few elements, which narrow tiles spread over more multiprocessors.
     rows = 1 if parts <= 8 else 8 if parts <= 64 else 64
+    elements, channels = _SUM_TILE // rows, bias.numel if bias else 0
     arguments = {
         "parts": parts,
         "count": result.numel,
         "shape": shape,
         "strides": strides,
+        "channels": channels,
         "PARTS": rows,
-        "ELEMENTS": _SUM_TILE // rows,
+        "ELEMENTS": elements,
         "INDEX": index_type((parts + rows) * (result.extent + _SUM_TILE)),
     }
-    return KernelLaunch(workspace.sum_parts, (cdiv(result.numel, _SUM_TILE // rows),), arguments)
+    grid = (cdiv(result.numel, elements) + cdiv(channels, elements),)
+    return KernelLaunch(workspace.sum_parts, grid, arguments)

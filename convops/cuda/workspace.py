@@ -63,24 +63,39 @@ def copy_layout(
         store(dense, row * matrix.columns, column, values, in_dense, DENSE)
 
 
+@triton.jit
+def _sum(partials, result, block, parts, count, shape, strides, PARTS: tl.constexpr, ELEMENTS: tl.constexpr):
+    element = block * ELEMENTS + tl.arange(0, ELEMENTS)
+    in_result = element < count
+    total = tl.zeros((PARTS, ELEMENTS), tl.float32)
+    for first in range(0, parts, PARTS):
+        part = (first + tl.arange(0, PARTS)[:, None]).to(block.dtype)
+        total += tl.load(partials + part * count + element[None, :], (part < parts) & in_result[None, :], 0.0)
+    result += locate(unravel(element, shape), strides)
+    tl.store(result, tl.sum(total, 0).to(result.dtype.element_ty), in_result)
+
+
 @triton.jit(do_not_specialize=["parts"])
 def sum_parts(
     partials,
     result,
+    bias_partials,
+    grad_bias,
     parts,
     count,
     shape,
     strides,
+    channels,
     PARTS: tl.constexpr,
     ELEMENTS: tl.constexpr,
     INDEX: tl.constexpr,
 ):
-    """A program owns ELEMENTS of the result, and reads PARTS partial sums of each at a time."""
-    element = tl.program_id(0).to(INDEX) * ELEMENTS + tl.arange(0, ELEMENTS)
-    in_result = element < count
-    total = tl.zeros((PARTS, ELEMENTS), tl.float32)
-    for first in range(0, parts, PARTS):
-        part = (first + tl.arange(0, PARTS)[:, None]).to(INDEX)
-        total += tl.load(partials + part * count + element[None, :], (part < parts) & in_result[None, :], 0.0)
-    result += locate(unravel(element, shape), strides)
-    tl.store(result, tl.sum(total, 0).to(result.dtype.element_ty), in_result)
+    """A program owns ELEMENTS of the result, and reads PARTS partial sums of each at a time.
+
+    The programs past the result's end do the same for the contiguous `grad_bias`, if there is one.
+    """
+    block, blocks = tl.program_id(0).to(INDEX), tl.cdiv(count, ELEMENTS)
+    if grad_bias is None or block < blocks:
+        _sum(partials, result, block, parts, count, shape, strides, PARTS, ELEMENTS)
+    else:
+        _sum(bias_partials, grad_bias, block - blocks, parts, channels, (0,), (1,), PARTS, ELEMENTS)

@@ -57,5 +57,5 @@ def test_parts_are_summed_into_either_layout(parts, dtype, channels_last):
     spec = layout.dense((23, 11, 3, 3), dtype, channels_last)
     partials, result = torch.randn(parts, *spec.shape, device=DEVICE), layout.allocate(spec, DEVICE)
     with emulate("cuda"):
-        plan_sum(parts, spec)(partials, result)
+        plan_sum(parts, spec)(partials, result, None, None)
     assert_near(result, partials.double().sum(0))

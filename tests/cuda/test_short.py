@@ -107,3 +107,36 @@ def test_workspace_follows_the_sizes_of_the_tensors(length, width, dilation, ext
         y = causal_conv1d(x, w.requires_grad_(), dilation=dilation, activation="silu", **given)
         y.backward(torch.empty_like(y))
     assert 0 < workspace.bytes <= 3 * sum(t.nbytes for t in (x, w, *given.values()))
+
+
+class Launches(Compiler):
+    def launch(self, launch, tensors):
+        self.launches.append(launch.name)
+
+
+def launches(call):
+    """The kernels of a call on meta tensors, and of its backward."""
+    forward = Launches("sm_90")
+    with settings.changed(emulator=forward, kernel="native"):
+        output = call()
+        output = output[0] if isinstance(output, tuple) else output
+        count = len(forward.launches)
+        if output.requires_grad:
+            output.backward(torch.empty_like(output))
+    return forward.launches[:count], forward.launches[count:]
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_a_backward_is_one_pass_and_one_sum(layout, activation):
+    x, w, b = (t.requires_grad_() for t in (LAYOUTS[layout](meta(4, 64, 512)), meta(64, 1, 4), meta(64)))
+    bulk = "short_channels_last" if layout == "channels_last" else "short_channels_first"
+    for call in (
+        lambda: convops.conv1d(x, w, b, padding=2, groups=64, activation=activation),
+        lambda: causal_conv1d(x, w, b, activation=activation),
+    ):
+        assert launches(call) == ([bulk], [bulk, "sum_parts"])

@@ -100,15 +100,11 @@ def _long_causal_backward(schedule: Schedule, problem: CausalBackward) -> None:
         schedule.allocate(grad, problem.grad_input._replace(dtype=torch.float32))
         places.outputs(False, problem.activation, output=grad)
     parts = places.parts(ends=False)
-    _partial_sums(schedule, parts + (places.parts(ends=True) if problem.initial_state else 0))
+    heads = places.parts(ends=True) if problem.initial_state else 0
+    schedule.partial_sums("weight_parts", "grad_weight", parts + heads)
     places.gradients(False, 0, grad)
     if problem.initial_state:
         places.gradients(True, parts, grad)
-
-
-def _partial_sums(schedule: Schedule, parts: int) -> None:
-    schedule.partial_sums("weight_parts", "grad_weight", parts)
-    schedule.partial_sums("bias_parts", "grad_bias", parts)
 
 
 def _filter_strides(schedule: Schedule) -> FilterStrides:
@@ -140,7 +136,7 @@ def _bulk(schedule: Schedule, problem: Served, scale: float, more_parts: int = 0
         "TILE": tiled.tile,
     }
     parts = math.prod(tiled.grid[1:])
-    _partial_sums(schedule, parts + more_parts)
+    schedule.partial_sums("weight_parts", "grad_weight", parts + more_parts)
     # Given no limit, ptxas spills from the channels-last gradients to fit in another program.
     options = {"maxnreg": 255} if inner == 1 and gradients else {}
     launch = KernelLaunch(tiled.kernel, tiled.grid, arguments, tiled.warps, num_stages=1, **options)
