@@ -10,6 +10,7 @@ import torch
 
 import convops
 from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD
+from convops.cuda import vendor
 from convops.dispatch import plans
 from convops.fallback import halves
 from convops.ops import shortcut
@@ -66,6 +67,7 @@ def family_of(op, args, kwargs):
 @pytest.fixture
 def small_samples_are_halved(monkeypatch):
     monkeypatch.setattr(halves.aten, "MOST_ELEMENTS", 60)
+    monkeypatch.setattr(vendor, "_INT32_LIMIT", 120)
     shortcut.forget()
     yield
     shortcut.forget()
@@ -73,10 +75,11 @@ def small_samples_are_halved(monkeypatch):
 
 @pytest.mark.parametrize(("device", "family", "op"), KERNELS)
 def test_every_family_matches_the_reference(device, family, op, request):
-    if family is halves.FAMILY:
+    kernel = family.name
+    if family.name == halves.FAMILY.name:  # it calls on others, so it cannot be forced
         request.getfixturevalue("small_samples_are_halved")
-    # A composed family calls on others, so it cannot be forced.
-    with dataclasses.replace(device, kernel=None if family.kind == "composed" else family.name).active():
+        kernel = "aten"
+    with dataclasses.replace(device, kernel=kernel).active():
         call = next((call for call in calls(op, device) if family_of(op, *call) == family.name), None)
         assert call, "no call reaches this family: add a sample, or a row to RARER"
         assert_matches_reference(overload(op), *call, gradients=False)

@@ -85,6 +85,7 @@ def route(p: Conv, facts: Facts) -> tuple[str | None, str]:
         return None, f"we have no kernels for {p.device.type}"
     if degenerate.families(p):
         return None, "it is empty, or its steps are far longer than its tensors"
+    p = dataclasses.replace(p, arch=backend.arch(p.device))
     op = family.ADJOINT if p.transposed else family.FORWARD
     families = [f for f in backend.families() if op in f.ops and not f.declines(p)]
     has_kernel = any(f.kind == "native" for f in families)

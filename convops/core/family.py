@@ -27,11 +27,16 @@ def no_variants(problem: Any) -> Sequence[Launch]:
 
 
 class KernelUnavailable(RuntimeError):
-    """Raised by `Family.plan` when this machine cannot build the kernel.
+    """This machine cannot build a kernel, or has no room for it.
 
-    Selection warns once and moves on to the next family, unless the family is forced or selection is
-    strict, as it is under emulation, in the tests and in `python -m convops check`.
+    `Family.plan` raises it, or else the launch does, before it has written any operand. Dispatch warns once
+    for each `subject` and moves on to the next family, unless a family is forced or selection is strict, as
+    it is under emulation, in the tests, and in the commands `check` and `report`.
     """
+
+    def __init__(self, message: str, subject: str | None = None) -> None:
+        super().__init__(message)
+        self.subject = subject or message
 
 
 @dataclass(frozen=True)
@@ -71,3 +76,5 @@ class Backend:
     # run at present.
     measures: Callable[[], bool] = lambda: False
     clock: Callable[[], Clock | None] = lambda: None
+    # The card that runs a device's tensors, as `Problem.arch` names it.
+    arch: Callable[[torch.device], str] = lambda device: ""

@@ -64,6 +64,7 @@ class Problem:
 
     device: torch.device
     tf32: bool = False  # whether dense fp32 products may be rounded to TF32
+    arch: str = ""  # a GPU's name to its compiler, such as "sm_90" or "gfx942"; "" if it is not known
 
     @property
     def operands(self) -> tuple[Spec | None, ...]:

@@ -18,11 +18,12 @@ PLAIN = os.environ.get("CONVOPS_PLAIN") == "1"
 class Emulator:
     """Makes CPU tensors take another device's path. `convops.testing` has the implementations.
 
-    Plans are cached under `device` and shared by all its emulators, so a plan holds nothing that
-    belongs to one of them; a launcher finds the active one in `current().emulator`.
+    Plans are cached under `device` and `arch`, and shared by all such emulators, so a plan holds nothing
+    that belongs to one of them; a launcher finds the active one in `current().emulator`.
     """
 
     device: str  # "cuda" or "mps"
+    arch: str = ""  # the card that it stands for
     computes: bool = True  # if not, meta tensors take the path too and ATen is not called
 
     def run(self, launch: Launch, problem: Problem, tensors: tuple[Any, ...]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -16,14 +15,34 @@ from convops.core.family import Backend, Clock, Family
 
 @cache
 def _families() -> tuple[Family, ...]:
-    if importlib.util.find_spec("triton") is None:
+    try:
+        from convops.cuda.families import FAMILIES
+    except Exception as error:  # Triton may also be too old, or broken by a second build installed over it
+        is_absent = isinstance(error, ModuleNotFoundError) and error.name == "triton"
+        if settings.current().strict and not is_absent:
+            raise
+        reason = "Triton is not installed" if is_absent else f"the Triton kernels do not load: {error!r}"
+        warnings.warn(f"convops is using cuDNN for everything: {reason}", RuntimeWarning, 1)
         from convops.cuda import vendor
 
-        warnings.warn("convops is using cuDNN for everything: Triton is not installed", RuntimeWarning, 1)
-        return (vendor.FAMILY,)
-    from convops.cuda.families import FAMILIES
-
+        return vendor.FAMILIES
     return FAMILIES
+
+
+@cache
+def _arch_of(index: int | None) -> str:
+    if not torch.cuda.is_available():  # the tensors are fake
+        return ""
+    card = torch.cuda.get_device_properties(index)
+    # ROCm appends features to the name, as in "gfx90a:sramecc+:xnack-".
+    return str(card.gcnArchName).partition(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
+
+
+def _arch(device: torch.device) -> str:
+    if device.type == "cuda":
+        return _arch_of(device.index)
+    emulator = settings.current().emulator
+    return "" if emulator is None else emulator.arch
 
 
 def _tf32() -> bool:
@@ -54,4 +73,4 @@ def _clock() -> Clock | None:
     return _time_with_events
 
 
-BACKEND = Backend("cuda", _families, _tf32, _measures, _clock)
+BACKEND = Backend("cuda", _families, _tf32, _measures, _clock, _arch)

@@ -9,8 +9,8 @@ _FAMILIES = (
     # Short ones are bound by memory, so they get wide accesses and a fused epilogue.
     *short.FAMILIES,
     depthwise.FAMILY,
-    # Accepts every problem in its dtypes, but defers to cuDNN on plain dense ones.
+    # Accepts every problem in its dtypes, but defers to cuDNN wherever that is safe.
     *gemm.FAMILIES,
-    vendor.FAMILY,
+    *vendor.FAMILIES,
 )
 FAMILIES = (*_FAMILIES, aten.joint_backward(vendor.POLICY, _FAMILIES))

@@ -13,17 +13,14 @@ import triton
 from torch import Tensor
 
 from convops.core import settings
-from convops.cuda import triton_private
+from convops.core.family import KernelUnavailable
+from convops.cuda import building, triton_private
 
 Tensors = Sequence[Tensor | None]
 _Built = TypeVar("_Built")
 
 # Triton publishes a loaded kernel before it has finished checking it, so first launches take turns.
 _first_launch = threading.Lock()
-
-
-class DoesNotFit(RuntimeError):
-    """A kernel needs more shared memory, or other resources, than the device has."""
 
 
 class Interceptor(settings.Emulator):
@@ -94,16 +91,19 @@ class KernelLaunch:
             runner(tensors)
         else:
             with _first_launch:
-                first = functools.partial(self._launch_first, tensors)
+                first = functools.partial(self._launch_first, key, tensors)
                 self._runners[key] = self.fitted(first, nvidia=torch.version.hip is None)
 
-    def _launch_first(self, tensors: Tensors, options: dict[str, Any]) -> Callable[[Tensors], Any]:
+    def _launch_first(self, key: Any, tensors: Tensors, options: dict[str, Any]) -> Callable[[Tensors], Any]:
         """Launch by Triton's public path, which compiles. Returns the way to launch such tensors again."""
 
         def public(tensors: Tensors) -> Any:
             return self.kernel[self.grid](*tensors, *self.scalars, **options)
 
-        compiled = public(tensors)
+        names = self.kernel.arg_names[len(tensors) :]
+        constants = repr([value for name, value in zip(names, self.scalars, strict=True) if name.isupper()])
+        with building.first_launch(self.name, (self.name, key, constants, *options.items())):
+            compiled = public(tensors)
         if settings.PLAIN or not triton_private.KNOWN_VERSION:  # it may specialise on more than our key holds
             return public
         return triton_private.direct_runner(compiled, self.grid, self.scalars)
@@ -116,9 +116,10 @@ class KernelLaunch:
                 return build({**known, "num_stages": stages})
             except triton.OutOfResources as error:
                 needed, resource, limit = error.required, error.name, error.limit
-        raise DoesNotFit(
+        message = (
             f"{self.name} needs {needed} of {resource} even without pipelining, but the device has {limit}"
         )
+        raise KernelUnavailable(message, subject=self.name)
 
 
 def _split_parameters(kernel: Any, arguments: Mapping[str, Any]) -> tuple[tuple[str, ...], tuple[Any, ...]]:

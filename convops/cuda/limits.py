@@ -13,11 +13,28 @@ MULTIPROCESSORS = 132
 VECTOR_BYTES = 16  # the widest access of a thread
 VECTOR = VECTOR_BYTES // 2  # 16-bit elements in it
 
-_DTYPES = {torch.float16, torch.bfloat16, torch.float32}
+DTYPES = {torch.float16, torch.bfloat16, torch.float32}
+
+# The AMD cards whose matrix instructions Triton uses: MFMA on CDNA, and WMMA from RDNA 3 on.
+_AMD_WITH_TENSOR_CORES = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
+
+
+def _is_before(arch: str, capability: int) -> bool:
+    return arch.startswith("sm_") and int(arch[3:]) < capability
+
+
+def has_tensor_cores(arch: str) -> bool:
+    """As far as Triton goes: it leaves those of Volta and Turing idle, and multiplies in scalar code."""
+    return arch.startswith(_AMD_WITH_TENSOR_CORES) if arch.startswith("gfx") else not _is_before(arch, 80)
+
+
+def has_tf32(arch: str) -> bool:
+    """On any other AMD card, Triton refuses to compile a product that asks for it."""
+    return arch == "gfx942" if arch.startswith("gfx") else has_tensor_cores(arch)
 
 
 def unsupported_dtype(problem: Problem) -> str | None:
-    if others := sorted(str(dtype) for dtype in problem.dtypes - _DTYPES):
+    if others := sorted(str(dtype) for dtype in problem.dtypes - DTYPES):
         return f"runs fp16, bf16 and fp32, not {' or '.join(others)}"
     return None
 

@@ -12,7 +12,7 @@ from torch.autograd.graph import increment_version
 
 from convops import meta
 from convops.core import layout, settings, torch_private
-from convops.core.family import CAUSAL_UPDATE, Backend, Family, Run
+from convops.core.family import CAUSAL_UPDATE, Backend, Family, KernelUnavailable, Run
 from convops.core.problem import Problem
 from convops.core.schemas import PRIMITIVES
 from convops.core.settings import Emulator, Settings
@@ -48,11 +48,12 @@ def _plan(
     forced: str | None,
     strict: bool,
     tf32: bool,
+    arch: str,
     tensors: signature.Signatures,
     scalars: tuple[Any, ...],
 ) -> Plan:
     problem = meta.describe(op, tensors, scalars, backend.name)
-    problem = dataclasses.replace(problem, tf32=tf32 and tensors[0][2] == torch.float32)
+    problem = dataclasses.replace(problem, tf32=tf32 and tensors[0][2] == torch.float32, arch=arch)
     available = degenerate.families(problem) or backend.families()
     families = [family for family in (*available, *LAST_RESORTS) if op in family.ops]
     admission = contents.checks(op, problem, indices=backend.name == "cpu")
@@ -67,9 +68,9 @@ def forget() -> None:
 
 def plan_for(op: str, backend: Backend, args: tuple[Any, ...], active: Settings) -> Plan:
     count = len(PRIMITIVES[op].OPERANDS)
-    strict = active.strict or active.emulator is not None
     tensors, scalars = signature.of_dense(args[:count]), signature.frozen(args[count:])
-    return _plan(op, backend, active.kernel, strict, backend.tf32(), tensors, scalars)
+    arch = backend.arch(args[0].device)
+    return _plan(op, backend, active.kernel, active.strict, backend.tf32(), arch, tensors, scalars)
 
 
 def backend_for(device_type: str, emulator: Emulator | None) -> Backend | None:
@@ -89,10 +90,17 @@ def _execute(plan: Plan, choice: Choice, operands: tuple[Any, ...], emulator: Em
 def _measured(plan: Plan, backend: Backend, operands: tuple[Any, ...], active: Settings) -> Choice:
     if plan.measured is None and (clock := backend.clock()) is not None:
         choices = list(selection.candidates(plan.families, plan.problem, active.kernel))
-        plan.measured = selection.fastest(
-            choices, lambda choice: _execute(plan, choice, operands, active.emulator), clock, plan.problem
-        )
+        attempt = functools.partial(_execute, plan, operands=operands, emulator=active.emulator)
+        plan.measured = selection.fastest(choices, attempt, clock, plan.problem, active.strict)
     return plan.measured or plan.default
+
+
+def _fall_back(op: str, plan: Plan, failed: Choice, error: KernelUnavailable, active: Settings) -> Choice:
+    """Triton builds a kernel at its first launch, and only then is it known whether that can be done."""
+    selection.excuse(error, active.strict or active.kernel is not None)
+    plan.families = selection.without(plan.families, failed.family, str(error))
+    plan.default, plan.measured = selection.choose(op, plan.families, plan.problem, None, False), None
+    return plan.default
 
 
 def _situation(device_type: str) -> tuple[Backend, Settings]:
@@ -116,7 +124,11 @@ def run(op: str, device_type: str, *args: Any) -> Any:
     for step in plan.admission:
         step(operands)
     choice = _measured(plan, backend, operands, active) if _measures(op, backend) else plan.default
-    return _execute(plan, choice, operands, active.emulator)
+    while True:
+        try:
+            return _execute(plan, choice, operands, active.emulator)
+        except KernelUnavailable as error:
+            choice = _fall_back(op, plan, choice, error, active)
 
 
 def bound(op: str, tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Run:

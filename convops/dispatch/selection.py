@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 import statistics
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -27,10 +29,17 @@ def _obeys(family: Family, forced: str | None) -> bool:
 _warned: set[str] = set()
 
 
-def _warn_once(reason: str) -> None:
-    if reason not in _warned:
-        _warned.add(reason)
-        warnings.warn(f"convops is falling back to a slower kernel: {reason}", RuntimeWarning, stacklevel=1)
+def excuse(error: KernelUnavailable, strict: bool) -> None:
+    if strict:
+        raise error
+    if error.subject not in _warned:
+        _warned.add(error.subject)
+        warnings.warn(f"convops is falling back to a slower kernel: {error}", RuntimeWarning, stacklevel=1)
+
+
+def without(families: Sequence[Family], failed: Family, reason: str) -> list[Family]:
+    """The same families, of which one now declines everything."""
+    return [dataclasses.replace(f, declines=lambda _: reason) if f is failed else f for f in families]
 
 
 def choose(op: str, families: Sequence[Family], problem: Problem, forced: str | None, strict: bool) -> Choice:
@@ -54,10 +63,8 @@ def choose(op: str, families: Sequence[Family], problem: Problem, forced: str | 
         try:
             launch = family.plan(problem)
         except KernelUnavailable as error:
-            if strict or forced is not None:
-                raise
+            excuse(error, strict or forced is not None)
             reasons[family] = str(error)
-            _warn_once(str(error))
         else:
             passed_over = tuple((other.name, why) for other, why in reasons.items() if other is not family)
             return Choice(family, launch, passed_over)
@@ -78,12 +85,16 @@ _TIMINGS = 5
 
 
 def fastest(
-    choices: Sequence[Choice], run: Callable[[Choice], Any], clock: Clock, problem: Problem
+    choices: Sequence[Choice], run: Callable[[Choice], Any], clock: Clock, problem: Problem, strict: bool
 ) -> Choice:
     """Time each choice, after one run that compiles it. A tie goes to the earlier."""
 
     def seconds(choice: Choice) -> float:
-        run(choice)
+        try:
+            run(choice)
+        except KernelUnavailable as error:
+            excuse(error, strict)
+            return math.inf
         return statistics.median(clock(lambda: run(choice), problem.device) for _ in range(_TIMINGS))
 
     if len(choices) == 1:
@@ -91,6 +102,8 @@ def fastest(
     timed = [(seconds(choice), choice) for choice in choices]
     winner = min(timed, key=lambda pair: pair[0])[1]
     others = (
-        (choice.family.name, f"measured at {t * 1e6:.1f} µs") for t, choice in timed if choice is not winner
+        (choice.family.name, f"measured at {t * 1e6:.1f} µs" if t < math.inf else "is unavailable")
+        for t, choice in timed
+        if choice is not winner
     )
     return winner._replace(passed_over=tuple(others))

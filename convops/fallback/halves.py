@@ -24,6 +24,10 @@ def _declines(problem: Conv | WeightGrad) -> str | None:
     x, _, y = problem.xwy
     if max(spec.numel // spec.shape[0] for spec in (x, y)) < aten.MOST_ELEMENTS:
         return "a sample is small enough to run whole"
+    return indivisible(problem)
+
+
+def indivisible(problem: Conv | WeightGrad) -> str | None:
     return None if max(_halved(problem)) > 1 else "a single position cannot be halved"
 
 

@@ -27,7 +27,7 @@ def emulate(device: str) -> Iterator[None]:
         emulator = StandIn()
     else:
         raise ValueError(f"emulate: device is {device!r}, but must be 'cuda' or 'mps'")
-    with settings.changed(emulator=emulator):
+    with settings.changed(emulator=emulator, strict=True):
         yield
 
 
@@ -35,11 +35,12 @@ def emulate(device: str) -> Iterator[None]:
 def compile_for(target: str) -> Iterator[list[Any]]:
     """Make CPU and meta tensors take the CUDA path, compiling each kernel for `target` and running none.
 
-    `target` is "sm_80", "sm_90", "sm_100", "sm_120", "gfx942" or the like. Yields a list that gains one entry
-    per launch, with `.kernel` (Triton's CompiledKernel) and `.grid`. Results hold no meaningful values.
+    `target` is "sm_75", "sm_90", "gfx942" or the like, and families are chosen as on that card. Yields a list
+    that gains one entry per launch, with `.kernel` (Triton's CompiledKernel) and `.grid`. Results hold no
+    meaningful values.
     """
     from convops.testing.cuda import Compiler
 
     compiler = Compiler(target)
-    with settings.changed(emulator=compiler):
+    with settings.changed(emulator=compiler, strict=True):
         yield compiler.launches

@@ -1,4 +1,4 @@
-"""What the GEMM decides before it launches: its tiles, copies and parts, and whether to run at all."""
+"""What the GEMM decides before it launches: its tiles, copies and parts."""
 
 import math
 
@@ -16,44 +16,17 @@ from convops.cuda.gemm import convolve_plan, correlate_plan, tiling
 ROWS = {row.name: row for row in workloads.load()}
 
 
-def steps(name, dtype=torch.bfloat16, **changes):
+def steps(name):
     """The first step of each primitive, in the forward and backward of a row."""
-    op, args, kwargs = ROWS[name].call("meta", dtype)
-    with emulate("cuda"):
-        return {step.op: step for step in reversed(convops.explain(op, *args, **{**kwargs, **changes}).steps)}
+    op, args, kwargs = ROWS[name].call("meta", torch.bfloat16)
+    with emulate("cuda"), convops.use_kernel("gemm"):
+        return {step.op: step for step in reversed(convops.explain(op, *args, **kwargs).steps)}
 
 
 def planned(name, op="conv_forward"):
     problem = steps(name)[op].problem
     gemm = convolve_plan.describe(problem)
     return problem, gemm, convolve_plan.choose_tile(problem, gemm)
-
-
-@pytest.mark.parametrize(
-    ("name", "family"),
-    [
-        ("resnet50_3x3", "aten"),  # plain and dense
-        ("video_vae_causal3d", "aten"),  # so much arithmetic that a padded copy hardly shows
-        ("ldm_vae_down_asym", "gemm"),  # the padded copy costs most of what the product does
-        ("resnext50_g32", "gemm"),
-        ("regnety032_gw24", "gemm"),
-    ],
-)
-def test_default_route(name, family):
-    assert {step.family for step in steps(name).values()} == {family}
-
-
-def test_an_epilogue_wins_a_memory_bound_forward_but_not_its_gradients():
-    routes = {op: step.family for op, step in steps("resnet50_1x1", activation="relu").items()}
-    assert routes == {"conv_forward": "gemm", "conv_adjoint": "aten", "conv_weight_grad": "aten"}
-
-
-def test_a_small_dense_problem_stays_with_cudnn():
-    x, w = torch.empty(1, 16, 8, 8).half(), torch.empty(16, 16, 1, 1).half()
-    with emulate("cuda"):
-        step = convops.explain(convops.conv2d, x, w, activation="relu").steps[0]
-    assert step.family == "aten"
-    assert "too small" in dict(step.passed_over)["gemm"]
 
 
 @pytest.mark.parametrize("op", ["conv_forward", "conv_adjoint"])

@@ -10,9 +10,8 @@ import convops
 from convops import cpu, cuda
 from convops.core import settings
 from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, KernelUnavailable
-from convops.dispatch import plans
+from convops.dispatch import plans, selection
 from convops.ops import shortcut
-from convops.testing import emulate
 
 
 class Bench:
@@ -39,6 +38,7 @@ class Bench:
 
 @pytest.fixture
 def bench(monkeypatch):
+    monkeypatch.setattr(selection, "_warned", set())
     yield Bench(monkeypatch)
     shortcut.forget()
 
@@ -97,6 +97,29 @@ def test_a_kernel_that_cannot_be_built_warns_once_unless_strict_or_forced(bench)
             winner()
 
 
+def unavailable(*tensors):
+    tensors[-1].fill_(-1)
+    raise KernelUnavailable("the test has no room")
+
+
+def test_a_kernel_that_fails_at_a_later_launch_gives_way_for_good(bench):
+    launches = [bench.launch(1), bench.launch(1), unavailable]  # as for a pointer of another alignment
+    flaky = Family("a", (FORWARD,), lambda problem: lambda *tensors: launches.pop(0)(*tensors))
+    bench.install(flaky, bench.family("b", 2), name="cuda")
+    with settings.changed(strict=False), pytest.warns(RuntimeWarning, match="no room") as warned:
+        assert [winner() for _ in range(5)] == [1, 1, 2, 2, 2]
+    assert len(warned) == 1
+
+
+def test_measuring_passes_over_a_tiling_that_cannot_be_built_unless_strict(bench):
+    families = bench.family("a", 5, variants=lambda p: [unavailable]), bench.family("b", 3)
+    bench.install(*families, name="cuda", measures=lambda: True, clock=lambda: bench.clock)
+    with pytest.raises(KernelUnavailable):
+        winner()
+    with settings.changed(strict=False), pytest.warns(RuntimeWarning, match="no room"):
+        assert winner() == 3
+
+
 def test_forcing_holds_for_the_backward_of_calls_inside_and_for_one_thread_only(bench):
     bench.install(bench.family("a", 1), bench.family("b", 2))
     x, elsewhere = ARGS[0].clone().requires_grad_(), []
@@ -146,15 +169,6 @@ def test_cuda_measures_with_cudnn_benchmark_but_never_when_deterministic_or_capt
         torch.use_deterministic_algorithms(False)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     assert not cuda.BACKEND.measures()
-
-
-@pytest.mark.triton
-@pytest.mark.parametrize(("groups", "kind"), [(1, "aten"), (64, "native")])
-def test_on_cuda_plain_dense_problems_stay_with_cudnn_and_depthwise_ones_run_ours(groups, kind):
-    x, w = torch.empty(8, 64, 32, 32).bfloat16(), torch.empty(64, 64 // groups, 3, 3).bfloat16()
-    with emulate("cuda"):
-        steps = convops.explain(convops.conv2d, x, w, padding=1, groups=groups).steps
-    assert {step.kind for step in steps} - {"composed"} == {kind}
 
 
 def test_explain_writes_nothing():

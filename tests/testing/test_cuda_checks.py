@@ -213,7 +213,7 @@ def test_a_grid_beyond_the_limits_is_refused(context, grid):
 
 
 def test_a_bad_target_is_refused_with_the_good_ones():
-    with pytest.raises(ValueError, match=r"'h100', but must be one of sm_80.*gfx942"), compile_for("h100"):
+    with pytest.raises(ValueError, match=r"'h100', but must be one of sm_75.*gfx1100"), compile_for("h100"):
         pass
 
 

@@ -10,7 +10,7 @@ from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family
 from convops.core.problem import Conv, WeightGrad
 from convops.cuda.banded import plans
 from convops.cuda.banded.geometry import Geometry
-from convops.cuda.limits import unsupported_dtype
+from convops.cuda.limits import has_tensor_cores, unsupported_dtype
 
 _FEWEST_TAPS = 16
 
@@ -48,6 +48,8 @@ def _declines(problem: Conv | WeightGrad) -> str | None:
 
 
 def _defers(problem: Conv | WeightGrad) -> str | None:
+    if not has_tensor_cores(problem.arch):
+        return f"Triton has no tensor-core products for {problem.arch}"
     geometry = _geometry(problem)
     window, taps = geometry.window, math.prod(geometry.taps)
     products = geometry.tiles * geometry.tile_area * problem.groups

@@ -35,9 +35,9 @@ def arithmetic(problem: Conv | WeightGrad) -> Arithmetic:
     """Operands of two dtypes meet in fp32, which holds both exactly."""
     left, right = (spec.dtype for spec in problem.operands[:2] if spec)
     # A depth of 128 bytes fills a row of shared memory's widest swizzle.
-    if left == right != torch.float32:
+    if left == right != torch.float32 and limits.has_tensor_cores(problem.arch):
         return Arithmetic("ieee", True, 64, 128)
-    if problem.tf32 and not problem.depthwise:
+    if problem.tf32 and limits.has_tf32(problem.arch) and not problem.depthwise:
         return Arithmetic("tf32", True, 32, 128)
     return Arithmetic("ieee", False, 32, 64)  # plain multiply-adds keep both operands in registers
 

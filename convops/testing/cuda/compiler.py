@@ -30,7 +30,7 @@ class Compiler(Interceptor):
     computes = False
 
     def __init__(self, target: str) -> None:
-        self.target = target_named(target)
+        self.target, self.arch = target_named(target), target
         self.launches: list[Compiled] = []
 
     def run(self, launch: Launch, problem: Problem, tensors: tuple[Any, ...]) -> None:

@@ -44,6 +44,8 @@ class _Call(threading.local):
 class Interpreter(Interceptor):
     """Runs launches on CPU tensors. With `ends`, only that many programs from each end of each grid."""
 
+    arch = _TARGET.name
+
     def __init__(self, ends: int | None = None) -> None:
         self.ends = ends
         self.furthest: dict[str, int] = {}  # by tensor name, the highest element offset touched
@@ -121,5 +123,5 @@ def ends_of_grids(programs: int = 2) -> Iterator[dict[str, int]]:
     unwritten elements are not. Yields the highest element offset touched in each tensor, by its name.
     """
     interpreter = Interpreter(programs)
-    with settings.changed(emulator=interpreter):
+    with settings.changed(emulator=interpreter, strict=True):
         yield interpreter.furthest

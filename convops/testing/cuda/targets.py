@@ -23,7 +23,7 @@ class Target(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        return 32 if self.nvidia else 64
+        return 64 if self.name.startswith("gfx9") else 32
 
     def grid_fault(self, grid: Sequence[int], num_warps: int) -> str | None:
         # AMD's dispatch packet counts threads, not programs, in 32 bits.
@@ -37,6 +37,7 @@ class Target(NamedTuple):
 TARGETS = {
     target.name: target
     for target in (
+        Target("sm_75", 64 * _KB, 1024),
         Target("sm_80", 163 * _KB, 2048),
         Target("sm_86", 99 * _KB, 1536),
         Target("sm_89", 99 * _KB, 1536),
@@ -45,6 +46,8 @@ TARGETS = {
         Target("sm_120", 99 * _KB, 1536),
         Target("gfx90a", 64 * _KB, 2048),
         Target("gfx942", 64 * _KB, 2048),
+        Target("gfx950", 160 * _KB, 2048),
+        Target("gfx1100", 64 * _KB, 1024),
     )
 }
 

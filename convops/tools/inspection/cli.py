@@ -75,14 +75,15 @@ def main(argv: list[str]) -> int:
         parser.error("Triton is not installed, and the kernels cannot be compiled without it")
     import triton
 
-    from convops.testing.cuda.targets import target_named
     from convops.tools.inspection import cards, table
 
     results: list[dict[str, Any]] = []
     document = {"triton": triton.__version__, "dtype": options.dtype, "results": results}
     try:
         named = [_CHIEF_TARGETS if name == "all" else [name] for name in options.target or ["sm_90"]]
-        targets = [target_named(name).name for name in dict.fromkeys(n for names in named for n in names)]
+        targets = list(dict.fromkeys(name for names in named for name in names))
+        if unknown := [name for name in targets if name not in cards.CARDS]:
+            raise ValueError(f"target is {unknown[0]!r}, but must be one of {', '.join(cards.CARDS)}")
         rows = _rows(options)
         with diagnostics.use_kernel(options.kernel or "native"):  # refuses an unknown name
             pass

@@ -23,8 +23,8 @@ import triton
 from torch import Tensor
 
 from convops.core import family, problem, torch_private
-from convops.core.family import Launch
-from convops.cuda.launch import DoesNotFit, KernelLaunch, scratch
+from convops.core.family import KernelUnavailable, Launch
+from convops.cuda.launch import KernelLaunch, scratch
 from convops.tools.inspection.reports import Report
 
 
@@ -176,7 +176,7 @@ def peers_of(report: Report) -> Iterator[Report]:
         ranked = []
         for launch in launches:
             tried = dataclasses.replace(report, family=name, launch=launch)
-            with contextlib.suppress(DoesNotFit):
+            with contextlib.suppress(KernelUnavailable):
                 spills = any(one.code.spilled for one in tried.launches)
                 ranked.append((spills, tried.instructions_per_output, tried))
         if ranked:
