@@ -172,8 +172,8 @@ def conv1d(
             "same_lower" or "causal", with any stride.
         padding_mode: "zeros", "reflect", "replicate" or "circular".
         residual: a tensor of the output's shape, added before the activation.
-        activation: "relu", "relu6", "leaky_relu", "silu", "gelu", "gelu_tanh", "sigmoid", "tanh" or
-            "hardswish".
+        activation: "relu", "relu6", "leaky_relu", "silu", "gelu", "gelu_tanh", "sigmoid", "tanh",
+            "hardswish" or "elu".
         negative_slope: that of "leaky_relu".
         channels_last: the output's layout; by default channels-last if the input or the weight is.
     """

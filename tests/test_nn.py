@@ -76,7 +76,7 @@ def test_output_size_with_our_paddings():
     ("kwargs", "message"),
     [
         ({"padding": "full"}, "padding 'full' is not one of"),
-        ({"activation": "elu"}, "activation 'elu' is not"),
+        ({"activation": "mish"}, "activation 'mish' is not"),
     ],
 )
 def test_an_unknown_name_is_refused_when_the_layer_is_built(kwargs, message):

@@ -170,6 +170,9 @@ def _activation(site: Site, node: Node) -> dict[str, Any] | None:
         name = "gelu_tanh"
     elif name == "leaky_relu":
         slope = nodes.arguments(node, "input", "negative_slope").get("negative_slope", slope)
+    elif name == "elu":  # ours has no alpha and no scales; a flag among them is `inplace`
+        others = (*node.args[1:], *node.kwargs.values())
+        name = name if all(isinstance(n, bool) or n == 1 for n in others) else ""
     if name not in activations.ACTIVATIONS or site.call.get("activation") is not None:
         return None
     if isinstance(slope, Node) or "out" in node.kwargs:

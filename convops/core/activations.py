@@ -62,6 +62,10 @@ def _passing_nan(backward: Callable[..., Tensor], *bounds: float) -> Callable[..
     return lambda grad, z: backward(grad, z if z.is_cuda else z.nan_to_num(4.0), *bounds)
 
 
+def _elu_backward(grad: Tensor, z: Tensor) -> Tensor:
+    return aten.elu_backward(grad, 1, 1, 1, False, z)
+
+
 def _silu_backward(grad: Tensor, z: Tensor) -> Tensor:
     if not (torch.is_grad_enabled() or torch_private.in_dual_level()):
         return aten.silu_backward(grad, z)  # has no derivative of its own
@@ -86,6 +90,7 @@ ACTIVATIONS = {
         torch.tanh, torch.tanh_, lambda grad, z: grad * (4 * (2 * z).sigmoid() * (-2 * z).sigmoid())
     ),
     "hardswish": _without_slope(F.hardswish, aten.hardswish_, _passing_nan(aten.hardswish_backward)),
+    "elu": _without_slope(F.elu, F.elu_, _passing_nan(_elu_backward)),
 }
 ALIASES = {"swish": "silu"}
 

@@ -54,6 +54,13 @@ def _tanh(z):
 
 
 @triton.jit
+def _elu(z):
+    # exp(z) − 1 cancels near zero too.
+    series = z + z * z * (0.5 + z * (1 / 6 + z * (1 / 24 + z * (1 / 120))))
+    return tl.where(z < -0.125, tl.exp2(z * _LOG2_E) - 1.0, tl.where(z < 0, series, z))
+
+
+@triton.jit
 def _gaussian(z):
     return tl.exp2(z * z * (-0.5 * _LOG2_E))
 
@@ -86,6 +93,8 @@ def activate(z, ACTIVATION: tl.constexpr, slope):
         z = _tanh(z)
     elif ACTIVATION == "hardswish":
         z = z * (_clamp(z + 3.0, 0.0, 6.0) * (1 / 6))
+    elif ACTIVATION == "elu":
+        z = _elu(z)
     else:
         tl.static_assert(ACTIVATION is None, "unknown activation")
     return z
@@ -115,6 +124,8 @@ def activate_backward(grad, z, ACTIVATION: tl.constexpr, slope):
         grad *= 4.0 * _sigmoid_gradient(2.0 * z)
     elif ACTIVATION == "hardswish":
         grad = tl.where(z <= -3, 0.0, tl.where(z < 3, grad * (z * (1 / 3) + 0.5), grad))
+    elif ACTIVATION == "elu":
+        grad = tl.where(z < 0, grad * tl.exp2(z * _LOG2_E), grad)
     else:
         tl.static_assert(ACTIVATION is None, "unknown activation")
     return grad

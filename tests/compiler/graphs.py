@@ -24,6 +24,7 @@ ACTIVATIONS = [
         "torch.tanh(y)",
         "F.hardswish(y)",
         "F.elu(y)",
+        "F.elu(y, 0.5)",
     ),
 ]
 

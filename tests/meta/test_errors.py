@@ -51,7 +51,7 @@ def invalid_calls(device):
         lambda: conv1d(x, w, padding=9, padding_mode="circular"),
         lambda: conv1d(t(2, 4, 0), w, padding=2, padding_mode="replicate"),
         lambda: conv1d(x, w, residual=t(2, 6, 1)),
-        lambda: conv1d(x, w, activation="elu"),
+        lambda: conv1d(x, w, activation="mish"),
         lambda: conv1d(x.long(), w.long(), activation="relu"),
         lambda: conv1d(x.long(), w),
         lambda: conv1d(x, w, t(6, dtype=torch.int64)),
@@ -135,7 +135,7 @@ conv1d: padding (8, 8) is too much for padding_mode='reflect' on a length of 8
 conv1d: padding (9, 9) is too much for padding_mode='circular' on a length of 8
 conv1d: padding (2, 2) is too much for padding_mode='replicate' on a length of 0
 conv1d: residual has shape (2, 6, 1), but must be (2, 6, 6), the output's
-conv1d: activation 'elu' is not one of relu, relu6, leaky_relu, silu, gelu, gelu_tanh, sigmoid, tanh, hardswish, swish
+conv1d: activation 'mish' is not one of relu, relu6, leaky_relu, silu, gelu, gelu_tanh, sigmoid, tanh, hardswish, elu, swish
 conv1d: activation 'relu' needs real floats, but input has dtype torch.int64
 conv1d: weight has dtype torch.float32, but must have the same, as input has torch.int64
 conv1d: bias has dtype torch.int64, but must be a 16, 32 or 64-bit float, as input has torch.float32

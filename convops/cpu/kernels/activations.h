@@ -5,7 +5,8 @@
 
 struct Activation {
   // In the order of ACTIVATIONS in convops/core/activations.py.
-  enum Kind : Int { NONE, RELU, RELU6, LEAKY_RELU, SILU, GELU, GELU_TANH, SIGMOID, TANH, HARDSWISH } kind;
+  enum Kind : Int { NONE, RELU, RELU6, LEAKY_RELU, SILU, GELU, GELU_TANH, SIGMOID, TANH, HARDSWISH, ELU };
+  Kind kind;
   double slope;
 };
 
@@ -53,6 +54,12 @@ INLINE Floats hyperbolic_tangent(Floats z) {
   return square < 0.0625f ? series : z < 0 ? -quotient : quotient;
 }
 
+// exp(z) − 1 cancels near 0 too.
+INLINE Floats elu(Floats z) {
+  Floats series = z * (1 + z * (0.5f + z * (1.f / 6 + z * (1.f / 24 + z * (1.f / 120)))));
+  return z < -0.125f ? decay(-1, z) - 1 : z < 0 ? series : z;
+}
+
 // The standard normal distribution function and its density.
 struct Normal {
   Floats cdf, density;
@@ -93,6 +100,7 @@ OUT_OF_LINE inline void activate(const Activation& activation, Floats* values, I
     case Activation::TANH: return each([](Floats z) { return hyperbolic_tangent(z); });
     case Activation::HARDSWISH:
       return each([](Floats z) { return z * (at_most(6, at_least(0, z + 3)) * (1.f / 6)); });
+    case Activation::ELU: return each([](Floats z) { return elu(z); });
   }
 }
 
@@ -129,6 +137,8 @@ OUT_OF_LINE inline void activate_backward(const Activation& activation, const Fl
       return each([](Floats z, Floats grad) {
         return z <= -3 ? Floats{} : z < 3 ? grad * (z * (1.f / 3) + 0.5f) : grad;
       });
+    case Activation::ELU:
+      return each([](Floats z, Floats grad) { return z < 0 ? grad * decay(-1, z) : grad; });
   }
 }
 

@@ -15,6 +15,13 @@ inline float logistic_slope(float z) {
   return decay / ((1.0f + decay) * (1.0f + decay));
 }
 
+// Metal has no expm1, and exp(z) - 1 cancels near 0.
+inline float elu(float z) {
+  if (z >= 0.0f) return z;
+  if (z < -0.125f) return metal::precise::exp(z) - 1.0f;
+  return z * (1.0f + z * (0.5f + z * (1.0f / 6.0f + z * (1.0f / 24.0f + z * (1.0f / 120.0f)))));
+}
+
 inline float bell(float z) { return metal::precise::exp(-0.5f * z * z); }
 
 constant constexpr float TAIL_FIT[] = {NORMAL_TAIL};
@@ -41,6 +48,7 @@ inline float activate(float z, int activation, float slope) {
     case SIGMOID: return logistic(z);
     case TANH: return metal::precise::tanh(z);
     case HARDSWISH: return z * (metal::clamp(z + 3.0f, 0.0f, 6.0f) / 6.0f);
+    case ELU: return elu(z);
     default: return z;
   }
 }
@@ -62,6 +70,7 @@ inline float activation_gradient(float grad, float z, int activation, float slop
     case SIGMOID: return grad * logistic_slope(z);
     case TANH: return grad * (4.0f * logistic_slope(2.0f * z));
     case HARDSWISH: return z <= -3.0f ? 0.0f : z < 3.0f ? grad * (z / 3.0f + 0.5f) : grad;
+    case ELU: return z < 0.0f ? grad * metal::precise::exp(z) : grad;
     default: return grad;
   }
 }

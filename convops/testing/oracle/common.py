@@ -23,6 +23,7 @@ def _activated(z: Tensor, name: str | None, slope: float = 0.01) -> Tensor:
         "sigmoid": z.sigmoid,
         "tanh": z.tanh,
         "hardswish": lambda: torch.where(z <= -3, 0, torch.where(z >= 3, z, z * (z + 3) / 6)),
+        "elu": lambda: torch.where(z < 0, z.clamp(max=0).expm1(), z),
     }
     return formulas[name]()
 

@@ -106,7 +106,7 @@ def test_files_from_any_editor_load(tmp_path, encoding):
         ({"padding": [1, 1, 1, 1]}, "one pair per dimension"),
         ({"padding": "full"}, "padding 'full' is not one of"),
         ({"padding": {"left": 1}}, "padding holds"),
-        ({"activation": "elu"}, "activation 'elu'"),
+        ({"activation": "mish"}, "activation 'mish'"),
         ({"transposed": True, "padding_mode": "reflect"}, "padding_mode is 'reflect'"),
         ({"stride": 10**30}, "stride"),
         ({"groups": True}, "groups is True"),
