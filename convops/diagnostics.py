@@ -12,7 +12,7 @@ from torch import Tensor
 from convops import compiler
 from convops.core import family, settings, torch_private
 from convops.core.problem import Problem
-from convops.core.schemas import PRIMITIVES
+from convops.core.schemas import PRIMITIVES, split
 from convops.dispatch import plans, selection
 from convops.ops import formulas
 
@@ -104,7 +104,8 @@ class _Recorder(torch_private.TorchDispatchMode):
             raise RuntimeError(
                 f"explain: {device} tensors run no kernel; call it inside convops.testing.emulate"
             )
-        plan = plans.plan_for(op, backend, args, active)
+        operands, scalars = split(op, args)
+        plan = plans.plan_for(op, backend, operands, scalars, active)
         choice = (plan.measured if backend.measures() else None) or plan.default
         chosen = choice.family
         step = (chosen.name, chosen.kind, choice.passed_over, self.depth, plan.problem)
@@ -112,7 +113,7 @@ class _Recorder(torch_private.TorchDispatchMode):
         if chosen.kind == "composed":
             self.depth += 1
             with self, torch.no_grad():
-                choice.launch(*args[: len(plan.problem.OPERANDS)])
+                choice.launch(*operands)
             self.depth -= 1
 
 

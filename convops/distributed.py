@@ -103,7 +103,7 @@ def causal_conv1d(
         group: by default, all ranks.
     """
     # Every rank refuses a bad call before any of them waits for a message.
-    tensors = signatures((input, weight, bias, initial_state, None, None))
+    tensors = signatures((input, weight, bias, initial_state, *[None] * 5))
     span = causal.resolve_conv(tensors, dilation, activation, return_final_state).span
     contents.check_storage(
         "causal_conv1d", input=input, weight=weight, bias=bias, initial_state=initial_state

@@ -1,7 +1,7 @@
 """Importing this module makes `FlopCounterMode` count our ops. Import it before creating the counter.
 
 Each op is priced by torch's own formula for the stock convolution that it stands for, so converting a
-model leaves its count unchanged. As there, a bias, an activation and a recomputation are free.
+model leaves its count unchanged. As there, a bias, an activation, a gate and a recomputation are free.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ def _causal_forward(input: Shape, weight: Shape, *_: Any, out_shape: Any) -> int
     return _forward(input, _as_depthwise(weight), input)
 
 
-@register_flop_formula([ops.causal_backward])
+@register_flop_formula([ops.causal_backward, ops.causal_gated_backward])
 def _causal_backward(
     grad_output: Shape, _: Any, input: Shape, weight: Shape, *__: Any, out_shape: Any
 ) -> int:

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convops.core import family
+from convops.core import activations, family, geometry
 from convops.core.activations import DEFAULT_SLOPE
 from convops.core.family import Run
+from convops.core.problem import Causal, CausalUpdate
 from convops.meta import checks, public
 from convops.meta.signature import signatures
 from convops.ops import composite, shortcut
@@ -297,6 +298,26 @@ def conv_transpose3d(
     return _call("conv_transpose3d", tensors, stride, padding, output_padding, dilation, groups, *options)
 
 
+def _keywords(names: Sequence[str], tensors: Values) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in zip(names, tensors, strict=False) if tensor is not None}
+
+
+def _causal_op(name: str, tensors: Values, scalars: Values) -> Any:
+    (dilation, activation, final), optional = scalars, _keywords(Causal.OPERANDS[3:], tensors[3:])
+    return ops.causal_conv1d.default(
+        *tensors[:3], dilation=dilation, activation=activation, return_final_state=final, **optional
+    )
+
+
+def _bind_causal(name: str, tensors: Values, scalars: Values) -> Run | None:
+    (input, weight, bias, state, *others), (dilation, activation, final) = tensors, scalars
+    if state is not None and state.shape[2] != geometry.span(weight.shape[-1], dilation):
+        return None
+    operands = (input, composite.as_matrix(weight), bias, state, *others)
+    primitive = shortcut.bind(family.CAUSAL, operands, (dilation, activations.canonical(activation), final))
+    return primitive if weight.dim() == 2 else lambda x, w, *rest: primitive(x, w.squeeze(1), *rest)
+
+
 def causal_conv1d(
     input: Tensor,
     weight: Tensor,
@@ -308,8 +329,13 @@ def causal_conv1d(
     return_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
     seq_idx: Tensor | None = None,
+    pre_gate: Tensor | None = None,
+    post_gate: Tensor | None = None,
+    residual: Tensor | None = None,
 ) -> Any:
     """A depthwise convolution in which each token sees itself and the span = dilation × (K − 1) before it.
+
+    It gives `post_gate * activation(conv(pre_gate * input) + bias) + residual`.
 
     Args:
         input: (B, C, L), with any strides.
@@ -320,25 +346,21 @@ def causal_conv1d(
             offset give 0, get no gradient and reach nothing else.
         seq_idx: (B, L) ids. A tap counts where its token has the output token's id, and a negative id
             gives 0. It excludes `cu_seqlens` and the final state.
+        pre_gate, post_gate: of the input's shape. The gated input is rounded to the input's dtype, and is
+            what states hold.
+        residual: of the input's shape. Unlike `conv1d`'s, it is added after the activation.
     """
-    output, final_state = ops.causal_conv1d.default(
-        input,
-        weight,
-        bias,
-        dilation=_int("causal_conv1d", "dilation", dilation),
-        activation=activation,
-        initial_state=initial_state,
-        return_final_state=return_final_state,
-        cu_seqlens=cu_seqlens,
-        seq_idx=seq_idx,
-    )
+    tensors = (input, weight, bias, initial_state, cu_seqlens, seq_idx, pre_gate, post_gate, residual)
+    scalars = (_int("causal_conv1d", "dilation", dilation), activation, return_final_state)
+    output, final_state = shortcut.call("causal_conv1d", tensors, scalars, _causal_op, _bind_causal)
     return (output, final_state) if return_final_state else output
 
 
 def _update_op(name: str, tensors: Values, scalars: Values) -> Tensor:
-    (*operands, state_indices, cache_seqlens), (dilation, activation) = tensors, scalars
-    indices = {"state_indices": state_indices, "cache_seqlens": cache_seqlens}
-    return ops.causal_conv1d_update.default(*operands, dilation=dilation, activation=activation, **indices)
+    (dilation, activation), optional = scalars, _keywords(CausalUpdate.OPERANDS[4:], tensors[4:])
+    return ops.causal_conv1d_update.default(
+        *tensors[:4], dilation=dilation, activation=activation, **optional
+    )
 
 
 def _bind_update(name: str, tensors: Values, scalars: Values) -> Run:
@@ -356,18 +378,54 @@ def causal_conv1d_update(
     activation: str | None = None,
     state_indices: Tensor | None = None,
     cache_seqlens: Tensor | None = None,
+    pre_gate: Tensor | None = None,
+    post_gate: Tensor | None = None,
+    residual: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    write_indices: Tensor | None = None,
+    rewind: Tensor | None = None,
+    parents: Tensor | None = None,
 ) -> Tensor:
-    """Continue `causal_conv1d` by one token or several, writing `state` in place. It has no backward.
+    """Continue `causal_conv1d` for N sequences, writing `state` in place. It has no backward.
 
     Args:
-        input: (B, C) or (B, C, T).
-        state: (B, C, S) with S ≥ dilation × (K − 1). It ends as the newest S inputs.
-        state_indices: (B,) rows of `state`, which is then a pool. A negative index gives 0 and touches
-            nothing; no row may be named twice.
-        cache_seqlens: (B,) positions that make the state a ring, written from `cache_seqlens[b] % S`.
+        input: (N, C) or (N, C, T), or with `cu_seqlens` (1, C, tokens).
+        state: (N, C, S) with S ≥ span = dilation × (K − 1). A row ends as the newest S gated inputs.
+        state_indices: (N,) rows of `state`, which is then a pool. A negative index gives 0 and touches
+            nothing. A row that is written may be named by no other sequence.
+        cache_seqlens: (N,) positions that make the state a ring, written from `cache_seqlens[n] % S`.
             The caller advances them.
+        pre_gate, post_gate, residual: of the input's shape, as in `causal_conv1d`.
+        cu_seqlens: (N + 1,) offsets of packed sequences. An empty one touches nothing, and tokens past the
+            last offset give 0.
+        has_initial_state: (N,) bools. Where false the row is read as zeros; it is written either way.
+        write_indices: (N,) rows to write instead of those that are read. A negative index writes nothing.
+        rewind: (N,) how many of the row's newest columns to drop first, from 0 to S − span. It excludes
+            `cache_seqlens`.
+        parents: (N, T) each token's parent in a tree of drafts, an earlier token or −1. A token sees its
+            ancestors, then the state, which is not written. It excludes `cu_seqlens` and `write_indices`.
     """
-    name, tensors = "causal_conv1d_update", (input, state, weight, bias, state_indices, cache_seqlens)
+    name = "causal_conv1d_update"
+    tensors: Values = (input, state, weight, bias, state_indices, cache_seqlens)
+    is_gated = not (pre_gate is None and post_gate is None and residual is None)
+    is_drafted = not (rewind is None and parents is None)
+    # A step is all overhead, to which even an absent tensor adds.
+    if (
+        is_gated
+        or is_drafted
+        or not (cu_seqlens is None and has_initial_state is None and write_indices is None)
+    ):
+        tensors += (
+            pre_gate,
+            post_gate,
+            residual,
+            cu_seqlens,
+            has_initial_state,
+            write_indices,
+            rewind,
+            parents,
+        )
     return shortcut.call(
         name, tensors, (_int(name, "dilation", dilation), activation), _update_op, _bind_update
     )

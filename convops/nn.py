@@ -268,9 +268,12 @@ class CausalConv1d(Conv1d):
         return_final_state: bool = False,
         cu_seqlens: Tensor | None = None,
         seq_idx: Tensor | None = None,
+        pre_gate: Tensor | None = None,
+        post_gate: Tensor | None = None,
+        residual: Tensor | None = None,
         activate: bool = True,
     ) -> Any:
-        """The output for a (B, C, L) input, or `(output, final_state)`."""
+        """The output for a (B, C, L) input, or `(output, final_state)`. `residual` follows the activation."""
         refuse_torchscript_onnx()
         return functional.causal_conv1d(
             input,
@@ -282,6 +285,9 @@ class CausalConv1d(Conv1d):
             return_final_state=return_final_state,
             cu_seqlens=cu_seqlens,
             seq_idx=seq_idx,
+            pre_gate=pre_gate,
+            post_gate=post_gate,
+            residual=residual,
         )
 
     def step(
@@ -291,6 +297,14 @@ class CausalConv1d(Conv1d):
         *,
         state_indices: Tensor | None = None,
         cache_seqlens: Tensor | None = None,
+        pre_gate: Tensor | None = None,
+        post_gate: Tensor | None = None,
+        residual: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        has_initial_state: Tensor | None = None,
+        write_indices: Tensor | None = None,
+        rewind: Tensor | None = None,
+        parents: Tensor | None = None,
     ) -> Tensor:
         """Decode a (B, C) token or (B, C, T) tokens, writing `state` in place: `causal_conv1d_update`."""
         return functional.causal_conv1d_update(
@@ -302,4 +316,12 @@ class CausalConv1d(Conv1d):
             activation=self.activation,
             state_indices=state_indices,
             cache_seqlens=cache_seqlens,
+            pre_gate=pre_gate,
+            post_gate=post_gate,
+            residual=residual,
+            cu_seqlens=cu_seqlens,
+            has_initial_state=has_initial_state,
+            write_indices=write_indices,
+            rewind=rewind,
+            parents=parents,
         )

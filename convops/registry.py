@@ -11,7 +11,7 @@ import torch
 from convops import compiler, cpu, cuda, export, mps
 from convops.compat import torch_tools
 from convops.core import family, torch_private
-from convops.core.schemas import PRIMITIVES, SCHEMAS
+from convops.core.schemas import PRIMITIVES, SCHEMAS, joined, split
 from convops.core.torch_private import Keys, Op
 from convops.dispatch import plans
 from convops.meta import signature
@@ -34,10 +34,12 @@ def _implement(name: str, key: str, kernel: Callable[..., Any], with_keyset: boo
     _library.impl(name, kernel, key, with_keyset=with_keyset)
 
 
-def _at_autograd(rule: autograd.Rule, op: Op, count: int, keys: Keys, *args: Any) -> Any:
-    tensors, scalars = args[:count], signature.frozen(args[count:])
-    below = functools.partial(torch_private.below_autograd, op, keys, scalars)
-    return rule(below, tensors, scalars)(*tensors)
+def _at_autograd(name: str, op: Op, keys: Keys, *args: Any) -> Any:
+    def below(*tensors: Any) -> Any:
+        return torch_private.below_autograd(op, keys, joined(name, tensors, scalars))
+
+    tensors, scalars = split(name, args)
+    return autograd.RULES[name](below, tensors, signature.frozen(scalars))(*tensors)
 
 
 def _bind(name: str, tensors: shortcut.Values, scalars: shortcut.Values) -> family.Run:
@@ -72,8 +74,7 @@ def _register_primitive(name: str) -> None:
         )
     for mode, handler in rules.items():
         torch.library.register_torch_dispatch(_op(name), mode, handler, lib=_library)
-    rule, count = autograd.RULES[name], len(PRIMITIVES[name].OPERANDS)
-    _implement(name, "Autograd", functools.partial(_at_autograd, rule, _op(name), count), with_keyset=True)
+    _implement(name, "Autograd", functools.partial(_at_autograd, name, _op(name)), with_keyset=True)
     shortcut.BINDERS[name] = functools.partial(_bind, name)
     if name in batching.RULES:
         torch.library.register_vmap(_op(name), batching.RULES[name], lib=_library)

@@ -23,7 +23,7 @@ FAULTS = [
     Fault("same puts the odd element first", "core/geometry.py", 'if name == "same_lower" else', 'if name != "same_lower" else', f"{CONVOLUTIONS} cpu-aten"),
     Fault("output_padding is dropped", "meta/public.py", "after - extra", "after", f"{CONVOLUTIONS} cpu-aten"),
     Fault("the weight has no say in the layout", "meta/public.py", " or layout.is_channels_last(weight)", "", "ops/test_opcheck.py layout_rule"),
-    Fault("a gradient is laid out like grad_output", "meta/causal.py", "grad_input=layout.like(primal.input)", "grad_input=layout.like(grad_output)", "ops/test_opcheck.py follows"),
+    Fault("a gradient is laid out like grad_output", "meta/causal.py", "and layout.like(spec)", "and layout.like(grad_output if name == 'grad_input' else spec)", "ops/test_opcheck.py follows"),
     Fault("one channel counts as channels-last", "core/layout.py", "not certainly(shape[1] <= 1)", "True", "ops/test_opcheck.py degenerate"),
     Fault("ATen's strides are passed on", "dispatch/execution.py", "tensor if strides == spec.strides else", "tensor if True else", "ops/test_field_cases.py predicted"),
     Fault("the cropped adjoint drops its bias", "fallback/aten.py", "(framed)), late,", "(framed)), None,", f"{CONVOLUTIONS} cpu-aten"),

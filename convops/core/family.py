@@ -16,6 +16,8 @@ Run = Callable[..., Any]
 FORWARD, ADJOINT, WEIGHT_GRAD, BACKWARD = "conv_forward", "conv_adjoint", "conv_weight_grad", "conv_backward"
 CONVOLUTIONS = (FORWARD, ADJOINT, WEIGHT_GRAD, BACKWARD)
 CAUSAL, CAUSAL_BACKWARD, CAUSAL_UPDATE = "causal_forward", "causal_backward", "causal_update"
+CAUSAL_GATED_BACKWARD = "causal_gated_backward"
+CAUSAL_BACKWARDS = (CAUSAL_BACKWARD, CAUSAL_GATED_BACKWARD)
 
 
 def no_reason(problem: Any) -> None:

@@ -65,6 +65,7 @@ class Problem:
     device: torch.device
     tf32: bool = False  # whether dense fp32 products may be rounded to TF32
     arch: str = ""  # a GPU's name to its compiler, such as "sm_90" or "gfx942"; "" if it is not known
+    returns: int | None = None  # how many of the results its op returns, if not all
 
     @property
     def operands(self) -> tuple[Spec | None, ...]:
@@ -85,7 +86,9 @@ class Problem:
         return {spec.dtype for name in names if (spec := getattr(self, name)) is not None}
 
 
-_INDEX_OPERANDS = {"cu_seqlens", "seq_idx", "state_indices", "cache_seqlens"}
+GATES = ("pre_gate", "post_gate", "residual")
+SERVING = ("cu_seqlens", "has_initial_state", "write_indices", "rewind", "parents")
+_INDEX_OPERANDS = {"seq_idx", "state_indices", "cache_seqlens", *SERVING}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -192,9 +195,23 @@ class Backward(Relation):
 class CausalBase(Problem):
     """What the causal problems share. `input` is (B, C, L) and `weight` is (C, K).
 
-    The last tap multiplies the current token. A state holds raw inputs, oldest first, in a dtype of
-    its own. leaky_relu's slope is 0.01. Index tensors are int32 or int64, with any strides; their
-    values are checked on the CPU only, so a GPU kernel must stay in bounds whatever they hold.
+        u      = pre_gate · input, rounded to the input's dtype
+        output = post_gate · activation(filter(u) + bias) + residual, rounded once
+
+    The last tap multiplies the current token, and leaky_relu's slope is 0.01. A state holds u, oldest
+    first, in a dtype of its own; tokens of one call see each other's u, not what a state keeps of it.
+    The gates and the residual have the input's shape, and each its own strides and dtype.
+
+    All else is in at least fp32, and on one device every forward and update kernel does it alike: the same
+    order of taps, the same multiply-adds fused, a zero of the history multiplied like any value. So
+    prefill, decoding and any cut into chunks give the same bits.
+
+    A *dead* token gives 0, residual or not. It gets gradients of 0, and none of its values, NaN included,
+    reaches any result.
+
+    Index tensors are int32 or int64, each with its own dtype and strides. Their values are checked on the
+    CPU only, so a GPU kernel must stay in bounds, and end, whatever they hold. There, offsets that do not
+    rise from 0 to at most L give any values.
     """
 
     input: Spec
@@ -202,45 +219,64 @@ class CausalBase(Problem):
     bias: Spec | None
     dilation: int
     activation: str | None
+    pre_gate: Spec | None = None
+    post_gate: Spec | None = None
 
     @property
     def span(self) -> int:
         return self.dilation * (self.weight.shape[1] - 1)
+
+    @property
+    def gated(self) -> bool:
+        """Whether a gate or a residual takes part."""
+        return any(getattr(self, name, None) for name in (*GATES, "grad_residual"))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Causal(CausalBase):
     """`causal_forward`. States are (sequences, C, span) exactly.
 
-    `cu_seqlens` (sequences + 1, with B = 1) rises from 0 to at most L; sequences may be empty. Tokens
-    past its end give 0, get a gradient of 0, and reach nothing else, even if they hold NaN. The final
-    state has the input's dtype; a sequence shorter than span keeps the tail of its initial state.
+    `cu_seqlens` (sequences + 1, with B = 1) rises from 0 to at most L; sequences may be empty, and tokens
+    past its end are dead. The final state has the input's dtype; a sequence shorter than span keeps the
+    tail of its initial state.
 
-    With `seq_idx` (B, L), a tap counts where its token's id equals the output token's, a negative id
-    gives output 0, and the initial state has the id of its row's first token. It comes with neither
+    With `seq_idx` (B, L), a tap counts where its token's id equals the output token's, a token with a
+    negative id is dead, and the initial state has the id of its row's first token. It comes with neither
     `cu_seqlens` nor a final state.
     """
 
-    OPERANDS = ("input", "weight", "bias", "initial_state", "cu_seqlens", "seq_idx")
+    OPERANDS = ("input", "weight", "bias", "initial_state", "cu_seqlens", "seq_idx", *GATES)
     RESULTS = ("output", "final_state")
 
     initial_state: Spec | None
     cu_seqlens: Spec | None
     seq_idx: Spec | None
+    residual: Spec | None = None
     output: Spec
     final_state: Spec | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class CausalBackward(CausalBase):
-    """`causal_backward`: all gradients of `causal_forward`, with the pre-activation recomputed.
+    """`causal_backward` and `causal_gated_backward`: all gradients of `causal_forward`, in one pass.
 
-    `grad_output` and `grad_final_state` have the input's dtype. `grad_bias` and `grad_initial_state`
-    are present when their primals are.
+    With u and the pre-activation z recomputed, and nothing else rounded on the way:
+
+        grad_post_gate = grad_output · activation(z)      grad_z = grad_output · post_gate · activation′(z)
+        grad_u = the filter's adjoint of grad_z, plus grad_final_state where that holds u
+        grad_input = grad_u · pre_gate                    grad_pre_gate = grad_u · input
+
+    The weight's gradient is taken against u. The gradients of the bias, the initial state and the gates
+    are present when their primals are, in the primal's dtype and layout. `grad_output`, `grad_final_state`
+    and `grad_residual` have the input's dtype. The last is `grad_output` with 0 at dead tokens, and lies as
+    `grad_input` does; it comes only with `cu_seqlens` or `seq_idx`, as otherwise there is nothing to compute.
     """
 
-    OPERANDS = ("grad_output", "grad_final_state", *Causal.OPERANDS)
-    RESULTS = ("grad_input", "grad_weight", "grad_bias", "grad_initial_state")
+    OPERANDS = ("grad_output", "grad_final_state", *Causal.OPERANDS[:-1])
+    RESULTS = (
+        *("grad_input", "grad_weight", "grad_bias", "grad_initial_state"),
+        *("grad_pre_gate", "grad_post_gate", "grad_residual"),
+    )
 
     grad_output: Spec
     grad_final_state: Spec | None
@@ -251,23 +287,59 @@ class CausalBackward(CausalBase):
     grad_weight: Spec
     grad_bias: Spec | None
     grad_initial_state: Spec | None
+    grad_pre_gate: Spec | None = None
+    grad_post_gate: Spec | None = None
+    grad_residual: Spec | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class CausalUpdate(CausalBase):
-    """`causal_update`: L new tokens for each of B rows; writes `state`, (rows, C, S ≥ span), in place.
+    """`causal_update`: new tokens for each of N sequences; writes `state`, (rows, C, S ≥ span), in place.
 
-    By default a row of the state ends as its newest S inputs. With `cache_seqlens` (B,) it is a ring:
-    token t goes to column (cache_seqlens[b] + t) mod S. Row b uses state row `state_indices[b]` if
-    given; a negative index gives output 0 and touches nothing, and on a GPU so does one past the pool.
-    The state overlaps neither itself nor another operand.
+    Sequence n has the T tokens of batch row n, or with `cu_seqlens` (N + 1, with B = 1) those between its
+    offsets; tokens past the last offset are dead. `parents` is (N, T), and the other indices are (N,).
+
+    1. It reads row `state_indices[n]`, by default n. If that is negative its tokens are dead. Then, or if
+       it has no tokens, it touches nothing, and its other indices may hold anything.
+    2. Its history is h[j] = row[(p + j) mod S] for j < S, oldest first, where p = `cache_seqlens[n]` or 0.
+       Where `has_initial_state` (bool) is false, h is zeros, whatever the row holds.
+    3. `rewind[n]` = r, from 0 to S − span, makes h r zeros and then h[: S − r]. It excludes `cache_seqlens`.
+    4. The outputs filter the end of e = (h, then the tokens' u).
+    5. Row `write_indices[n]`, by default the one read, gets e[T + j] in column j, or in a ring in column
+       (p + T + j) mod S, for every j < S. A negative index writes nothing.
+
+    With `parents`, the token before token t is `parents[n, t]`, which is less than t, and before a token
+    whose parent is −1 comes h[S − 1]. A tap lies `dilation` such steps behind the next. Nothing is
+    written. It excludes `cu_seqlens` and `write_indices`.
+
+    Rows that are only read may repeat, and a row that is written is named by no other sequence. The state
+    overlaps neither itself nor another operand.
+
+    On a GPU a row past the pool acts as a negative one, `rewind` is clamped to its range, a negative p
+    wraps round, and a parent outside −1 to t − 1 acts as −1. Sequences that share a written row
+    give any values.
     """
 
-    OPERANDS = ("input", "state", "weight", "bias", "state_indices", "cache_seqlens")
+    OPERANDS = ("input", "state", "weight", "bias", "state_indices", "cache_seqlens", *GATES, *SERVING)
     RESULTS = ("output",)
     OVERWRITTEN = ("state",)
 
     state: Spec
     state_indices: Spec | None
     cache_seqlens: Spec | None
+    residual: Spec | None = None
+    cu_seqlens: Spec | None = None
+    has_initial_state: Spec | None = None
+    write_indices: Spec | None = None
+    rewind: Spec | None = None
+    parents: Spec | None = None
     output: Spec
+
+    @property
+    def sequences(self) -> int:
+        return self.cu_seqlens.shape[0] - 1 if self.cu_seqlens else self.input.shape[0]
+
+    @property
+    def serves(self) -> bool:
+        """Whether it has any of the arguments with which a server packs, shares and drafts."""
+        return any(getattr(self, name) for name in SERVING)

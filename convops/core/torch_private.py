@@ -153,9 +153,9 @@ def may_have_tangents(tensors: Sequence[torch.Tensor | None]) -> bool:
     return False
 
 
-def below_autograd(op: Op, keys: Keys, scalars: tuple[Any, ...], *tensors: Any) -> Any:
+def below_autograd(op: Op, keys: Keys, args: tuple[Any, ...]) -> Any:
     with _AutoDispatchBelowAutograd():
-        return op.redispatch(keys & _after_autograd_keyset, *tensors, *scalars)
+        return op.redispatch(keys & _after_autograd_keyset, *args)
 
 
 def apply_function(function: Any, work: Callable[..., Any], facts: Any, *tensors: Any) -> Any:

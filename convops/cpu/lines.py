@@ -104,12 +104,14 @@ def plan_causal(problem: Causal | CausalBackward) -> Launch:
         run = _kernel(p, axis, (*operands, p.grad_output, p.grad_final_state, *grads))
 
     def forward(*tensors: Any) -> None:
-        input, weight, bias, state, cu_seqlens, seq_idx, output, final_state = tensors
+        input, weight, bias, state, cu_seqlens, seq_idx, _, _, _, output, final_state = tensors
         run(input, weight, bias, state, cu_seqlens, seq_idx, None, output, final_state)
         _clear_padding(output, cu_seqlens)
 
     def backward(*tensors: Any) -> None:
-        grad, grad_final, input, weight, bias, state, cu_seqlens, seq_idx, grad_input, *grads = tensors
+        grad, grad_final, input, weight, bias, state, cu_seqlens, seq_idx, _, _, grad_input, *grads = tensors[
+            :-3
+        ]
         run(input, weight, bias, state, cu_seqlens, seq_idx, grad, grad_final, grad_input, *grads)
         _clear_padding(grad_input, cu_seqlens)
 

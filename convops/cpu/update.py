@@ -38,7 +38,7 @@ def plan(problem: CausalUpdate) -> Launch:
     tape = tokens + (columns if p.cache_seqlens is None else p.span)
     group = min(ceil_div(_TAPE_FLOATS, tape * lanes), ceil_div(channels, lanes))
     indices = (as_indices(p.state_indices), as_indices(p.cache_seqlens))
-    return launch.kernel(
+    run = launch.kernel(
         "update.cpp",
         _variant(p),
         work_per_item=group * lanes * (tape + tokens * taps),
@@ -46,3 +46,4 @@ def plan(problem: CausalUpdate) -> Launch:
         plan=(batch, channels, tokens, columns, taps, p.dilation, group),
         tensors=(p.input, p.state, as_sample(p.weight), as_sample(p.bias), *indices, p.output),
     )
+    return lambda *tensors: run(*tensors[:6], tensors[-1])

@@ -38,11 +38,14 @@ def returned(results: list[Any], like: Tensor) -> Any:
     return tuple([like.new_empty(0) if result is None else result for result in results])
 
 
-def _filling(launch: Launch, specs: tuple[Any, ...], device: torch.device) -> Run:
+def _filling(launch: Launch, problem: Problem) -> Run:
+    specs: tuple[Any, ...] = problem.results
+    device, returns = problem.device, problem.returns
+
     def execute(*operands: Any) -> Any:
         results = [None if spec is None else layout.allocate(spec, device) for spec in specs]
         launch(*operands, *results)
-        return returned(results, operands[0])
+        return returned(results[:returns], operands[0])
 
     def execute_one(*operands: Any) -> Tensor:  # a tiny call is all Python
         result = torch.empty_strided(shape, strides, dtype=dtype, device=device)
@@ -73,7 +76,7 @@ def _adopting_one(launch: Launch, spec: Any) -> Run:
 
 def _adopting(launch: Launch, specs: tuple[Any, ...]) -> Run:
     def execute(*operands: Any) -> Any:
-        made = zip(launch(*operands), specs, strict=True)
+        made = zip(launch(*operands), specs, strict=False)  # the op may return fewer
         return returned([spec and _adopt(t, spec, operands) for t, spec in made], operands[0])
 
     return execute
@@ -81,13 +84,13 @@ def _adopting(launch: Launch, specs: tuple[Any, ...]) -> Run:
 
 def executor(problem: Problem, choice: Choice, emulator: Emulator | None) -> Run:
     """From the operands to what the op returns. Autocast must be off for any but a native family."""
-    kind, launch, device = choice.family.kind, choice.launch, problem.device
+    kind, launch = choice.family.kind, choice.launch
     if kind == "native":
         emulated = emulator and (lambda *tensors: emulator.run(launch, problem, tensors))
-        return _filling(emulated or launch, problem.results, device)
+        return _filling(emulated or launch, problem)
     if kind == "composed":
-        return _adopting(launch, problem.results)
+        return _adopting(launch, problem.results[: problem.returns])
     if emulator is not None and not emulator.computes:
-        return _filling(lambda *_: None, problem.results, device)
+        return _filling(lambda *_: None, problem)
     is_single = len(problem.results) == 1
     return _adopting_one(launch, problem.results[0]) if is_single else _adopting(launch, problem.results)

@@ -14,7 +14,7 @@ from convops import meta
 from convops.core import layout, settings, torch_private
 from convops.core.family import CAUSAL_UPDATE, Backend, Family, KernelUnavailable, Run
 from convops.core.problem import Problem
-from convops.core.schemas import PRIMITIVES
+from convops.core.schemas import Values, split
 from convops.core.settings import Emulator, Settings
 from convops.dispatch import execution, selection
 from convops.dispatch.selection import Choice
@@ -66,10 +66,9 @@ def forget() -> None:
     _plan.cache_clear()
 
 
-def plan_for(op: str, backend: Backend, args: tuple[Any, ...], active: Settings) -> Plan:
-    count = len(PRIMITIVES[op].OPERANDS)
-    tensors, scalars = signature.of_dense(args[:count]), signature.frozen(args[count:])
-    arch = backend.arch(args[0].device)
+def plan_for(op: str, backend: Backend, operands: Values, scalars: Values, active: Settings) -> Plan:
+    tensors, scalars = signature.of_dense(operands), signature.frozen(scalars)
+    arch = backend.arch(operands[0].device)
     return _plan(op, backend, active.kernel, active.strict, backend.tf32(), arch, tensors, scalars)
 
 
@@ -118,9 +117,12 @@ def _measures(op: str, backend: Backend) -> bool:
 
 def run(op: str, device_type: str, *args: Any) -> Any:
     """The CUDA, MPS and CPU implementation of every primitive."""
+    return _run(op, device_type, *split(op, args))
+
+
+def _run(op: str, device_type: str, operands: Values, scalars: Values) -> Any:
     backend, active = _situation(device_type)
-    plan = plan_for(op, backend, args, active)
-    operands = args[: len(plan.problem.OPERANDS)]
+    plan = plan_for(op, backend, operands, scalars, active)
     for step in plan.admission:
         step(operands)
     choice = _measured(plan, backend, operands, active) if _measures(op, backend) else plan.default
@@ -136,8 +138,8 @@ def bound(op: str, tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Run:
     device_type = tensors[0].device.type
     backend, active = _situation(device_type)
     if backend.name != "cpu":  # its plan follows switches such as TF32, and its kernels leave our caches warm
-        return lambda *operands: run(op, device_type, *operands, *scalars)
-    plan = plan_for(op, backend, tensors + scalars, active)
+        return lambda *operands: _run(op, device_type, operands, scalars)
+    plan = plan_for(op, backend, tensors, scalars, active)
     execute = execution.executor(plan.problem, plan.default, None)
 
     def checked(*operands: Any) -> Any:
@@ -150,12 +152,12 @@ def bound(op: str, tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Run:
 
 def predict(op: str, *args: Any) -> Any:
     """The Meta and fake implementation of every primitive."""
-    count = len(PRIMITIVES[op].OPERANDS)
+    operands, scalars = split(op, args)
     is_meta = not isinstance(args[0], torch_private.FakeTensor)
     if is_meta and backend_for("meta", settings.current().emulator) is not None:
         return run(op, "meta", *args)
-    problem = meta.describe(op, signature.signatures(args[:count]), signature.frozen(args[count:]))
+    problem = meta.describe(op, signature.signatures(operands), signature.frozen(scalars))
     for check in contents.checks(op, problem, indices=False) if is_meta else ():
-        check(args[:count])
+        check(operands)
     results = [None if spec is None else layout.allocate(spec, problem.device) for spec in problem.results]
-    return execution.returned(results, args[0])
+    return execution.returned(results[: problem.returns], args[0])

@@ -24,6 +24,7 @@ _DESCRIBE: dict[str, Callable[..., Problem]] = {
     family.BACKWARD: conv.backward,
     family.CAUSAL: causal.forward,
     family.CAUSAL_BACKWARD: causal.backward,
+    family.CAUSAL_GATED_BACKWARD: causal.gated_backward,
     family.CAUSAL_UPDATE: causal.update,
 }
 

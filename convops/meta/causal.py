@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
 
 from convops.core import family, geometry, layout
-from convops.core.problem import Causal, CausalBackward, CausalUpdate, Spec
+from convops.core.problem import GATES, Causal, CausalBackward, CausalUpdate, Spec
 from convops.meta import checks, signature
 from convops.meta.checks import check
 
@@ -51,6 +52,14 @@ def _common(
     activation = checks.checked_activation(op, activation, input)
     fields = {"input": input, "weight": weight, "bias": bias, "dilation": dilation, "activation": activation}
     return span, {"device": device, **fields}
+
+
+def _checked_gates(op: str, device: torch.device, input: Spec, *specs: Spec | None) -> dict[str, Any]:
+    gates = dict(zip(GATES, specs, strict=False))
+    checks.check_dtypes(op, device, input, **gates)
+    for name, spec in gates.items():
+        checks.check_shape(op, name, spec, input.shape, "the input's")
+    return gates
 
 
 def _check_indices(op: str, name: str, spec: Spec | None, shape: tuple[int, ...], meaning: str) -> None:
@@ -98,6 +107,9 @@ def forward(
     initial_state: Spec | None,
     cu_seqlens: Spec | None,
     seq_idx: Spec | None,
+    pre_gate: Spec | None,
+    post_gate: Spec | None,
+    residual: Spec | None,
     dilation: int,
     activation: str | None,
     return_final_state: bool,
@@ -121,15 +133,20 @@ def forward(
         seq_idx=seq_idx,
         output=layout.like(input),
         final_state=final_state,
+        **_checked_gates(op, device, input, pre_gate, post_gate, residual),
         **common,
     )
 
 
 def backward(
-    device: torch.device, grad_output: Spec, grad_final_state: Spec | None, *arguments: Any
+    device: torch.device,
+    grad_output: Spec,
+    grad_final_state: Spec | None,
+    *arguments: Any,
+    op: str = family.CAUSAL_BACKWARD,
 ) -> CausalBackward:
-    op = family.CAUSAL_BACKWARD
-    primal = forward(device, *arguments, grad_final_state is not None, op)  # type: ignore[call-arg, arg-type]
+    *primals, dilation, activation = arguments
+    primal = forward(device, *primals, None, dilation, activation, grad_final_state is not None, op)  # type: ignore[call-arg, arg-type]
     checks.check_shape(op, "grad_output", grad_output, primal.output.shape, "the output's")
     checks.check_same_dtype(op, "grad_output", grad_output, primal.input)
     if primal.final_state is not None:
@@ -137,14 +154,27 @@ def backward(
             op, "grad_final_state", grad_final_state, primal.final_state.shape, "the final state's"
         )
         checks.check_same_dtype(op, "grad_final_state", grad_final_state, primal.input)
+    shared = {name: getattr(primal, name) for name in ("dilation", "activation", *Causal.OPERANDS[:-1])}
+    grads: dict[str, Any] = {
+        name: (spec := shared[name.removeprefix("grad_")]) and layout.like(spec)
+        for name in CausalBackward.RESULTS[:-1]
+    }
     return CausalBackward(
+        device=device,
+        returns=4,
         grad_output=grad_output,
         grad_final_state=grad_final_state,
-        grad_input=layout.like(primal.input),
-        grad_weight=layout.like(primal.weight),
-        grad_bias=layout.like(primal.bias) if primal.bias else None,
-        grad_initial_state=layout.like(primal.initial_state) if primal.initial_state else None,
-        **{name: getattr(primal, name) for name in ("device", "dilation", "activation", *Causal.OPERANDS)},
+        **shared,
+        **grads,
+    )
+
+
+def gated_backward(device: torch.device, *arguments: Any) -> CausalBackward:
+    *shared, has_residual = arguments
+    p = backward(device, *shared, op=family.CAUSAL_GATED_BACKWARD)
+    has_dead_tokens = p.cu_seqlens or p.seq_idx
+    return dataclasses.replace(
+        p, returns=None, grad_residual=p.grad_input if has_residual and has_dead_tokens else None
     )
 
 
@@ -168,26 +198,52 @@ def update(
     bias: Spec | None,
     state_indices: Spec | None,
     cache_seqlens: Spec | None,
+    pre_gate: Spec | None,
+    post_gate: Spec | None,
+    residual: Spec | None,
+    cu_seqlens: Spec | None,
+    has_initial_state: Spec | None,
+    write_indices: Spec | None,
+    rewind: Spec | None,
+    parents: Spec | None,
     dilation: int,
     activation: str | None,
     op: str = family.CAUSAL_UPDATE,
 ) -> CausalUpdate:
     span, common = _common(op, device, input, weight, bias, dilation, activation)
-    batch, channels, _ = input.shape
+    (_, channels, tokens), sequences = input.shape, _count_sequences(op, input, cu_seqlens)
     checks.check_dtypes(op, device, input, state=state)
-    _check_state(op, "state", state, batch if state_indices is None else None, channels, span)
+    _check_state(op, "state", state, sequences if state_indices is None else None, channels, span)
     check(
         op,
         not _overlaps_itself(state),
         lambda: f"state has shape {state.shape} and strides {state.strides}, but must not overlap itself",
     )
-    _check_indices(op, "state_indices", state_indices, (batch,), "one per batch row")
-    _check_indices(op, "cache_seqlens", cache_seqlens, (batch,), "one per batch row")
+    check(op, not (rewind and cache_seqlens), lambda: "rewind and cache_seqlens exclude each other")
+    check(op, not (parents and cu_seqlens), lambda: "parents and cu_seqlens exclude each other")
+    check(op, not (parents and write_indices), lambda: "parents excludes write_indices: a tree writes no row")
+    one_each = "one per batch row" if cu_seqlens is None else "one per sequence"
+    indices: dict[str, Any] = {
+        "state_indices": state_indices,
+        "cache_seqlens": cache_seqlens,
+        "write_indices": write_indices,
+        "rewind": rewind,
+    }
+    for name, spec in indices.items():
+        _check_indices(op, name, spec, (sequences,), one_each)
+    _check_indices(op, "parents", parents, (sequences, tokens), "one per token")
+    if (flags := has_initial_state) is not None:
+        is_bool = flags.dtype == torch.bool
+        check(op, is_bool, lambda: f"has_initial_state has dtype {flags.dtype}, but must be bool")
+        checks.check_shape(op, "has_initial_state", flags, (sequences,), one_each)
     return CausalUpdate(
         state=state,
-        state_indices=state_indices,
-        cache_seqlens=cache_seqlens,
+        cu_seqlens=cu_seqlens,
+        has_initial_state=has_initial_state,
+        parents=parents,
         output=layout.like(input),
+        **indices,
+        **_checked_gates(op, device, input, pre_gate, post_gate, residual),
         **common,
     )
 
@@ -203,7 +259,7 @@ def _as_matrix(weight: Spec) -> Spec:
 def resolve_conv(tensors: signature.Signatures, dilation: int, activation: str | None, final: bool) -> Causal:
     """Check a call of the public op, which also takes a Conv1d's weight and a longer initial state."""
     op = "causal_conv1d"
-    device, (input, weight, bias, state, cu_seqlens, seq_idx) = signature.specs(op, Causal.OPERANDS, tensors)
+    device, (input, weight, bias, state, cu_seqlens, *rest) = signature.specs(op, Causal.OPERANDS, tensors)
     weight = _as_matrix(weight)
     if state is not None:
         span, _ = _common(op, device, input, weight, bias, dilation, activation)
@@ -211,22 +267,24 @@ def resolve_conv(tensors: signature.Signatures, dilation: int, activation: str |
             op, "initial_state", state, _count_sequences(op, input, cu_seqlens), input.shape[1], span
         )
         state = state._replace(shape=(*state.shape[:2], span))
-    return forward(device, input, weight, bias, state, cu_seqlens, seq_idx, dilation, activation, final, op)
+    return forward(device, input, weight, bias, state, cu_seqlens, *rest, dilation, activation, final, op)  # type: ignore[call-arg, arg-type]
 
 
 def resolve_update(tensors: signature.Signatures, dilation: int, activation: str | None) -> CausalUpdate:
     """Check a call of the public op, which also takes a Conv1d's weight and a single token."""
     op = "causal_conv1d_update"
-    device, (input, state, weight, bias, indices, lengths) = signature.specs(
-        op, CausalUpdate.OPERANDS, tensors
-    )
+    device, specs = signature.specs(op, CausalUpdate.OPERANDS, tensors)
+    given = dict(zip(CausalUpdate.OPERANDS, specs, strict=True))
+    input = given["input"]
     shape = input.shape
     check(
         op, len(shape) in (2, 3), lambda: f"input has shape {shape}, but must be (batch, channels[, tokens])"
     )
     if len(shape) == 2:
-        input = Spec((*input.shape, 1), (*input.strides, 1), input.dtype)
-    return update(device, input, state, _as_matrix(weight), bias, indices, lengths, dilation, activation, op)
+        per_token = {"input": input} | _checked_gates(op, device, input, *map(given.get, GATES))
+        given |= {name: s and Spec((*s.shape, 1), (*s.strides, 1), s.dtype) for name, s in per_token.items()}
+    given["weight"] = _as_matrix(given["weight"])
+    return update(device, **given, dilation=dilation, activation=activation, op=op)
 
 
 @signature.memoized
@@ -235,12 +293,11 @@ def resolve_fft(tensors: signature.Signatures) -> None:
     names = ("input", "weight", "pre_gate", "post_gate")
     device, (input, weight, pre_gate, post_gate) = signature.specs(op, names, tensors)
     _check_filters(op, input, weight)
-    checks.check_dtypes(op, device, input, weight=weight, pre_gate=pre_gate, post_gate=post_gate)
+    checks.check_dtypes(op, device, input, weight=weight)
     taps, length = weight.shape[1], input.shape[2]
     check(
         op,
         taps <= length,
         lambda: f"weight has {taps} taps, but must have at most the input's length, {length}",
     )
-    checks.check_shape(op, "pre_gate", pre_gate, input.shape, "the input's")
-    checks.check_shape(op, "post_gate", post_gate, input.shape, "the input's")
+    _checked_gates(op, device, input, pre_gate, post_gate)

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import operator
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from convops.core import layout, torch_private
+from convops.core import torch_private
 from convops.core.problem import CausalUpdate, Problem, Spec
 
 Check = Callable[[Sequence[Any]], None]  # of a problem's operands
 
 _STATE = CausalUpdate.OPERANDS.index("state")
+_UPDATE = "causal_conv1d_update"
 
 
 def check_storage(op: str, **tensors: Tensor | None) -> None:
@@ -48,33 +49,70 @@ def _storage_check(op: str, problem: Problem) -> Check:
     return check
 
 
-def _check_offsets(input: Tensor, cu_seqlens: Tensor) -> None:
-    offsets, length = cu_seqlens.tolist(), input.shape[2]
+def _check_offsets(op: str, offsets: list[int], length: int) -> None:
     if offsets[0] != 0 or offsets[-1] > length:
         raise RuntimeError(
-            f"causal_conv1d: cu_seqlens runs from {offsets[0]} to {offsets[-1]}, but must run from 0 to at "
+            f"{op}: cu_seqlens runs from {offsets[0]} to {offsets[-1]}, but must run from 0 to at "
             f"most the input's length, {length}"
         )
     for i, (start, end) in enumerate(pairwise(offsets)):
         if end < start:
+            raise RuntimeError(f"{op}: cu_seqlens falls from {start} to {end} at {i + 1}, but must rise")
+
+
+def _check_rows(name: str, rows: Sequence[int], pool: int, are_written: bool) -> None:
+    if rows and max(rows) >= pool:
+        raise RuntimeError(f"{_UPDATE}: {name} holds {max(rows)}, but state has {pool} rows")
+    if are_written and len(set(rows)) < len(rows):
+        raise RuntimeError(f"{_UPDATE}: {name} names row {Counter(rows).most_common(1)[0][0]} twice")
+
+
+def _check_writes(read: Sequence[int], written: Sequence[int], pool: int) -> None:
+    _check_rows("write_indices", [row for row in written if row >= 0], pool, are_written=True)
+    read_but_not_written = {row for row, target in zip(read, written, strict=True) if row != target}
+    if clashes := read_but_not_written.intersection(written):
+        raise RuntimeError(f"{_UPDATE}: write_indices names row {min(clashes)}, which another sequence reads")
+
+
+def _check_range(name: str, values: Sequence[int], low: int, high: int, meaning: str) -> None:
+    for value in (min(values), max(values)) if values else ():
+        if not low <= value <= high:
             raise RuntimeError(
-                f"causal_conv1d: cu_seqlens falls from {start} to {end} at {i + 1}, but must rise"
+                f"{_UPDATE}: {name} holds {value}, but must be from {low} to {high}, {meaning}"
             )
 
 
-def _check_rows(state: Tensor, state_indices: Tensor | None, cache_seqlens: Tensor | None) -> None:
-    op = "causal_conv1d_update"
-    named = None if state_indices is None else state_indices.tolist()
-    if named is not None:
-        rows = [row for row in named if row >= 0]
-        if rows and max(rows) >= len(state):
-            raise RuntimeError(f"{op}: state_indices holds {max(rows)}, but state has {len(state)} rows")
-        if len(set(rows)) < len(rows):
-            raise RuntimeError(f"{op}: state_indices names row {Counter(rows).most_common(1)[0][0]} twice")
-    if cache_seqlens is not None:
-        positions = [n for b, n in enumerate(cache_seqlens.tolist()) if named is None or named[b] >= 0]
-        if (least := min(positions, default=0)) < 0:
-            raise RuntimeError(f"{op}: cache_seqlens holds {least}, but must not be negative")
+def _check_sequences(p: CausalUpdate, operands: Sequence[Any]) -> None:
+    """A sequence that is empty or has a negative row takes no part, so its indices may hold anything."""
+    _, _, _, _, state_indices, cache_seqlens, _, _, _, cu_seqlens, _, write_indices, rewind, parents = (
+        operands
+    )
+    pool = p.state.shape[0]
+    read = range(pool) if state_indices is None else state_indices.tolist()
+    taking_part = None
+    if cu_seqlens is not None:
+        _check_offsets(_UPDATE, offsets := cu_seqlens.tolist(), p.input.shape[2])
+        taking_part = [row >= 0 and a < b for row, (a, b) in zip(read, pairwise(offsets), strict=True)]
+    elif read and min(read) < 0:
+        taking_part = [row >= 0 for row in read]
+    if taking_part is not None:
+        read = list(compress(read, taking_part))
+
+    _check_rows("state_indices", read, pool, write_indices is None and parents is None)
+    if cache_seqlens is not None and (least := min(_values(cache_seqlens, taking_part), default=0)) < 0:
+        raise RuntimeError(f"{_UPDATE}: cache_seqlens holds {least}, but must not be negative")
+    if write_indices is not None:
+        _check_writes(read, _values(write_indices, taking_part), pool)
+    if rewind is not None:
+        spare = p.state.shape[2] - p.span
+        _check_range("rewind", _values(rewind, taking_part), 0, spare, "the state's length less the span")
+    if parents is not None:
+        for t, column in enumerate(zip(*_values(parents, taking_part), strict=True)):
+            _check_range(f"parents[:, {t}]", column, -1, t - 1, "an earlier token or none")
+
+
+def _values(indices: Tensor, wanted: list[bool] | None) -> list[Any]:
+    return indices.tolist() if wanted is None else list(compress(indices.tolist(), wanted))
 
 
 def _share_bytes(a: Tensor, b: Tensor) -> bool:
@@ -96,33 +134,34 @@ def _share_bytes(a: Tensor, b: Tensor) -> bool:
     return bool(second.any())
 
 
-def _check_state_is_writable(operands: Sequence[Any]) -> None:
+def _check_state_is_writable(others: Sequence[int], operands: Sequence[Any]) -> None:
     state = operands[_STATE]
     if state.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError(
             "causal_conv1d_update: state is an inference tensor, which cannot be written outside "
             "InferenceMode; pass a clone, or call under torch.inference_mode()"
         )
-    for at, tensor in enumerate(operands):
-        shared = at != _STATE and tensor is not None and layout.share_storage(state, tensor)
-        if shared and _share_bytes(state, tensor):
+    storage = state.untyped_storage()
+    for at in others:
+        if operands[at].untyped_storage() is storage and _share_bytes(state, operands[at]):
             name = CausalUpdate.OPERANDS[at]
             raise RuntimeError(f"causal_conv1d_update: state overlaps {name}, but is written in place")
 
 
 def index_checks(problem: Problem) -> list[Check]:
     """Those that read the problem's index tensors on the host."""
-
-    def on(check: Callable[..., None], *names: str) -> list[Check]:
-        pick = operator.itemgetter(*map(problem.OPERANDS.index, names))
-        return [lambda operands: check(*pick(operands))]
-
-    if isinstance(problem, CausalUpdate) and (problem.state_indices or problem.cache_seqlens):
-        return on(_check_rows, "state", "state_indices", "cache_seqlens")
-    return on(_check_offsets, "input", "cu_seqlens") if getattr(problem, "cu_seqlens", None) else []
+    p: Any = problem
+    if isinstance(p, CausalUpdate):
+        is_indexed = p.state_indices or p.cache_seqlens or p.serves
+        return [functools.partial(_check_sequences, p)] if is_indexed else []
+    if not getattr(p, "cu_seqlens", None):
+        return []
+    at = p.OPERANDS.index("cu_seqlens")
+    return [lambda operands: _check_offsets("causal_conv1d", operands[at].tolist(), p.input.shape[2])]
 
 
 def checks(op: str, problem: Problem, indices: bool) -> list[Check]:
     """All that every call's operands must pass, in order."""
-    writes = [_check_state_is_writable] if isinstance(problem, CausalUpdate) else []
+    others = [at for at, spec in enumerate(problem.operands) if spec and at != _STATE]
+    writes = [functools.partial(_check_state_is_writable, others)] if problem.OVERWRITTEN else []
     return [_storage_check(op, problem), *writes, *(index_checks(problem) if indices else [])]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from convops.core import layout
 from convops.core.activations import DEFAULT_SLOPE
-from convops.core.family import CAUSAL, CAUSAL_BACKWARD, CAUSAL_UPDATE, Family, Launch
+from convops.core.family import CAUSAL, CAUSAL_BACKWARDS, CAUSAL_UPDATE, Family, Launch
 from convops.core.geometry import ceil_div
 from convops.core.problem import Causal, CausalBackward, CausalBase, CausalUpdate, Spec
 from convops.mps.arguments import ACTIVATION_CODES, Cut, Digit, Offset, Tiling, digits
@@ -151,7 +151,7 @@ def _forward_kernel(p: Causal, grad_output: Spec | None = None) -> Kernel:
     columns = _tiles(p.final_state, channels, 1, 1, channels_last)
     views = map(_view, (p.output, p.final_state, grad_output))
     arguments = ForwardArguments(_filter(p), _stream(p), tokens, columns, *views)
-    tensors = tensors_of(p, _INDICES) | {"grad_output": grad_output or p.input.dtype}
+    tensors = _tensors_of(p) | {"grad_output": grad_output or p.input.dtype}
     constants = {"TILE": _TILE, "CHANNELS": 1, "BACKWARD": int(grad_output is not None)}
     threads = max(tokens.total, columns.total)
     return Kernel("causal_forward", p.device, tensors, arguments, threads, _reach(p), **constants)
@@ -159,7 +159,7 @@ def _forward_kernel(p: Causal, grad_output: Spec | None = None) -> Kernel:
 
 def _plan_forward(p: Causal) -> Launch:
     kernel = _forward_kernel(p)
-    return lambda *tensors: kernel(*tensors, None)
+    return lambda *tensors: kernel(*tensors[:6], *tensors[9:], None)
 
 
 def _backward_arguments(
@@ -175,7 +175,7 @@ def _fused_backward(p: CausalBackward, channels_last: bool) -> tuple[Launch, Red
     tokens, columns = (_tiles(spec, 1, p.dilation, _TILE) for spec in (p.input, p.initial_state))
     reduction = plan_reduction(channels, tokens.total + columns.total, channels if channels_last else 1)
     arguments = _backward_arguments(p, reduction, tokens, columns)
-    tensors, reach = tensors_of(p, _INDICES), max(_reach(p), reduction.reach)
+    tensors, reach = _tensors_of(p), max(_reach(p), reduction.reach)
     constants = {"TILE": _TILE, "TAPS": next(taps for taps in _FUSED_TAPS if taps >= width)}
     kernel = Kernel("causal_backward", p.device, tensors, arguments, reduction.threads, reach, **constants)
     return kernel, reduction
@@ -184,7 +184,7 @@ def _fused_backward(p: CausalBackward, channels_last: bool) -> tuple[Launch, Red
 def _wide_backward(p: CausalBackward, channels_last: bool) -> tuple[Launch, Reduction]:
     channels, width = p.weight.shape
     grads = layout.dense(p.input.shape, torch.float32, channels_last)
-    primal = {name: getattr(p, name) for name in ("device", "dilation", "activation", *Causal.OPERANDS)}
+    primal = {name: getattr(p, name) for name in ("device", "dilation", "activation", *Causal.OPERANDS[:6])}
     through_activation = _forward_kernel(Causal(**primal, output=grads, final_state=None), p.grad_output)
 
     p = dataclasses.replace(p, grad_output=grads)
@@ -197,7 +197,7 @@ def _wide_backward(p: CausalBackward, channels_last: bool) -> tuple[Launch, Redu
     backward = _backward_arguments(p, reduction, tokens, columns)
     segment_stride = backward.grad_output.step * min(p.dilation, p.input.shape[2] - 1)
     arguments = WideArguments(backward, taps, segments, segment_stride, reduction.threads)
-    tensors = tensors_of(p, _INDICES)
+    tensors = _tensors_of(p)
     reach = max(_reach(p), reduction.reach, max(tokens.total, columns.total) + reduction.threads)
     kernel = Kernel(
         "causal_backward_wide", p.device, tensors, arguments, reduction.threads, reach, TILE=_TILE, CHANNELS=1
@@ -205,7 +205,7 @@ def _wide_backward(p: CausalBackward, channels_last: bool) -> tuple[Launch, Redu
 
     def launch(grad_output: Tensor, grad_final_state: Tensor | None, *others: Tensor | None) -> None:
         stored = layout.allocate(grads, p.device)
-        through_activation(*others[: len(Causal.OPERANDS)], stored, None, grad_output)
+        through_activation(*others[:6], stored, None, grad_output)
         kernel(stored, grad_final_state, *others)
 
     return launch, reduction
@@ -218,7 +218,7 @@ def _plan_backward(p: CausalBackward) -> Launch:
     of_bias = Partials(reduction.parts, p.grad_bias, p.device) if p.grad_bias else None
 
     def launch(*tensors: Tensor | None) -> None:
-        *operands, grad_input, grad_weight, grad_bias, grad_initial_state = tensors
+        *operands, _, _, grad_input, grad_weight, grad_bias, grad_initial_state = tensors[:-3]
         weight_parts, bias_parts = of_weight.allocate(), of_bias.allocate() if of_bias else None
         gradients(*operands, grad_input, weight_parts, bias_parts, grad_initial_state)
         of_weight.add(weight_parts, grad_weight)
@@ -245,13 +245,23 @@ def _plan_update(p: CausalUpdate) -> Launch:
         cache_seqlens=_view(p.cache_seqlens, "step"),
         output=_view(p.output),
     )
-    return Kernel(
-        "causal_update", p.device, tensors_of(p, _INDICES), arguments, threads, tokens + 2 * columns
-    )
+    kernel = Kernel("causal_update", p.device, _tensors_of(p), arguments, threads, tokens + 2 * columns)
+    return lambda *tensors: kernel(*tensors[:6], tensors[-1])
+
+
+def _tensors_of(p: CausalBase) -> dict[str, Spec | torch.dtype]:
+    unserved = ("gate", "residual", *(p.OPERANDS[6:] if isinstance(p, CausalUpdate) else ()))
+    return {name: spec for name, spec in tensors_of(p, _INDICES).items() if not name.endswith(unserved)}
+
+
+def _declines(p: CausalBase) -> str | None:
+    if p.gated or getattr(p, "serves", False):
+        return "has no gates, and serves no pool"
+    return unsupported_dtype(p)
 
 
 FAMILIES = (
-    Family("causal", (CAUSAL,), _plan_forward, unsupported_dtype),
-    Family("causal", (CAUSAL_BACKWARD,), _plan_backward, unsupported_dtype),
-    Family("causal", (CAUSAL_UPDATE,), _plan_update, unsupported_dtype),
+    Family("causal", (CAUSAL,), _plan_forward, _declines),
+    Family("causal", CAUSAL_BACKWARDS, _plan_backward, _declines),
+    Family("causal", (CAUSAL_UPDATE,), _plan_update, _declines),
 )

@@ -22,7 +22,7 @@ from torch.autograd import forward_ad
 from convops.core import activations, family, geometry, layout, settings, torch_private
 from convops.core.family import Run
 from convops.core.problem import Causal, Ints
-from convops.core.schemas import PRIMITIVES
+from convops.core.schemas import PRIMITIVES, joined
 from convops.core.settings import Settings
 from convops.core.torch_private import Function
 from convops.meta.contents import check_storage
@@ -194,8 +194,8 @@ class WeightGradient(_Recorded):
 class CausalConvolution(_Recorded):
     @staticmethod
     def setup_context(ctx: Any, inputs: Values, outputs: tuple[Tensor, Tensor]) -> None:
-        _, (ctx.dilation, ctx.activation, ctx.has_final_state), *tensors = inputs
-        ctx.settings = settings.current()
+        _, (ctx.dilation, ctx.activation, ctx.has_final_state), *tensors, residual = inputs
+        ctx.settings, ctx.residual_dtype = settings.current(), None if residual is None else residual.dtype
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
         if not ctx.has_final_state:
@@ -206,10 +206,18 @@ class CausalConvolution(_Recorded):
         tensors = ctx.saved_tensors
         grad = torch.zeros_like(tensors[0]) if grad is None else grad
         operands = (grad, grad_final_state if ctx.has_final_state else None, *tensors)
+        (*_, cu_seqlens, seq_idx, pre_gate, post_gate), (*wanted, of_residual) = tensors, ctx.needs_input_grad
+        # The residual's gradient is grad_output itself, but at dead tokens.
+        is_masked = of_residual and (cu_seqlens is not None or seq_idx is not None)
         with _as_in_forward(ctx.settings):
-            made = shortcut.call(family.CAUSAL_BACKWARD, operands, (ctx.dilation, ctx.activation))
-        wanted = ctx.needs_input_grad[2:]
-        return None, None, *[result if wants else None for result, wants in zip_longest(made, wanted)]
+            if pre_gate is None and post_gate is None and not is_masked:
+                made = shortcut.call(family.CAUSAL_BACKWARD, operands, (ctx.dilation, ctx.activation))
+            else:
+                scalars = (ctx.dilation, ctx.activation, is_masked)
+                made = shortcut.call(family.CAUSAL_GATED_BACKWARD, operands, scalars)
+        grads = zip_longest((None, None, *made[:4], None, None, *made[4:6]), wanted)
+        grad_residual = (made[6] if is_masked else grad).to(ctx.residual_dtype) if of_residual else None
+        return *[result if wants else None for result, wants in grads], grad_residual
 
 
 class Activation(_Recorded):
@@ -351,7 +359,7 @@ def _weight_grad(below: Run, tensors: Values, scalars: Values) -> Run:
 
 
 def _formula(op: str, scalars: Values) -> Run:
-    return lambda *tensors: decomposed(op, *tensors, *scalars)
+    return lambda *tensors: decomposed(op, *joined(op, tensors, scalars))
 
 
 def _causal(below: Run, tensors: Values, scalars: Values) -> Run:
@@ -359,7 +367,8 @@ def _causal(below: Run, tensors: Values, scalars: Values) -> Run:
         return _formula(family.CAUSAL, scalars)
     if not _records(tensors):
         return below
-    with_copies = _with_copies(family.CAUSAL, tensors, scalars, [n != "weight" for n in Causal.OPERANDS])
+    copyable = [name not in ("weight", "residual") for name in Causal.OPERANDS]
+    with_copies = _with_copies(family.CAUSAL, tensors, scalars, copyable)
     return with_copies or _recording(CausalConvolution, below, scalars)
 
 
@@ -383,6 +392,6 @@ RULES: dict[str, Rule] = {
     family.WEIGHT_GRAD: _weight_grad,
     family.BACKWARD: functools.partial(_fused_backward, family.BACKWARD),
     family.CAUSAL: _causal,
-    family.CAUSAL_BACKWARD: functools.partial(_fused_backward, family.CAUSAL_BACKWARD),
+    **{op: functools.partial(_fused_backward, op) for op in family.CAUSAL_BACKWARDS},
     family.CAUSAL_UPDATE: _update,
 }

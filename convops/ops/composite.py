@@ -13,6 +13,7 @@ from torch import Tensor
 from convops.core import family, layout, torch_private
 from convops.core.activations import DEFAULT_SLOPE
 from convops.core.family import Run
+from convops.core.problem import GATES, SERVING, CausalUpdate
 from convops.meta import causal, public
 from convops.meta.contents import check_storage
 from convops.meta.signature import signatures
@@ -109,7 +110,7 @@ def conv_transpose(
     )
 
 
-def _as_matrix(weight: Tensor) -> Tensor:
+def as_matrix(weight: Tensor) -> Tensor:
     return weight.squeeze(1) if weight.dim() == 3 else weight
 
 
@@ -124,19 +125,32 @@ def causal_conv1d(
     return_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
     seq_idx: Tensor | None = None,
+    pre_gate: Tensor | None = None,
+    post_gate: Tensor | None = None,
+    residual: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    tensors = signatures((input, weight, bias, initial_state, cu_seqlens, seq_idx))
+    per_token = (cu_seqlens, seq_idx, pre_gate, post_gate, residual)
+    tensors = signatures((input, weight, bias, initial_state, *per_token))
     call = causal.resolve_conv(tensors, dilation, activation, return_final_state)
     if initial_state is not None and (unused := initial_state.shape[2] - call.span) > 0:
         check_storage("causal_conv1d", initial_state=initial_state)
         initial_state = layout.arranged(initial_state, layout.is_channels_last(initial_state))[..., unused:]
-    operands = (input, _as_matrix(weight), bias, initial_state, cu_seqlens, seq_idx)
+    operands = (input, as_matrix(weight), bias, initial_state, *per_token)
     return shortcut.call(family.CAUSAL, operands, (dilation, call.activation, return_final_state))
 
 
-def step_operands(input: Tensor, state: Tensor, weight: Tensor, *others: Tensor | None) -> Values:
-    """The tensors of an update, as its primitive takes them."""
-    return input.unsqueeze(2) if input.dim() == 2 else input, state, _as_matrix(weight), *others
+_UNGATED_AND_UNSERVED = (None,) * len(GATES + SERVING)
+
+
+def step_operands(
+    input: Tensor, state: Tensor, weight: Tensor, bias: Any, rows: Any, positions: Any, *more: Any
+) -> Values:
+    """The tensors of an update, as its primitive takes them. A plain step may leave out all of `more`."""
+    if input.dim() == 2:
+        input = input.unsqueeze(2)
+        if more:
+            more = (*[t if t is None else t.unsqueeze(-1) for t in more[: len(GATES)]], *more[len(GATES) :])
+    return (input, state, as_matrix(weight), bias, rows, positions) + (more or _UNGATED_AND_UNSERVED)
 
 
 def step(primitive: Run, input: Tensor, *others: Any) -> Tensor:
@@ -152,10 +166,10 @@ def causal_conv1d_update(
     *,
     dilation: int = 1,
     activation: str | None = None,
-    state_indices: Tensor | None = None,
-    cache_seqlens: Tensor | None = None,
+    **optional: Tensor | None,
 ) -> Tensor:
-    tensors, scalars = (input, state, weight, bias, state_indices, cache_seqlens), (dilation, activation)
+    tensors = (input, state, weight, bias, *map(optional.get, CausalUpdate.OPERANDS[4:]))
+    scalars = (dilation, activation)
     try:
         return step(lambda *operands: shortcut.call(family.CAUSAL_UPDATE, operands, scalars), *tensors)
     except (RuntimeError, AttributeError) as error:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from convops import meta
-from convops.core import family, layout, torch_private
+from convops.core import layout, schemas, torch_private
 from convops.core.problem import Spec
 from convops.core.schemas import PRIMITIVES, SCHEMAS
 from convops.meta import signature
@@ -33,23 +33,12 @@ _ACTIVATION = Role(Shard(0), Shard(1))
 _FILTER = Role(Replicate(), Shard(0))
 _FILTER_GRADIENT = Role(Partial(), Shard(0))
 _PER_ROW = Role(Shard(0), Replicate())
-_ROLES = {  # of operands; any other is an activation or a state
-    "weight": _FILTER,
-    "bias": _FILTER,
-    "seq_idx": _PER_ROW,
-    "cache_seqlens": _PER_ROW,
-    # These span the batch, which then cannot be split.
-    "cu_seqlens": Role(Replicate(), Replicate()),
-    "state_indices": Role(Replicate(), Replicate()),
-}
-_RESULTS = {
-    family.FORWARD: (_ACTIVATION,),
-    family.ADJOINT: (_ACTIVATION,),
-    family.WEIGHT_GRAD: (_FILTER_GRADIENT,),
-    family.BACKWARD: (_ACTIVATION, _FILTER_GRADIENT, _FILTER_GRADIENT),
-    family.CAUSAL: (_ACTIVATION, _ACTIVATION),
-    family.CAUSAL_BACKWARD: (_ACTIVATION, _FILTER_GRADIENT, _FILTER_GRADIENT, _ACTIVATION),
-    family.CAUSAL_UPDATE: (_ACTIVATION,),
+_ACROSS_ROWS = ("cu_seqlens", "state_indices", "write_indices")  # with these the batch cannot be split
+_ROLES = {  # of operands and results; any other is an activation or a state
+    **dict.fromkeys(("weight", "bias"), _FILTER),
+    **dict.fromkeys(("grad_weight", "grad_bias"), _FILTER_GRADIENT),
+    **dict.fromkeys(("seq_idx", "cache_seqlens", "has_initial_state", "rewind", "parents"), _PER_ROW),
+    **dict.fromkeys(_ACROSS_ROWS, Role(Replicate(), Replicate())),
 }
 
 
@@ -64,7 +53,7 @@ def _placed(role: Role, splits: Sequence[int | None]) -> tuple[Placement, ...]:
 def _choose(tensors: dict[str, DTensor], groups: int) -> tuple[list[int | None], int]:
     """What each mesh dimension splits, as the first tensor that is split has it, and a rank's groups."""
     mesh = next(iter(tensors.values())).device_mesh
-    rows_are_apart = not tensors.keys() & {"cu_seqlens", "state_indices"}
+    rows_are_apart = not tensors.keys() & _ACROSS_ROWS
     # A state is written in place, and so must stay where it is.
     deciding = ["state"] if "state" in tensors else sorted(tensors, key=lambda name: name != "input")
     splits: list[int | None] = []
@@ -106,17 +95,17 @@ def _wrapped(local: Tensor, spec: Spec | None, mesh: Any, placements: Sequence[P
 
 
 def _rule(op: str, _: type, overload: Any, types: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-    count = len(PRIMITIVES[op].OPERANDS)
-    whole = meta.describe(op, signature.signatures(args[:count]), signature.frozen(args[count:]))
+    operands, scalars = schemas.split(op, args)
+    whole = meta.describe(op, signature.signatures(operands), signature.frozen(scalars))
     arguments = {
-        a.name: value for a, value in zip(torch_private.schema(overload).arguments, args, strict=True)
+        a.name: value for a, value in zip(torch_private.schema(overload).arguments, args, strict=False)
     }
     tensors = _on_one_mesh(op, {name: t for name, t in arguments.items() if isinstance(t, Tensor)})
     splits, groups = _choose(tensors, arguments.get("groups", tensors["input"].shape[1]))
     if "state" in tensors and tensors["state"].placements != _placed(_ACTIVATION, splits):
         raise RuntimeError(
             f"causal_conv1d_update: state has placements {tensors['state'].placements}, but must be "
-            "replicated, split evenly by channel or, without state_indices, split by row"
+            "replicated, split evenly by channel or, without indices into it or offsets, split by row"
         )
     if "groups" in arguments:
         arguments["groups"] = groups
@@ -127,7 +116,7 @@ def _rule(op: str, _: type, overload: Any, types: Any, args: tuple[Any, ...], kw
                 tensor = cast(DTensor, tensor.detach()).redistribute(placements=placements)
             arguments[name] = tensor.to_local()
         made = overload(*arguments.values())
-        pieces = zip(torch_private.tree_leaves(made), whole.results, _RESULTS[op], strict=True)
+        pieces = zip(torch_private.tree_leaves(made), whole.results, map(_role, whole.RESULTS), strict=False)
         mesh = tensors["input"].device_mesh
         results = [_wrapped(local, spec, mesh, _placed(role, splits)) for local, spec, role in pieces]
     return results[0] if len(results) == 1 else tuple(results)

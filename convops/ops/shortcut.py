@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from convops.core import settings, torch_private
+from convops.core import schemas, settings, torch_private
 from convops.core.family import Run
 from convops.dispatch import plans
 
@@ -36,7 +36,7 @@ def forget() -> None:
 
 
 def _primitive(name: str, tensors: Values, scalars: Values) -> Any:
-    return getattr(torch.ops.convops, name).default(*tensors, *scalars)
+    return getattr(torch.ops.convops, name).default(*schemas.joined(name, tensors, scalars))
 
 
 def bind(name: str, tensors: Values, scalars: Values) -> Run:

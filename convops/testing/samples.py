@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from convops.core import torch_private
+from convops.core import family, schemas, torch_private
+from convops.core.problem import GATES
 from convops.testing.compare import is_differentiable
 from convops.testing.layouts import channel_slice, channels_last, odd_unit_strides, sliced
 from convops.testing.oracle import is_dispatcher_op, op_name
@@ -123,46 +124,58 @@ def _causal(make: _Maker) -> Iterator[Sample]:
     yield Sample(
         (make(2, 2, 0), make(2, 3), None), {"initial_state": make(2, 2, 2), "return_final_state": True}
     )
+    gates = {"pre_gate": channel_slice(make(2, 3, 4)), "post_gate": channel_slice(make(2, 3, 4))}
+    yield Sample((channel_slice(make(2, 3, 4)), make(3, 3), None), {**gates, "return_final_state": True})
+    gates = {name: make(1, 2, 6) for name in GATES}
+    packed = {"cu_seqlens": make.indices([0, 1, 5]), "activation": "silu"}
+    yield Sample((make(1, 2, 6), make(2, 3), make(2)), gates | packed)
 
 
-def _causal_primitives(make: _Maker, backward: bool) -> Iterator[Sample]:
+def _as_primitive_takes_them(op: str, tensors: dict[str, Any], *scalars: Any) -> Sample:
+    operands = tuple(map(tensors.get, schemas.PRIMITIVES[op].OPERANDS))
+    return Sample(schemas.joined(op, operands, scalars), {})
+
+
+def _causal_primitives(make: _Maker, op: str) -> Iterator[Sample]:
     for (input, weight, bias), kwargs in _causal(make):
-        dilation, state, offsets = (
-            kwargs.get("dilation", 1),
-            kwargs.get("initial_state"),
-            kwargs.get("cu_seqlens"),
-        )
+        dilation, state = kwargs.get("dilation", 1), kwargs.get("initial_state")
+        scalars, final = (dilation, kwargs.get("activation")), kwargs.get("return_final_state", False)
         state = None if state is None else state[..., : dilation * (weight.shape[-1] - 1)]
-        args = (
-            input,
-            weight.flatten(1),
-            bias,
-            state,
-            offsets,
-            kwargs.get("seq_idx"),
-            dilation,
-            kwargs.get("activation"),
-        )
-        final = kwargs.get("return_final_state", False)
-        if backward:
-            yield Sample(
-                (make(*input.shape), make(*state.shape) if final and state is not None else None, *args), {}
-            )
-        else:
-            yield Sample((*args, final), {})
+        tensors = kwargs | {"input": input, "weight": weight.flatten(1), "bias": bias, "initial_state": state}
+        if op == family.CAUSAL:
+            yield _as_primitive_takes_them(op, tensors, *scalars, final)
+            continue
+        tensors["grad_output"] = make(*input.shape)
+        tensors["grad_final_state"] = make(*state.shape) if final and state is not None else None
+        if op == family.CAUSAL_BACKWARD and "pre_gate" not in kwargs:
+            yield _as_primitive_takes_them(op, tensors, *scalars)
+        elif op == family.CAUSAL_GATED_BACKWARD and kwargs.keys() & {"pre_gate", "seq_idx"}:
+            yield _as_primitive_takes_them(op, tensors, *scalars, "residual" in kwargs)
 
 
 def _updates(make: _Maker, primitive: bool) -> Iterator[Sample]:
     pool = {"state_indices": make.indices([2, -1]), "cache_seqlens": make.indices([7, 0]), "dilation": 2}
+    packed = {
+        "cu_seqlens": make.indices([0, 4, 4, 5, 6]),
+        "state_indices": make.indices([0, 0, 0, 3]),
+        "write_indices": make.indices([1, 1, 2, 3]),
+        "has_initial_state": make.indices([1, 1, 1, 0]).bool(),
+        "rewind": make.indices([0, 0, 1, 0]),
+        **{name: channel_slice(make(1, 3, 7)) for name in GATES},
+    }
+    tree = {"parents": make.indices([[-1, 0, 0], [-1, -1, 1]]), "post_gate": make(2, 3, 3)}
     calls: list[tuple[Any, ...]] = [
         (make(2, 3), make(2, 3, 3), make(3, 1, 4), make(3), {"activation": "silu"}),
         (channels_last(make(2, 3, 2)), channels_last(make(4, 3, 5)), make(3, 3), None, pool),
+        (channel_slice(make(1, 3, 7)), make(4, 3, 3), make(3, 3), None, packed),
+        (make(2, 3, 3), make(2, 3, 2), make(3, 3), None, tree),
     ]
     for input, state, weight, bias, kwargs in calls:
         if primitive:
-            indices = (kwargs.get("state_indices"), kwargs.get("cache_seqlens"))
+            tokens = input.view(len(input), 3, -1)
+            tensors = kwargs | {"input": tokens, "state": state, "weight": weight.flatten(1), "bias": bias}
             scalars = (kwargs.get("dilation", 1), kwargs.get("activation"))
-            yield Sample((input.view(2, 3, -1), state, weight.flatten(1), bias, *indices, *scalars), {})
+            yield _as_primitive_takes_them(family.CAUSAL_UPDATE, tensors, *scalars)
         else:
             yield Sample((input, state, weight, bias), kwargs)
 
@@ -185,8 +198,8 @@ def _samples(op: Any, make: _Maker) -> Iterator[Sample]:
                 yield Sample(args, _as_op_takes_them(kwargs, rank) if is_dispatcher_op(op) else kwargs)
     elif name in ("conv_forward", "conv_adjoint", "conv_weight_grad", "conv_backward"):
         yield from _primitives(make, name)
-    elif name in ("causal_forward", "causal_backward"):
-        yield from _causal_primitives(make, name == "causal_backward")
+    elif name in (family.CAUSAL, *family.CAUSAL_BACKWARDS):
+        yield from _causal_primitives(make, name)
     elif name in ("causal_update", "causal_conv1d_update"):
         yield from _updates(make, name == "causal_update")
     elif name in ("causal_conv1d", "fft_conv1d"):

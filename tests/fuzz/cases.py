@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_map_only
 
 import convops
 from convops.core.activations import ACTIVATIONS
-from convops.core.problem import Spec
+from convops.core.problem import GATES, Spec
 from convops.testing.compare import assert_matches_reference, tensors_in
 from convops.testing.layouts import LAYOUTS
 
@@ -36,9 +36,9 @@ class Draw:
     def layout(self):
         return LAYOUTS[self.usual if self.usual and not self.rarely() else self.rng.choice(list(LAYOUTS))]
 
-    def tensor(self, *shape, is_input=False, shift=0.0, written=False):
+    def tensor(self, *shape, is_input=False, shift=0.0, step=0.5, written=False):
         dtype = self.rng.choice(FLOATS) if self.mixed and not is_input else self.dtype
-        values = (torch.randint(-2, 3, shape, generator=self.values) / 2 + shift).to(self.device, dtype)
+        values = (torch.randint(-2, 3, shape, generator=self.values) * step + shift).to(self.device, dtype)
         arrange = self.layout()
         return values if written and arrange.__name__ == "expanded" else arrange(values)
 
@@ -48,8 +48,14 @@ class Draw:
         wanted = activation == "hardswish" or self.rng.randint(0, 1)
         return self.tensor(channels, shift=0.125) if wanted else None, activation
 
-    def indices(self, values):
-        tensor = torch.tensor(values, dtype=self.rng.choice([torch.int32, torch.int64]), device=self.device)
+    def gates(self, input):
+        """Whole numbers, so that a gated input is made of halves too."""
+        names = self.rng.choice([(), (), (), GATES, GATES[:2], self.rng.sample(GATES, 1)])
+        return {name: self.tensor(*input.shape, step=1) for name in names}
+
+    def indices(self, values, dtype=None):
+        dtype = dtype or self.rng.choice([torch.int32, torch.int64])
+        tensor = torch.tensor(values, dtype=dtype, device=self.device)
         return LAYOUTS["sliced"](tensor) if self.rarely() else tensor
 
 
@@ -110,6 +116,11 @@ def _causal_operands(draw, batch, length):
     return args, {"dilation": dilation, "activation": activation}, channels, dilation * (width - 1)
 
 
+def _offsets(draw, sequences, length):
+    end = draw.mostly(length, 0, length)
+    return draw.indices([0, *sorted(draw.rng.randint(0, end) for _ in range(sequences - 1)), end])
+
+
 def causal(draw):
     rng = draw.rng
     packing = rng.choice([None, "cu_seqlens", "seq_idx"])
@@ -119,8 +130,7 @@ def causal(draw):
     sequences = batch
     if packing == "cu_seqlens":
         sequences = rng.randint(1, 6)
-        end = draw.mostly(length, 0, length)
-        kwargs[packing] = draw.indices([0, *sorted(rng.randint(0, end) for _ in range(sequences - 1)), end])
+        kwargs[packing] = _offsets(draw, sequences, length)
     elif packing == "seq_idx":
         runs = torch.randint(-1, 3, (batch, length), generator=draw.values).repeat_interleave(
             rng.randint(1, 6), 1
@@ -131,25 +141,51 @@ def causal(draw):
     if rng.randint(0, 1):
         kwargs["initial_state"] = draw.tensor(sequences, channels, span + draw.mostly(0, 1, 2))
     kwargs["return_final_state"] = packing != "seq_idx" and bool(rng.randint(0, 1))
-    return convops.causal_conv1d, args, kwargs
+    return convops.causal_conv1d, args, kwargs | draw.gates(args[0])
+
+
+def _rows(draw, sequences, kwargs, is_tree):
+    """Adds the rows that are read and written, and gives the size of the pool."""
+    rng, rows, read = draw.rng, sequences, range(sequences)
+    if rng.randint(0, 1):
+        rows += rng.randint(0, 3)
+        read = rng.choices(range(rows), k=sequences) if is_tree else rng.sample(range(rows), sequences)
+        if not is_tree and draw.rarely():  # some share a prefix, in one more row
+            read, rows = [rng.choice([row, rows]) for row in read], rows + 1
+            written = [row if row < rows - 1 else rng.choice([rows + n, -1]) for n, row in enumerate(read)]
+            kwargs["write_indices"], rows = draw.indices(written), rows + sequences
+        kwargs["state_indices"] = draw.indices([-1 if draw.rarely() else row for row in read])
+    elif not is_tree and draw.rarely():
+        kwargs["write_indices"] = draw.indices([rng.choice([row, -1]) for row in read])
+    return rows
 
 
 def update(draw):
     rng = draw.rng
-    rows = batch = rng.choice([1, 2, 3, 4, 20])
+    sequences, form = rng.choice([1, 2, 3, 4, 20]), rng.choice([None, None, None, "packed", "packed", "tree"])
+    tokens = rng.choice([1, 1, 1, 0, 2, rng.randint(3, 30)])
+    if form == "packed":
+        tokens = rng.choice([tokens, sequences, rng.randint(1, 150 if draw.small else 1500)])
     (x, weight, bias), kwargs, channels, span = _causal_operands(
-        draw, batch, rng.choice([1, 1, 1, 0, 2, rng.randint(3, 30)])
+        draw, 1 if form == "packed" else sequences, tokens
     )
-    if rng.randint(0, 1):
-        rows += rng.randint(0, 3)
-        kwargs["state_indices"] = draw.indices(
-            [-1 if draw.rarely() else row for row in rng.sample(range(rows), batch)]
+    rows, spare = _rows(draw, sequences, kwargs, form == "tree"), rng.choice([0, 0, 1, 5, 17])
+    if form == "packed":
+        kwargs["cu_seqlens"] = _offsets(draw, sequences, tokens)
+    elif form == "tree":
+        trees = [
+            [rng.choice([t - 1, rng.randint(-1, t - 1)]) for t in range(tokens)] for _ in range(sequences)
+        ]
+        kwargs["parents"] = draw.indices(trees)
+    if name := rng.choice([None, "cache_seqlens", "rewind"]):
+        kwargs[name] = draw.indices(
+            [rng.randint(0, spare if name == "rewind" else 50) for _ in range(sequences)]
         )
-    if rng.randint(0, 1):
-        kwargs["cache_seqlens"] = draw.indices([rng.randint(0, 50) for _ in range(batch)])
-    state = draw.tensor(rows, channels, span + rng.choice([0, 0, 1, 5, 17]), written=True)
+    if draw.rarely():
+        kwargs["has_initial_state"] = draw.indices([rng.randint(0, 1) for _ in range(sequences)], torch.bool)
+    state = draw.tensor(rows, channels, span + spare, written=True)
     x = x[..., 0] if x.shape[2] == 1 and rng.randint(0, 1) else x
-    return convops.causal_conv1d_update, (x, state, weight, bias), kwargs
+    return convops.causal_conv1d_update, (x, state, weight, bias), kwargs | draw.gates(x)
 
 
 def _looks_channels_last(tensor):

@@ -89,6 +89,18 @@ def invalid_calls(device):
         lambda: causal_conv1d_update(x, state[:1].expand(2, 4, 2), taps),
         lambda: causal_conv1d_update(room[..., 1], room[..., :2], taps),
         lambda: causal_conv1d_update(x, state, taps, state_indices=rows[:1]),
+        lambda: causal_conv1d(x, taps, post_gate=t(2, 4, 1)),
+        lambda: causal_conv1d(x, taps, residual=x.long()),
+        lambda: causal_conv1d_update(x[..., 0], state, taps, pre_gate=t(2, 4, 1)),
+        lambda: causal_conv1d_update(room[..., 3], room[..., :2], taps, residual=room[..., 1]),
+        lambda: causal_conv1d_update(x, state, taps, cu_seqlens=rows),
+        lambda: causal_conv1d_update(x[:1], state, taps, cu_seqlens=rows),
+        lambda: causal_conv1d_update(x[:1], state[:1], taps, cu_seqlens=rows, write_indices=rows),
+        lambda: causal_conv1d_update(x, state, taps, has_initial_state=rows),
+        lambda: causal_conv1d_update(x, state, taps, rewind=rows, cache_seqlens=rows),
+        lambda: causal_conv1d_update(x, state, taps, parents=rows),
+        lambda: causal_conv1d_update(x, state, taps, parents=t(2, 8).int(), write_indices=rows),
+        lambda: causal_conv1d_update(x[:1], state[:1], taps, parents=t(1, 8).int(), cu_seqlens=rows),
         lambda: fft_conv1d(x, t(4, 9)),
         lambda: fft_conv1d(x, taps, pre_gate=t(2, 4, 1)),
     ]
@@ -173,6 +185,18 @@ causal_conv1d_update: state has shape (3, 4, 2), but must be (2, 4, 2 or more): 
 causal_conv1d_update: state has shape (2, 4, 2) and strides (0, 2, 1), but must not overlap itself
 causal_conv1d_update: state overlaps input, but is written in place
 causal_conv1d_update: state_indices has shape (1,), but must be (2,), one per batch row
+causal_conv1d: post_gate has shape (2, 4, 1), but must be (2, 4, 8), the input's
+causal_conv1d: residual has dtype torch.int64, but must be a 16, 32 or 64-bit float, as input has torch.float32
+causal_conv1d_update: pre_gate has shape (2, 4, 1), but must be (2, 4), the input's
+causal_conv1d_update: state overlaps residual, but is written in place
+causal_conv1d_update: input has a batch of 2, but packed input (cu_seqlens) needs a batch of 1
+causal_conv1d_update: state has shape (2, 4, 2), but must be (1, 4, 2 or more): sequences, channels, dilation * (width - 1)
+causal_conv1d_update: write_indices has shape (2,), but must be (1,), one per sequence
+causal_conv1d_update: has_initial_state has dtype torch.int32, but must be bool
+causal_conv1d_update: rewind and cache_seqlens exclude each other
+causal_conv1d_update: parents has shape (2,), but must be (2, 8), one per token
+causal_conv1d_update: parents excludes write_indices: a tree writes no row
+causal_conv1d_update: parents and cu_seqlens exclude each other
 fft_conv1d: weight has 9 taps, but must have at most the input's length, 8
 fft_conv1d: pre_gate has shape (2, 4, 1), but must be (2, 4, 8), the input's""",
     )
@@ -209,6 +233,11 @@ conv1d: weight is None, but must be a tensor""",
 def test_the_cpu_checks_the_values_of_indices_and_leaves_the_state_alone():
     x, taps, state = torch.randn(2, 4, 8), torch.randn(4, 3), torch.randn(3, 4, 2)
     before = state.clone()
+
+    def serving(tokens=x, state_indices=(0, 1), **indices):
+        tensors = {name: torch.tensor(v) for name, v in (indices | {"state_indices": state_indices}).items()}
+        return lambda: causal_conv1d_update(tokens, state, taps, **tensors)
+
     assert_expected_inline(
         messages(
             lambda: causal_conv1d(x[:1], taps, cu_seqlens=torch.tensor([0, 3, 9])),
@@ -216,13 +245,27 @@ def test_the_cpu_checks_the_values_of_indices_and_leaves_the_state_alone():
             lambda: causal_conv1d_update(x, state, taps, state_indices=torch.tensor([0, 3])),
             lambda: causal_conv1d_update(x, state, taps, state_indices=torch.tensor([1, 1])),
             lambda: causal_conv1d_update(x, state[:2], taps, cache_seqlens=torch.tensor([1, -1])),
+            serving(x[:1], cu_seqlens=[1, 3, 8]),
+            serving(write_indices=[0, 3]),
+            serving(write_indices=[2, 2]),
+            serving(write_indices=[1, 2]),
+            serving(state_indices=[0, 0], write_indices=[0, -1]),
+            serving(rewind=[0, 1]),
+            serving(x[..., :2], parents=[[-1, 0], [-1, 1]]),
         ),
         """\
 causal_conv1d: cu_seqlens runs from 0 to 9, but must run from 0 to at most the input's length, 8
 causal_conv1d: cu_seqlens falls from 5 to 3 at 2, but must rise
 causal_conv1d_update: state_indices holds 3, but state has 3 rows
 causal_conv1d_update: state_indices names row 1 twice
-causal_conv1d_update: cache_seqlens holds -1, but must not be negative""",
+causal_conv1d_update: cache_seqlens holds -1, but must not be negative
+causal_conv1d_update: cu_seqlens runs from 1 to 8, but must run from 0 to at most the input's length, 8
+causal_conv1d_update: write_indices holds 3, but state has 3 rows
+causal_conv1d_update: write_indices names row 2 twice
+causal_conv1d_update: write_indices names row 1, which another sequence reads
+causal_conv1d_update: write_indices names row 0, which another sequence reads
+causal_conv1d_update: rewind holds 1, but must be from 0 to 0, the state's length less the span
+causal_conv1d_update: parents[:, 1] holds 1, but must be from -1 to 0, an earlier token or none""",
     )
     assert torch.equal(state, before)
 

@@ -7,6 +7,7 @@ import torch
 
 from convops import causal_conv1d, causal_conv1d_update
 from convops.core.activations import ACTIVATIONS
+from convops.core.problem import GATES
 from convops.testing.compare import assert_matches_reference, assert_near
 from convops.testing.layouts import LAYOUTS
 
@@ -175,6 +176,57 @@ def test_a_nan_in_padding_reaches_no_gradient(target, layout):
     tensors = [t.requires_grad_() for t in (x, w, b)]
     output = causal_conv1d(*tensors, activation="silu", seq_idx=indices(target, [[0] * 5 + [-1] * 3]))
     assert all(t.isfinite().all() for t in (output, *torch.autograd.grad(output.sum(), tensors)))
+
+
+@both_layouts
+@pytest.mark.parametrize("packing", ["cu_seqlens", "seq_idx"])
+@pytest.mark.slow_on_triton
+def test_a_dead_token_gives_zero_and_reaches_nothing_through_a_gate(target, layout, packing):
+    x, w, b = operands(target, layout, batch=1, length=8)
+    grad, *gates = (torch.randn_like(x) for _ in range(4))
+    for tensor in (x, grad, *gates):
+        tensor[..., 5:] = torch.nan
+    tensors = [t.requires_grad_() for t in (x, *gates, w, b)]
+    kwargs = dict(zip(GATES, gates, strict=True))
+    kwargs[packing] = indices(target, [0, 2, 5] if packing == "cu_seqlens" else [[0, 0, 1, 1, 1, -1, -1, -1]])
+    output = causal_conv1d(x, w, b, activation="silu", **kwargs)
+    results = (output, *torch.autograd.grad(output, tensors, grad))
+    assert all(t.isfinite().all() for t in results)
+    assert all(t[..., :5].all() and not t[..., 5:].any() for t in results[:5])
+
+
+@pytest.mark.parametrize("names", [("pre_gate",), ("post_gate",), ("residual",), GATES], ids="-".join)
+@pytest.mark.slow_on_triton
+def test_gates_have_strides_and_dtypes_of_their_own(target, names):
+    x, w, b = operands(target, "channels_last")
+    forms = {"pre_gate": ("sliced", torch.float16), "post_gate": ("expanded", torch.float32)}
+    gates = {}
+    for name in names:
+        layout, dtype = forms.get(name, ("contiguous", torch.bfloat16))
+        gates[name] = LAYOUTS[layout](target.randn(*x.shape, dtype=dtype))
+    state = target.randn(2, 5, 3)
+    target.check(causal_conv1d, x, w, b, initial_state=state, return_final_state=True, **gates)
+    target.check(causal_conv1d_update, x[..., 0], state, w, b, **{n: t[..., 0] for n, t in gates.items()})
+
+
+@pytest.mark.slow_on_triton
+def test_a_state_holds_the_gated_input_in_the_inputs_precision(target):
+    x, w, _ = operands(target, "channels_last", dtype=torch.bfloat16)
+    gate, state = torch.randn_like(x), target.randn(2, 5, 3)
+    output, final = causal_conv1d(x, w, pre_gate=gate, return_final_state=True)
+    causal_conv1d_update(x, state, w, pre_gate=gate)
+    assert torch.equal(output, causal_conv1d(gate * x, w))
+    assert torch.equal(final, (gate * x)[..., -3:]) and torch.equal(state, final.float())
+
+
+def test_the_gated_backward_keeps_only_the_operands():
+    x, w, b, *gates = (
+        torch.randn(shape, requires_grad=True) for shape in [(2, 5, 9), (5, 3), 5, *[(2, 5, 9)] * 3]
+    )
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        causal_conv1d(x, w, b, activation="silu", **dict(zip(GATES, gates, strict=True)))
+    assert list(map(id, saved)) == list(map(id, (x, w, b, *gates[:2])))
 
 
 @both_layouts

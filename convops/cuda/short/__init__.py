@@ -36,6 +36,12 @@ def _declines(problem: Conv | WeightGrad | Backward) -> str | None:
     return unsupported_dtype(problem) or too_long(filter)
 
 
+def _declines_causal(problem: Causal | CausalBackward | CausalUpdate) -> str | None:
+    if problem.gated or getattr(problem, "serves", False):
+        return "has no gates, and serves no pool"
+    return unsupported_dtype(problem)
+
+
 def _defers(problem: Causal | CausalBackward | CausalUpdate) -> str | None:
     filter = filter_of(problem)
     large = problem.input.numel * filter.taps > _MOST_PRODUCTS_BY_PLACE
@@ -49,10 +55,10 @@ def _variants(problem: Served) -> list[Launch]:
 
 
 _PLAIN = (family.FORWARD, family.ADJOINT, family.WEIGHT_GRAD, family.BACKWARD)
-_CAUSAL = (family.CAUSAL, family.CAUSAL_BACKWARD, family.CAUSAL_UPDATE)
+_CAUSAL = (family.CAUSAL, *family.CAUSAL_BACKWARDS, family.CAUSAL_UPDATE)
 
 FAMILIES = (
     # A causal op with an empty state runs as its formula, whose primitives must obey the same name.
     Family("depthwise1d", _PLAIN, plan, _declines, variants=_variants, alias="causal"),
-    Family("causal", _CAUSAL, plan, unsupported_dtype, _defers, _variants),
+    Family("causal", _CAUSAL, plan, _declines_causal, _defers, _variants),
 )

@@ -12,19 +12,19 @@ from typing import Any
 from convops.core import family
 from convops.core.family import Family, Launch
 from convops.core.problem import Backward, Causal, CausalBackward, CausalUpdate
-from convops.ops.formulas import causal, conv
+from convops.ops.formulas import causal, conv, update
 
-# Each takes its op's arguments, and returns a tuple with None for an absent result.
+# Each takes its problem's operands and its op's scalars, and returns a tuple with None for an absent result.
 FORMULAS: dict[str, Callable[..., tuple[Any, ...]]] = {
     family.BACKWARD: conv.backward,
     family.CAUSAL: causal.forward,
-    family.CAUSAL_BACKWARD: causal.backward,
-    family.CAUSAL_UPDATE: causal.update,
+    **dict.fromkeys(family.CAUSAL_BACKWARDS, causal.backward),
+    family.CAUSAL_UPDATE: update.update,
 }
 
 
 def _call(p: Backward | Causal | CausalBackward | CausalUpdate) -> tuple[str, tuple[Any, ...]]:
-    """The op that a problem came from, and its arguments after the tensors."""
+    """The op that a problem came from, and its scalars."""
     if isinstance(p, Backward):
         mask = [result is not None for result in p.results]
         return family.BACKWARD, (
@@ -38,8 +38,9 @@ def _call(p: Backward | Causal | CausalBackward | CausalUpdate) -> tuple[str, tu
         )
     if isinstance(p, Causal):
         return family.CAUSAL, (p.dilation, p.activation, p.final_state is not None)
-    op = family.CAUSAL_BACKWARD if isinstance(p, CausalBackward) else family.CAUSAL_UPDATE
-    return op, (p.dilation, p.activation)
+    if isinstance(p, CausalBackward):
+        return family.CAUSAL_GATED_BACKWARD, (p.dilation, p.activation, p.grad_residual is not None)
+    return family.CAUSAL_UPDATE, (p.dilation, p.activation)
 
 
 def _plan(problem: Any) -> Launch:

@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +29,7 @@ from convops.ops.formulas.conv import bias_gradient
 ops = torch.ops.convops
 
 
-def _unpacked(cu_seqlens: Tensor, length: int) -> tuple[Tensor, Tensor, Tensor]:
+def unpacked(cu_seqlens: Tensor, length: int) -> tuple[Tensor, Tensor, Tensor]:
     """The offsets; for each token, the number of its sequence; and whether it comes before their end."""
     bounds = cu_seqlens.long().clamp(0, length)
     starts = bounds[1:-1]
@@ -46,7 +47,7 @@ class _Tape:
         self.size = self.length + span
         if cu_seqlens is not None:
             self.size += geometry.at_least(self.sequences - 1, 0) * span
-            bounds, numbers, self.live = _unpacked(cu_seqlens, self.length)
+            bounds, numbers, self.live = unpacked(cu_seqlens, self.length)
             tokens, sequences, columns = (
                 torch.arange(n, device=input.device) for n in (self.length, self.sequences, span)
             )
@@ -169,7 +170,7 @@ def _set_up(
             weight = weight[:, -max(geometry.ceil_div(length, dilation), 1) :]
             span = geometry.span(weight.shape[1], dilation)
         if cu_seqlens is not None and not layout.certainly(2 * span * (cu_seqlens.shape[0] - 1) <= length):
-            _, numbers, live = _unpacked(cu_seqlens, length)
+            _, numbers, live = unpacked(cu_seqlens, length)
             cu_seqlens, seq_idx = None, numbers.where(live, -1)[None]
     tape = _Tape(input, span, cu_seqlens)
     dtype = input.dtype if state is None else torch.promote_types(input.dtype, state.dtype)
@@ -181,6 +182,26 @@ def _set_up(
     return tape, _MaskedFilter(weight, dilation, tape, seq_idx), x
 
 
+def _without_dead_tokens(cu_seqlens: Tensor | None, seq_idx: Tensor | None, *per_token: Any) -> list[Any]:
+    """Zeros in their place, so that no product has a NaN of theirs, nor has any derivative of one."""
+    if seq_idx is not None:
+        live = seq_idx[:, None] >= 0
+    elif cu_seqlens is not None:
+        live = torch.arange(per_token[0].shape[2], device=cu_seqlens.device) < cu_seqlens[-1]
+    else:
+        return list(per_token)
+    return [None if tensor is None else tensor.where(live, 0) for tensor in per_token]
+
+
+def gated_input(input: Tensor, pre_gate: Tensor | None) -> Tensor:
+    return input if pre_gate is None else (input * pre_gate).to(input.dtype)
+
+
+def gated_output(activated: Tensor, post_gate: Tensor | None, residual: Tensor | None) -> Tensor:
+    output = activated if post_gate is None else activated * post_gate
+    return output if residual is None else output + residual
+
+
 def forward(
     input: Tensor,
     weight: Tensor,
@@ -188,13 +209,23 @@ def forward(
     initial_state: Tensor | None,
     cu_seqlens: Tensor | None,
     seq_idx: Tensor | None,
+    pre_gate: Tensor | None,
+    post_gate: Tensor | None,
+    residual: Tensor | None,
     dilation: int,
     activation: str | None,
     return_final_state: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    tape, filter, x = _set_up(input, weight, initial_state, cu_seqlens, seq_idx, dilation, return_final_state)
-    output = tape.of_tokens(filter.forward(x, bias, activations.canonical(activation)))
-    return output, tape.state(x, final=True) if return_final_state else None
+    packing, wide = (cu_seqlens, seq_idx), post_gate is not None or residual is not None
+    if wide or pre_gate is not None:
+        input, pre_gate, post_gate, residual = _without_dead_tokens(
+            *packing, input, pre_gate, post_gate, residual
+        )
+    u = gated_input(input, pre_gate)
+    tape, filter, x = _set_up(u, weight, initial_state, *packing, dilation, return_final_state, wide)
+    activated = tape.of_tokens(filter.forward(x, bias, activations.canonical(activation)))
+    final_state = tape.state(x, final=True) if return_final_state else None
+    return gated_output(activated, post_gate, residual), final_state
 
 
 def backward(
@@ -206,59 +237,40 @@ def backward(
     initial_state: Tensor | None,
     cu_seqlens: Tensor | None,
     seq_idx: Tensor | None,
+    pre_gate: Tensor | None,
+    post_gate: Tensor | None,
     dilation: int,
     activation: str | None,
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-    name = activations.canonical(activation)
-    flags = {"has_final_state": grad_final_state is not None, "wide": name is not None}
-    tape, filter, x = _set_up(input, weight, initial_state, cu_seqlens, seq_idx, dilation, **flags)
-    grad = grad_output.to(x.dtype)
-    if name is not None:
+    has_residual: bool = False,
+) -> tuple[Tensor | None, ...]:
+    name, packing = activations.canonical(activation), (cu_seqlens, seq_idx)
+    has_gate = pre_gate is not None or post_gate is not None
+    if has_gate or has_residual:
+        grad_output, input, pre_gate, post_gate = _without_dead_tokens(
+            *packing, grad_output, input, pre_gate, post_gate
+        )
+    flags = {"has_final_state": grad_final_state is not None, "wide": name is not None or has_gate}
+    tape, filter, x = _set_up(
+        gated_input(input, pre_gate), weight, initial_state, *packing, dilation, **flags
+    )
+    grad, grad_post_gate = grad_output.to(x.dtype), None
+    if name is not None or post_gate is not None:
         z = tape.of_tokens(filter.forward(x, bias, None))
+    if post_gate is not None:
+        grad_post_gate = grad * (z if name is None else activations.ACTIVATIONS[name].apply(z, DEFAULT_SLOPE))
+        grad = (grad * post_gate).to(x.dtype)
+    if name is not None:
         grad = activations.ACTIVATIONS[name].backward(grad, z, DEFAULT_SLOPE)
     grad_x, grad_weight, grad = filter.gradients(x, tape.of_windows(grad))
     if grad_final_state is not None:
         grad_x = tape.plus_final_state(grad_x, grad_final_state.to(x.dtype))
-    grad_weight = F.pad(grad_weight, (weight.shape[1] - grad_weight.shape[1], 0))
-    grad_bias = None if bias is None else bias_gradient(grad, bias.dtype)
-    grad_state = None if initial_state is None else tape.state(grad_x, final=False)
-    return tape.tokens(grad_x), grad_weight, grad_bias, grad_state
-
-
-def update(
-    input: Tensor,
-    state: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    state_indices: Tensor | None,
-    cache_seqlens: Tensor | None,
-    dilation: int,
-    activation: str | None,
-) -> tuple[Tensor]:
-    (batch, _, tokens), (rows, _, columns) = input.shape, state.shape
-    if batch == 0 or rows == 0:
-        return (torch.zeros_like(input),)
-    old = state
-    if state_indices is not None:
-        live = (state_indices >= 0) & (state_indices < rows)
-        picked = state_indices.long().where(live, 0)
-        old = state.index_select(0, picked)
-
-    def rolled(ring: Tensor, by: Tensor) -> Tensor:
-        index = (torch.arange(columns, device=ring.device) + by[:, None, None]) % max(columns, 1)
-        return ring.gather(2, index.expand(ring.shape))
-
-    oldest = None if cache_seqlens is None else cache_seqlens.long() % max(columns, 1)
-    history = old if oldest is None else rolled(old, oldest)
-    newest = history[..., columns - geometry.span(weight.shape[1], dilation) :]
-    output, _ = forward(input, weight, bias, newest, None, None, dilation, activation, False)
-    new = torch.cat([history, input.to(state.dtype)], 2)[..., tokens:]
-    if oldest is not None:
-        new = rolled(new, -oldest - tokens)
-    if state_indices is None:
-        state.copy_(new)
-        return (output,)
-    # Dropping the skipped rows would need their number on the host, so they repeat a live row's write.
-    source = torch.arange(batch, device=input.device).where(live, live.int().argmax())
-    state.index_copy_(0, picked[source], new.where(live[:, None, None], old)[source])
-    return (output.where(live[:, None, None], 0),)
+    grad_u = tape.tokens(grad_x)
+    return (
+        grad_u if pre_gate is None else grad_u * pre_gate,
+        F.pad(grad_weight, (weight.shape[1] - grad_weight.shape[1], 0)),
+        None if bias is None else bias_gradient(grad, bias.dtype),
+        None if initial_state is None else tape.state(grad_x, final=False),
+        None if pre_gate is None else grad_u * input,
+        grad_post_gate,
+        grad_output if has_residual else None,
+    )

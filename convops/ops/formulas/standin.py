@@ -10,7 +10,7 @@ from torch import Tensor
 from convops import meta
 from convops.core import layout, settings, torch_private
 from convops.core.problem import Spec
-from convops.core.schemas import PRIMITIVES
+from convops.core.schemas import split
 from convops.meta import contents, signature
 from convops.ops import formulas
 
@@ -24,15 +24,13 @@ def _as_promised(result: Tensor | None, spec: Spec | None, like: Tensor) -> Tens
 
 def decomposed(op: str, *args: Any) -> Any:
     """What the fused op `op` returns, with the same checks, dtypes and strides."""
-    count = len(PRIMITIVES[op].OPERANDS)
-    problem = meta.describe(op, signature.signatures(args[:count]), signature.frozen(args[count:]))
-    contents.check_storage(op, **dict(zip(problem.OPERANDS, args, strict=False)))
-    indices = [t for t in args[:count] if t is not None and not t.is_floating_point()]
+    tensors, scalars = split(op, args)
+    problem = meta.describe(op, signature.signatures(tensors), signature.frozen(scalars))
+    contents.check_storage(op, **dict(zip(problem.OPERANDS, tensors, strict=True)))
+    indices = [t for t in tensors if t is not None and not t.is_floating_point()]
     if settings.current().emulator is None and all(map(torch_private.has_values, indices)):
         for check in contents.index_checks(problem):
-            check([torch.func.debug_unwrap(t) if any(t is i for i in indices) else t for t in args[:count]])
-    made = formulas.FORMULAS[op](*args)
-    results = [
-        _as_promised(result, spec, args[0]) for result, spec in zip(made, problem.results, strict=True)
-    ]
+            check([torch.func.debug_unwrap(t) if any(t is i for i in indices) else t for t in tensors])
+    made = zip(formulas.FORMULAS[op](*tensors, *scalars), problem.results[: problem.returns], strict=False)
+    results = [_as_promised(result, spec, args[0]) for result, spec in made]
     return results[0] if len(results) == 1 else tuple(results)

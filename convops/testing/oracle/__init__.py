@@ -42,6 +42,7 @@ _REFERENCES: dict[str, Callable[..., Any]] = {
     "conv_backward": conv.conv_backward,
     "causal_forward": causal.causal_forward,
     "causal_backward": causal.causal_backward,
+    "causal_gated_backward": causal.causal_gated_backward,
     "causal_update": causal.causal_update,
     "causal_conv1d": causal.causal_conv1d,
     "causal_conv1d_update": causal.causal_conv1d_update,
@@ -53,7 +54,8 @@ def reference(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     """What `op(*args, **kwargs)` should give, on the CPU in float64 (or complex128, or int64).
 
     `op` is a convops function, one of `torch.ops.convops`, or a name. The result is differentiable with
-    respect to the arguments. An update leaves its state alone and returns `(output, new_state)`.
+    respect to the arguments. An update leaves its state alone and returns `(output, new_state)`. Nothing
+    is rounded on the way, not even a gated input.
     """
     name = op_name(op)
     if name not in _REFERENCES:
