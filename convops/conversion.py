@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,6 @@ from torch.nn.utils import parametrize
 from convops import nn
 from convops.compat import adapters
 from convops.compat.stock import convolution
-from convops.compiler import gains
 
 _OURS: dict[type, type] = {
     torch.nn.Conv1d: nn.Conv1d,
@@ -159,14 +159,13 @@ def _check_model(caller: str, model: Any) -> None:
 
 
 def _is_faster(name: str, layer: Any) -> bool:
-    channels = (layer.in_channels, layer.out_channels)[:: 1 if layer.transposed else -1]
+    """Whether a layer gains in eager mode, as far as can be told without its input."""
+    if layer.groups > 1:
+        return bool(layer.in_channels == layer.out_channels == layer.groups)
     # Reading `weight` would run its parametrizations, and spectral norm's has a state.
-    shape, tensor = (
-        (channels[0], channels[1] // layer.groups, *layer.kernel_size),
-        next(layer.parameters(), None),
-    )
-    device = (layer.weight if tensor is None else tensor).device
-    return gains.has_faster_kernel(shape, layer.stride, layer.groups, layer.transposed, device.type)
+    tensor = next(layer.parameters(), None)
+    is_patches = (layer.weight if tensor is None else tensor).is_cpu and layer.stride == layer.kernel_size
+    return is_patches and math.prod(layer.stride) >= (16 if layer.transposed else 256)
 
 
 def _selection(layers: Any) -> tuple[Choice, str]:

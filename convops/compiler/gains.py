@@ -1,4 +1,4 @@
-"""Where our kernels are faster than stock's: for a layer in eager mode, and for a call under Inductor.
+"""Where our kernels are faster than stock's, for a call under Inductor.
 
 The rules for the CPU come from timings. Those for GPUs do not: they take only what is bound by memory.
 """
@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from convops.core import family, settings

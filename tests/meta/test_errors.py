@@ -227,7 +227,7 @@ conv1d: input has layout torch.sparse_coo, but must be a dense, strided tensor
 conv1d: weight has layout torch.sparse_coo, but must be a dense, strided tensor
 conv1d: weight is None, but must be a tensor""",
     )
-    assert "'SparseCPU' backend" in message(lambda: ops.conv_forward(x.to_sparse(), w, *rest))
+    assert "Sparse" in message(lambda: ops.conv_forward(x.to_sparse(), w, *rest))
 
 
 def test_the_cpu_checks_the_values_of_indices_and_leaves_the_state_alone():

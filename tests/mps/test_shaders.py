@@ -38,8 +38,8 @@ def test_every_op_has_a_shader_of_its_own():
         steps += convops.explain(causal_conv1d_update, x, state, torch.randn(4, 4)).steps
         for width in (4, 11):
             steps += convops.explain(causal_conv1d, x, torch.randn(4, width)).steps
-    assert {step.family for step in steps} == {"depthwise", "causal"}
-    assert len({step.op for step in steps}) == 6
+    assert {step.family for step in steps} == {"depthwise", "causal", "composed"}
+    assert len({step.op for step in steps if step.kind == "native"}) == 6
 
 
 def far_apart(tensor, dim):

@@ -21,7 +21,9 @@ def stock(name):
     return torch.stack(values).detach().float(), torch.stack(grads).float()
 
 
-def assert_as_stock(name, values, grads=None):
+def assert_as_stock(name, values, grads=None, on_aten=False):
+    if on_aten and name == "gelu":  # with AVX-512, oneDNN's gives NaN at +Inf
+        values = values.cpu().flatten().masked_fill(Z.isposinf() & torch.nn.functional.gelu(Z).isnan(), inf)
     for what, found, expected in zip(("value", "gradient"), (values, grads), stock(name), strict=True):
         if found is not None:
             found = found.detach().cpu().flatten()
@@ -52,7 +54,8 @@ def dense(z, ones, **options):
 def check(target, name, route):
     z = Z.to(target.device).view(1, -1, 1).requires_grad_()
     values = route(z, z.new_ones(len(Z), 1, requires_grad=True), activation=name)
-    assert_as_stock(name, values, *torch.autograd.grad(values, z, GRAD.to(z.device).view_as(z)))
+    (grads,) = torch.autograd.grad(values, z, GRAD.to(z.device).view_as(z))
+    assert_as_stock(name, values, grads, on_aten=route is dense or target.kernel == "aten")
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
@@ -78,4 +81,4 @@ def test_a_decoding_step(name):
 def test_forward_mode(name):
     primals, tangents = (Z.view(1, -1, 1),), (GRAD.view(1, -1, 1),)
     found = torch.func.jvp(lambda z: dense(z, torch.ones(len(Z), 1), activation=name), primals, tangents)
-    assert_as_stock(name, *found)
+    assert_as_stock(name, *found, on_aten=True)
