@@ -52,24 +52,28 @@ def _suggests_channels_last(shape: Ints, strides: Ints, exactly: bool, known: Kn
     return True
 
 
+def _is_dense(shape: Ints, strides: Ints, order: Sequence[int], known: Known) -> bool:
+    sizes = [shape[dim] for dim in order]
+    return all(
+        known(shape[dim] == 1) or known(strides[dim] == math.prod(sizes[i + 1 :]))
+        for i, dim in enumerate(order)
+    )
+
+
 def _suggestion(
     shape: Ints, strides: Ints, weight_shape: Ints, weight_strides: Ints, exactly: bool, known: Known
-) -> bool | None:
-    """Whether either tensor suggests channels-last. None if not, but a dense copy of the input might."""
+) -> tuple[bool, bool]:
+    """Whether either tensor suggests channels-last; and whether a cast of the input would say the same."""
     if len(shape) == len(weight_shape) - 1:
         shape, strides = (1, *shape), (shape[0] * strides[0], *strides)
     if len(shape) != len(weight_shape) or len(shape) < 3:  # the op says what is wrong
-        return False
+        return False, True
     if _suggests_channels_last(weight_shape, weight_strides, exactly, known):
-        return True
-    is_contiguous = all(
-        known(n == 1) or known(strides[i] == math.prod(shape[i + 1 :])) for i, n in enumerate(shape)
-    )
-    if len(shape) == 3 and not is_contiguous:  # in 1d, stock first makes it contiguous
-        return False
-    if _suggests_channels_last(shape, strides, exactly, known):
-        return True
-    return False if is_contiguous or known(strides[1] > strides[-1]) else None
+        return True, True
+    is_contiguous = _is_dense(shape, strides, range(len(shape)), known)
+    # In 1d, stock first makes it contiguous.
+    last = (len(shape) > 3 or is_contiguous) and _suggests_channels_last(shape, strides, exactly, known)
+    return last, is_contiguous or _is_dense(shape, strides, (0, *range(2, len(shape)), 1), known)
 
 
 _remembered_suggestion = functools.lru_cache(maxsize=1024)(_suggestion)
@@ -129,21 +133,21 @@ def convolution(
     if isinstance(proxy := weight, Proxy) or isinstance(proxy := input, Proxy):  # it has no strides yet
         arguments = (input, weight, bias, stride, padding, dilation, groups, output_padding, rank)
         return proxy.tracer.create_proxy("call_function", convolution, arguments, {})
-    suggestion: Callable[..., bool | None] = _remembered_suggestion
+    suggestion: Callable[..., tuple[bool, bool]] = _remembered_suggestion
     known: Known = bool
     if torch.compiler.is_compiling() or type(input) is not Tensor:
         from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
 
         suggestion, known = _suggestion, statically_known_true
 
-    last: bool | None = False
+    last = False
     if isinstance(input, Tensor) and input.layout == torch.strided and not input.is_nested:
         rest = (_shape(weight), weight.stride(), input.is_mps, known)
-        last = suggestion(_shape(input), input.stride(), *rest)
-        if last is None and (dtype := _autocast_dtype(input)) != input.dtype:
+        last, survives_cast = suggestion(_shape(input), input.stride(), *rest)
+        if not survives_cast and (dtype := _autocast_dtype(input)) != input.dtype:
             input = input.to(dtype)
-            last = suggestion(_shape(input), input.stride(), *rest)
-    last = bool(last) and _has_channels_last(input, weight, stride, dilation, groups, output_padding, known)
+            last, _ = suggestion(_shape(input), input.stride(), *rest)
+    last = last and _has_channels_last(input, weight, stride, dilation, groups, output_padding, known)
 
     if output_padding is None:
         output = _FORWARD[rank](input, weight, bias, stride, padding, dilation, groups, channels_last=last)

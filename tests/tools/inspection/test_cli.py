@@ -46,7 +46,7 @@ def test_a_dense_row_shows_the_vendor_unless_ours_is_forced_and_then_has_peers(t
     path.write_text(json.dumps([DENSE, CAUSAL]))
     (result,) = inspect(tmp_path, "d*", "--workloads", str(path))
     assert [(p["op"], p["family"], p["launches"]) for p in result["primitives"]] == [
-        (op, "aten", []) for op in ("conv_forward", "conv_adjoint", "conv_weight_grad")
+        (op, "aten", []) for op in ("conv_forward", "conv_backward")
     ]
     assert "--kernel native" in capsys.readouterr().out
 
