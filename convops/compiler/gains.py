@@ -22,16 +22,6 @@ _FEWEST_ON_A_GPU = 2**20
 _EXPONENTIAL = ("silu", "gelu", "gelu_tanh", "sigmoid", "tanh")  # which we compute faster than oneDNN
 
 
-def has_faster_kernel(
-    weight_shape: Sequence[int], stride: Sequence[int], groups: int, transposed: bool, device_type: str
-) -> bool:
-    """Whether a layer gains in eager mode, as far as can be told without its input."""
-    if groups > 1:
-        return tuple(weight_shape[:2]) == (groups, 1)
-    is_patches = device_type == "cpu" and tuple(stride) == tuple(weight_shape[2:])
-    return is_patches and math.prod(stride) >= (16 if transposed else 256)
-
-
 class Facts(NamedTuple):
     """What a problem does not say of a call in a graph."""
 
@@ -71,10 +61,7 @@ def _product_wins(p: Conv, facts: Facts, wins_eagerly: bool) -> bool:
     is_single, has_taps = math.prod(p.output.shape[2:]) == 1, math.prod(p.weight.shape[2:]) > 1
     if facts.is_trained and has_taps and aten.wants_channels_last(p):
         return True  # the weight's gradient gains more than the forward can lose
-    # Our 3d calls could not go to Inductor channels-last.
-    return wins_eagerly and (
-        is_single or (has_taps and not facts.is_frozen) or (facts.is_ours and p.rank == 3)
-    )
+    return wins_eagerly and (is_single or (has_taps and not facts.is_frozen))
 
 
 def route(p: Conv, facts: Facts) -> tuple[str | None, str]:

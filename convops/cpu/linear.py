@@ -40,7 +40,7 @@ def _defers(problem: Conv | WeightGrad) -> str | None:
     """By timings of each primitive beside oneDNN's. Gathering channels-first patches is a transposition."""
     (x, w, y), last = problem.xwy, aten.wants_channels_last(problem)
     taps = math.prod(w.shape[2:])
-    if _is_single(problem) or (last and problem.rank == 3):  # there the ATen route would transpose
+    if _is_single(problem):
         return None
     if taps == 1:
         return "oneDNN is as fast on a pointwise filter"

@@ -49,12 +49,20 @@ def frame(length: int, windows: int, span: int, stride: int, offset: int) -> Fra
     return framed
 
 
+def _misreads_depth(problem: Relation, padding: int) -> bool:
+    """With AVX-512, oneDNN's 3d weight gradient can be wrong, or crash, if it pads a strided depth widely."""
+    return problem.device.type == "cpu" and problem.rank == 3 and problem.stride[0] > 1 and padding > 1
+
+
 def frames(problem: Relation) -> list[Frame]:
     x, w, y = problem.xwy
     dims = zip(
         x.shape[2:], y.shape[2:], w.shape[2:], problem.dilation, problem.stride, problem.offset, strict=True
     )
-    return [frame(length, n, geometry.span(k, d), s, offset) for length, n, k, d, s, offset in dims]
+    first, *rest = (frame(length, n, geometry.span(k, d), s, offset) for length, n, k, d, s, offset in dims)
+    if not isinstance(problem, Conv) and _misreads_depth(problem, first.padding):
+        first = Frame(0, first.before + first.padding, first.after + first.padding, first.slack)
+    return [first, *rest]
 
 
 def framed_size(problem: Relation) -> Ints:
@@ -73,13 +81,15 @@ def wants_channels_last(problem: Conv | WeightGrad) -> bool:
 def _channels_last_is_safe_on_cpu(problem: Relation, width: int, weight_grad: bool) -> bool:
     """The classes of problem in which `make fuzz` finds no wrong value. `width` is that of x as ATen sees it.
 
-    ATen's wrong values need a third spatial dimension, a single channel, or a tensor of a single column.
+    ATen's wrong values need 16 bits in 3d, a single channel, or a tensor of a single column.
     With AVX2, a strided 1×1 weight gradient can write past oneDNN's scratch if channels leave a vector short.
     """
     x, w, y = problem.xwy
     if weight_grad and math.prod(w.shape[2:]) == 1 and math.prod(problem.stride) > 1 and w.shape[1] % 16:
         return False
-    return problem.rank < 3 and all(n > 1 for n in (x.shape[1], y.shape[1], width, y.shape[-1]))
+    if problem.rank == 3 and _common_dtype(problem) != torch.float32:
+        return False
+    return all(n > 1 for n in (x.shape[1], y.shape[1], width, y.shape[-1]))
 
 
 def _dtype_on_cpu(problem: Relation, padding: Ints, size: Ints) -> torch.dtype:
@@ -113,6 +123,8 @@ def safe_dtype(problem: Conv, channels_last: bool, weight_grad: bool) -> torch.d
         return None
     if problem.device.type != "cpu":
         return None if problem.depthwise else _common_dtype(problem)  # cuDNN would be free to use TF32
+    if weight_grad and _misreads_depth(problem, problem.offset[0]):
+        return None
     if channels_last and not _channels_last_is_safe_on_cpu(problem, x.shape[-1], weight_grad):
         return None
     return _dtype_on_cpu(problem, problem.offset, x.shape[2:])

@@ -16,3 +16,15 @@ def test_a_strided_pointwise_weight_gradient_is_channels_last_only_with_whole_ve
     assert step.op == "conv_weight_grad"
     assert aten.runs_channels_last(step.problem, ATEN_POLICY) == (channels == 32)
     assert_matches_reference(convops.conv2d, args, {"stride": (2, 1)})
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("depth, taps, stride, padding", [(3, 4, 2, 3), (2, 5, 2, 4), (4, 5, 3, 4)])
+def test_a_widely_padded_and_strided_depth_has_the_right_weight_gradient(
+    depth, taps, stride, padding, layout
+):
+    """With AVX-512, oneDNN's is wrong or crashes."""
+    x, w = (LAYOUTS[layout](torch.randn(shape)) for shape in [(3, 19, depth, 9, 4), (5, 19, taps, 1, 1)])
+    options = {"stride": (stride, 3, 2), "padding": (padding, 0, 0)}
+    assert_matches_reference(convops.conv3d, (x, w), options)
+    assert_matches_reference(convops.conv_transpose3d, (convops.conv3d(x, w, **options), w), options)

@@ -91,7 +91,10 @@ def _unreached(target, reached):
     if target.kernel == "aten":
         kinds = ("depthwise", "grouped", "dense")
         routes |= {
-            f"aten channels-last {n}d {kind} {op}" for n in (1, 2) for kind in kinds for op in wanted[0].ops
+            f"aten channels-last {n}d {kind} {op}"
+            for n in (1, 2, 3)
+            for kind in kinds
+            for op in wanted[0].ops
         }
     return sorted(routes - set(reached))
 
