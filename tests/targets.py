@@ -1,57 +1,12 @@
 """The devices, real and emulated, over which the shared suite runs."""
 
-import contextlib
-import dataclasses
 import importlib.util
 
 import torch
 
-import convops
-from convops.testing import emulate
-from convops.testing.compare import assert_matches_reference
+from convops.testing.target import Target, tf32
 
-
-@dataclasses.dataclass(frozen=True)
-class Target:
-    backend: str
-    kernel: str | None = None
-    emulated: bool = False
-
-    def __str__(self):
-        return "-".join(filter(None, ["emulated" * self.emulated, self.backend, self.kernel]))
-
-    @property
-    def device(self):
-        return "cpu" if self.emulated else self.backend
-
-    @contextlib.contextmanager
-    def active(self):
-        with contextlib.ExitStack() as stack:
-            if self.emulated:
-                stack.enter_context(emulate(self.backend))
-            if self.kernel:
-                stack.enter_context(convops.use_kernel(self.kernel))
-            if self.backend == "cuda":
-                stack.enter_context(tf32(False))
-            yield
-
-    def randn(self, *shape, dtype=torch.float32):
-        return torch.randn(shape).to(self.device, dtype)
-
-    def check(self, op, *args, **kwargs):
-        """Values and all gradients, against the float64 reference."""
-        assert_matches_reference(op, args, kwargs)
-
-
-@contextlib.contextmanager
-def tf32(allowed):
-    conv = torch.backends.cudnn.conv
-    before, conv.fp32_precision = conv.fp32_precision, "tf32" if allowed else "ieee"
-    try:
-        yield
-    finally:
-        conv.fp32_precision = before
-
+__all__ = ["CPU", "EMULATED_CUDA", "EMULATED_MPS", "TARGETS", "Target", "tf32"]
 
 CPU = Target("cpu")
 # Forcing our own kernels means that a broken one cannot fall through to ATen.

@@ -10,9 +10,9 @@ import convops
 from convops.core.activations import ACTIVATIONS
 from convops.cpu import launch, lines, tiles
 from convops.ops import shortcut
+from convops.testing import fuzz
 from convops.testing.compare import assert_matches_reference
 from convops.testing.layouts import LAYOUTS
-from tests.fuzz import cases
 from tests.targets import Target
 
 NATIVE = Target("cpu", "native")
@@ -116,11 +116,11 @@ def convolution(draw, width=None, channels=CHANNELS, ranks=(1, 1, 2, 2, 3)):
 
 
 def causal(draw):
-    cases.check(draw, NATIVE, [cases.causal])
+    fuzz.check(draw, NATIVE, [fuzz.causal])
 
 
 def update(draw):
-    cases.check(draw, NATIVE, [cases.update])
+    fuzz.check(draw, NATIVE, [fuzz.update])
 
 
 def sweep(kind, count):

@@ -2,40 +2,37 @@
 
 import argparse
 import collections
-import concurrent.futures
 import ctypes
+import functools
 import importlib
-import json
 import math
 import os
 import platform
 import random
-import subprocess
 import sys
 
+from convops.core import settings
+from convops.cpu.families import ATEN_POLICY
+from convops.dispatch import plans
+from convops.fallback import aten
+from convops.testing import fuzz
+from convops.tools.workers import PASSED, Job, Pool
 from tests.targets import TARGETS
 
-_BATCH = 2500
 _TARGETS = {str(target): target for target in TARGETS}
 
 
 def _route(op, problem, family):
     """A kernel family and op; for ATen, also the class of problem if it runs channels-last."""
-    from convops.cpu.families import ATEN_POLICY
-    from convops.fallback import aten
-
     if family.kind == "aten" and aten.runs_channels_last(problem, ATEN_POLICY):
         kind = "depthwise" if problem.depthwise else "grouped" if problem.groups > 1 else "dense"
         return f"aten channels-last {problem.rank}d {kind} {op}"
     return f"{family.name} {op}"
 
 
-def _child(target, seeds):
-    """Prints a line of JSON before each case, for each failure, and at the end."""
-    from convops.core import settings
-    from convops.dispatch import plans
-    from tests.fuzz.cases import check
-
+@functools.cache
+def _instrumented(target):
+    """Prepares a worker. Gives the count of routes, which every plan then adds to."""
     if platform.libc_ver()[0] == "glibc":  # fill new memory with NaNs, so that reading it unwritten shows
         ctypes.CDLL(None).mallopt(-6, 256)  # M_PERTURB
     if target.backend == "cuda" and target.emulated:  # by its estimate, it would leave such small cases alone
@@ -48,43 +45,18 @@ def _child(target, seeds):
         return plan
 
     plans.plan_for = counting
+    return reached
+
+
+def _case(target, seed):
+    reached = _instrumented(target)
+    reached.clear()
     with settings.changed(strict=True), target.active():
-        for seed in seeds:
-            print(json.dumps({"seed": seed}), flush=True)
-            try:
-                check(random.Random(seed), target)
-            except AssertionError as error:
-                print(json.dumps({"failure": f"seed {seed}: {error}"}), flush=True)
-    print(json.dumps({"reached": reached}))
-
-
-def _batch(name, start, end):
-    failures, reached = [], collections.Counter()
-    while start < end:
-        command = [
-            sys.executable,
-            "-m",
-            "tests.fuzz.run",
-            f"{name}={end - start}",
-            f"--seed={start}",
-            "--child",
-        ]
-        child = subprocess.run(
-            command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
-        )
-        lines = [json.loads(line) for line in child.stdout.splitlines() if line.startswith("{")]
-        failures += [line["failure"] for line in lines if "failure" in line]
-        reached.update(lines[-1].get("reached", {}) if lines else {})
-        last = max((line["seed"] for line in lines if "seed" in line), default=end)
-        if child.returncode:
-            failures.append(f"seed {last}: the child ended with {child.returncode}: {child.stderr[-600:]}")
-        start = last + 1
-    return failures, reached
+        fuzz.check(random.Random(seed), target)
+    return reached
 
 
 def _unreached(target, reached):
-    from convops.dispatch import plans
-
     families = plans.BACKENDS[target.backend].families()
     wanted = [f for f in families if f.kind == (target.kernel or "native")]
     routes = {f"{family.name} {op}" for family in wanted for op in family.ops}
@@ -107,26 +79,22 @@ def main():
     )
     parser.add_argument("--seed", type=int, default=0, help="the first; TARGET=1 --seed N repeats one case")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     status, start = 0, options.seed
     for name, count in (item.split("=") for item in options.counts):
         end = start + int(count)
-        if options.child:
-            return _child(_TARGETS[name], range(start, end))
-        step = min(_BATCH, -(-int(count) // options.jobs))
-        failures, reached = [], collections.Counter()
-        with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
-            batches = [
-                pool.submit(_batch, name, first, min(first + step, end)) for first in range(start, end, step)
-            ]
-            for found, routes in (batch.result() for batch in batches):
-                failures += found
-                reached += routes
-                print(*found, sep="\n", end="\n" * bool(found), flush=True)
-        missed = _unreached(_TARGETS[name], reached) if int(count) >= 1000 else []
+        target, failures, reached = _TARGETS[name], 0, collections.Counter()
+        jobs = (Job(name, f"seed {n}", functools.partial(_case, target, n)) for n in range(start, end))
+        with Pool(options.jobs, target.device) as pool:
+            for outcome in pool.run(jobs):
+                if outcome.status == PASSED:
+                    reached += outcome.detail
+                else:
+                    failures += 1
+                    print(f"{outcome.job.name}: {outcome.status}: {outcome.detail}", flush=True)
+        missed = _unreached(target, reached) if int(count) >= 1000 else []
         unreached = f"; never reached: {', '.join(missed)}" if missed else ""
-        print(f"{name}: {count} cases, {len(failures)} failed{unreached}")
+        print(f"{name}: {count} cases, {failures} failed{unreached}")
         print("  " + ", ".join(f"{route} {n}" for route, n in sorted(reached.items())), flush=True)
         status, start = status | bool(failures or missed), end
     return status

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from convops.core.activations import ACTIVATIONS
+from convops.testing import fuzz
 from convops.testing.compare import assert_matches_reference
 from convops.testing.layouts import LAYOUTS
-from tests.fuzz import cases
 
 SEEDS = range(4)
 ops = torch.ops.convops
@@ -62,9 +62,9 @@ def test_convolutions(shaders, seed):
             assert_matches_reference(op, args, gradients=False)
 
 
-@pytest.mark.parametrize("kind", [cases.causal, cases.update], ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("kind", [fuzz.causal, fuzz.update], ids=lambda kind: kind.__name__)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_causal_family(shaders, kind, seed):
     rng = random.Random(seed)
     for _ in range(12):
-        cases.check(rng, shaders, [kind])
+        fuzz.check(rng, shaders, [kind])

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from tests.fuzz.cases import check
+from convops.testing.fuzz import check
 
 
 @pytest.mark.slow_on_triton

@@ -1,15 +1,25 @@
 """Random valid calls, and what must hold for each."""
 
+from __future__ import annotations
+
 import math
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch import Tensor
 
 import convops
 from convops.core.activations import ACTIVATIONS
 from convops.core.problem import GATES, Spec
+from convops.core.torch_private import tree_map_only
 from convops.testing.compare import assert_matches_reference, tensors_in
 from convops.testing.layouts import LAYOUTS
+from convops.testing.target import Target
+
+Keywords = dict[str, Any]
+Call = tuple[Any, tuple[Any, ...], Keywords]  # the op and its arguments
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -17,7 +27,7 @@ FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 class Draw:
     """Choices from `rng`. Values are halves, so that sums are exact and rounding crosses no kink."""
 
-    def __init__(self, rng, target):
+    def __init__(self, rng: random.Random, target: Target) -> None:
         self.rng, self.device, self.small = rng, target.device, target.emulated
         self.values = torch.Generator().manual_seed(rng.randint(0, 2**31))
         self.dtype = rng.choice(
@@ -27,39 +37,46 @@ class Draw:
         # Most callers keep to one layout, which is also what the fast paths need.
         self.usual = rng.choice(["contiguous", "channels_last", None])
 
-    def rarely(self):
+    def rarely(self) -> bool:
         return self.rng.randint(0, 4) == 4
 
-    def mostly(self, usual, low, high):
+    def mostly(self, usual: int, low: int, high: int) -> int:
         return usual if self.rng.randint(0, 2) < 2 else self.rng.randint(low, high)
 
-    def layout(self):
+    def layout(self) -> Callable[[Tensor], Tensor]:
         return LAYOUTS[self.usual if self.usual and not self.rarely() else self.rng.choice(list(LAYOUTS))]
 
-    def tensor(self, *shape, is_input=False, shift=0.0, step=0.5, written=False):
+    def tensor(
+        self,
+        *shape: int,
+        is_input: bool = False,
+        shift: float = 0.0,
+        step: float = 0.5,
+        written: bool = False,
+    ) -> Tensor:
         dtype = self.rng.choice(FLOATS) if self.mixed and not is_input else self.dtype
         values = (torch.randint(-2, 3, shape, generator=self.values) * step + shift).to(self.device, dtype)
         arrange = self.layout()
         return values if written and arrange.__name__ == "expanded" else arrange(values)
 
-    def epilogue(self, channels):
+    def epilogue(self, channels: int) -> tuple[Tensor | None, str | None]:
         activation = self.rng.choice([None] * len(ACTIVATIONS) + list(ACTIVATIONS))
         # torch has changed hardswish's derivative at ±3 between releases; this bias steps round it.
         wanted = activation == "hardswish" or self.rng.randint(0, 1)
         return self.tensor(channels, shift=0.125) if wanted else None, activation
 
-    def gates(self, input):
+    def gates(self, input: Tensor) -> Keywords:
         """Whole numbers, so that a gated input is made of halves too."""
         names = self.rng.choice([(), (), (), GATES, GATES[:2], self.rng.sample(GATES, 1)])
         return {name: self.tensor(*input.shape, step=1) for name in names}
 
-    def indices(self, values, dtype=None):
+    def indices(self, values: Any, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self.rng.choice([torch.int32, torch.int64])
         tensor = torch.tensor(values, dtype=dtype, device=self.device)
         return LAYOUTS["sliced"](tensor) if self.rarely() else tensor
 
 
-def convolution(draw):
+def convolution(draw: Draw) -> Call:
     rng = draw.rng
     rank, transposed, depthwise = rng.choice([1, 1, 2, 2, 3]), rng.randint(0, 2) == 2, rng.randint(0, 1)
     groups = rng.choice([1, 2, 3, 8, 17, 24, 40]) if depthwise else rng.choice([1, 1, 2, 3])
@@ -77,7 +94,7 @@ def convolution(draw):
     pairs = [(rng.randint(-2, k + 2), rng.randint(-2, k + 2)) for k in taps]
     padding = rng.choice(["same", "same_lower", "causal", "valid", pairs, pairs, [abs(a) for a, _ in pairs]])
     bias, activation = draw.epilogue(outputs)
-    kwargs = {
+    kwargs: Keywords = {
         "stride": stride,
         "padding": padding,
         "dilation": dilation,
@@ -108,7 +125,7 @@ def convolution(draw):
     return op, args, kwargs
 
 
-def _causal_operands(draw, batch, length):
+def _causal_operands(draw: Draw, batch: int, length: int) -> tuple[tuple[Any, ...], Keywords, int, int]:
     channels = draw.rng.choice([1, 3, 8, 17, 32, 40, *[130] * (length < 20)])
     width, dilation = draw.rng.choice([4, 4, 4, 20, *range(1, 10)]), draw.mostly(1, 2, 5)
     bias, activation = draw.epilogue(channels)
@@ -116,12 +133,12 @@ def _causal_operands(draw, batch, length):
     return args, {"dilation": dilation, "activation": activation}, channels, dilation * (width - 1)
 
 
-def _offsets(draw, sequences, length):
+def _offsets(draw: Draw, sequences: int, length: int) -> Tensor:
     end = draw.mostly(length, 0, length)
     return draw.indices([0, *sorted(draw.rng.randint(0, end) for _ in range(sequences - 1)), end])
 
 
-def causal(draw):
+def causal(draw: Draw) -> Call:
     rng = draw.rng
     packing = rng.choice([None, "cu_seqlens", "seq_idx"])
     batch = 1 if packing == "cu_seqlens" else rng.randint(1, 3)
@@ -144,9 +161,9 @@ def causal(draw):
     return convops.causal_conv1d, args, kwargs | draw.gates(args[0])
 
 
-def _rows(draw, sequences, kwargs, is_tree):
+def _rows(draw: Draw, sequences: int, kwargs: Keywords, is_tree: bool) -> int:
     """Adds the rows that are read and written, and gives the size of the pool."""
-    rng, rows, read = draw.rng, sequences, range(sequences)
+    rng, rows, read = draw.rng, sequences, list(range(sequences))
     if rng.randint(0, 1):
         rows += rng.randint(0, 3)
         read = rng.choices(range(rows), k=sequences) if is_tree else rng.sample(range(rows), sequences)
@@ -160,7 +177,7 @@ def _rows(draw, sequences, kwargs, is_tree):
     return rows
 
 
-def update(draw):
+def update(draw: Draw) -> Call:
     rng = draw.rng
     sequences, form = rng.choice([1, 2, 3, 4, 20]), rng.choice([None, None, None, "packed", "packed", "tree"])
     tokens = rng.choice([1, 1, 1, 0, 2, rng.randint(3, 30)])
@@ -188,12 +205,12 @@ def update(draw):
     return convops.causal_conv1d_update, (x, state, weight, bias), kwargs | draw.gates(x)
 
 
-def _looks_channels_last(tensor):
+def _looks_channels_last(tensor: Tensor) -> bool:
     return tensor.shape[1] > 1 and any(n > 1 for n in tensor.shape[2:]) and tensor.stride(1) == 1
 
 
-def _assert_laid_out(tensor, channels_last):
-    """The layout rule, stated apart from the package's own code."""
+def _assert_laid_out(tensor: Tensor, channels_last: bool) -> None:
+    """The layout rule, stated apart from the code that applies it."""
     order = list(range(tensor.dim()))
     if channels_last and tensor.shape[1] > 1 and any(n > 1 for n in tensor.shape[2:]):
         order = [0, *order[2:], 1]
@@ -204,7 +221,9 @@ def _assert_laid_out(tensor, channels_last):
     assert tensor.stride() == strides, f"{tuple(tensor.shape)} has strides {tensor.stride()}, not {strides}"
 
 
-def _assert_strides(op, args, kwargs, results, gradients):
+def _assert_strides(
+    op: Any, args: Any, kwargs: Keywords, results: list[Tensor], gradients: list[Tensor]
+) -> None:
     on_meta = tree_map_only(
         torch.Tensor,
         lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta"),
@@ -220,13 +239,20 @@ def _assert_strides(op, args, kwargs, results, gradients):
             _assert_laid_out(gradient, _looks_channels_last(primal))
 
 
-def check(rng, target, kinds=(convolution,) * 6 + (causal, causal, update)):
-    """Draw one call. Its values, gradients and strides must be right."""
+def check(
+    rng: random.Random,
+    target: Target,
+    kinds: Sequence[Callable[[Draw], Call]] = (convolution,) * 6 + (causal, causal, update),
+    is_wanted: Callable[..., bool] = lambda op, args, kwargs: True,
+) -> bool:
+    """Draw one call, and say whether it was wanted. Then its values, gradients and strides must be right."""
     draw = Draw(rng, target)
     op, args, kwargs = rng.choice(kinds)(draw)
+    if not is_wanted(op, args, kwargs):
+        return False
     arrange = draw.layout()
 
-    def halves(grad):
+    def halves(grad: Tensor) -> Tensor:
         return arrange((2 * grad).round() / 2)
 
     try:
@@ -242,3 +268,4 @@ def check(rng, target, kinds=(convolution,) * 6 + (causal, causal, update)):
         )
         call = f"{op.__name__}{shown}, grad_output {arrange.__name__}"
         raise AssertionError(f"{type(error).__name__}: {error}\n  in {call}") from error
+    return True
