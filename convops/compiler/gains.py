@@ -64,6 +64,10 @@ def _product_wins(p: Conv, facts: Facts, wins_eagerly: bool) -> bool:
     return wins_eagerly and (is_single or (has_taps and not facts.is_frozen))
 
 
+def _repacking_loses(p: Conv, facts: Facts) -> bool:
+    return not facts.is_frozen and math.prod(p.weight.shape[2:]) > 1 and linear.has_few_positions(p)
+
+
 def route(p: Conv, facts: Facts) -> tuple[str | None, str]:
     """The route for a call with sizes like these, or None to leave it as it is; and why."""
     forced, backend = situation()[0], plans.backend_for(p.device.type, settings.current().emulator)
@@ -87,8 +91,12 @@ def route(p: Conv, facts: Facts) -> tuple[str | None, str]:
             return OURS, "it is depthwise"
     elif facts.is_ours and chosen.kind == "native":
         return OURS, "it runs our kernel"
-    elif linear.FAMILY in families and _product_wins(p, facts, chosen is linear.FAMILY):
+    elif (
+        linear.FAMILY in families and linear.is_tiled(p) and _product_wins(p, facts, chosen is linear.FAMILY)
+    ):
         return PRODUCT, "its windows do not overlap"
+    elif facts.is_ours and chosen is linear.FAMILY and _repacking_loses(p, facts):
+        return OURS, "it has few positions for its weight"
     else:
         reason = (
             "our kernels do not take its dtype" if p.depthwise and p.groups > 1 else "it is not depthwise"

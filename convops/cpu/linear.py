@@ -1,11 +1,12 @@
-"""A dense convolution whose windows tile the input is a matrix product of patches and filters.
+"""A convolution as a matrix product of its windows and its filters, with the weight read where it lies.
 
-That is a patch embedding, or the single positions of squeeze-and-excitation. oneDNN would repack the large
-weight at every call, and has no quick kernel for wide filters over few channels.
+oneDNN repacks the weight at every call, which is most of the work where positions are few: a step of a
+stream, or squeeze-and-excitation. Nor has it a quick kernel for the wide filters of a patch embedding.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -13,24 +14,39 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convops.core import activations, layout
+from convops.core import activations, geometry, layout
 from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, Launch
 from convops.core.problem import Conv, Ints, Relation, Spec, WeightGrad
 from convops.fallback import aten
 
 _MANY_TAPS = 64
+# By the elements of one group's filters: the most positions, in the whole batch, that count as few.
+_FEW_POSITIONS = {2**18: 32, 2**15: 12}
+_LARGE_WEIGHT = 2**16
 
 
 def _is_single(problem: Relation) -> bool:
-    return all(math.prod(spec.shape[2:]) == 1 for spec in problem.xwy)
+    return is_tiled(problem) and all(math.prod(spec.shape[2:]) == 1 for spec in problem.xwy)
 
 
-def _declines(problem: Conv | WeightGrad) -> str | None:
+def is_tiled(problem: Relation) -> bool:
+    """Whether it is dense, and its windows are patches that lie side by side from the input's start."""
     x, w, y = (spec.shape[2:] for spec in problem.xwy)
     dims = zip(x, w, y, problem.stride, problem.dilation, strict=True)
     tiles = all(n * k <= length and (s == k or n == 1) and (d == 1 or k == 1) for length, k, n, s, d in dims)
-    if problem.groups > 1 or any(problem.offset) or not tiles:
-        return "it is not a dense convolution whose stride equals its size"
+    return tiles and problem.groups == 1 and not any(problem.offset)
+
+
+def has_few_positions(problem: Relation) -> bool:
+    """And a weight so large that repacking it outweighs gathering the windows."""
+    _, w, y = problem.xwy
+    is_packed = problem.rank == 2 and layout.is_channels_last(w)  # oneDNN takes that as it lies
+    counts = [n for size, n in _FEW_POSITIONS.items() if w.numel >= size * problem.groups and not is_packed]
+    is_large = w.numel >= _LARGE_WEIGHT and not problem.depthwise
+    return is_large and y.numel <= max(counts, default=1) * y.shape[1]
+
+
+def _declines(problem: Conv | WeightGrad) -> str | None:
     if problem.dtypes not in ({torch.float32}, {torch.float64}):
         return "it takes float32 or float64, unmixed"
     return None
@@ -38,6 +54,10 @@ def _declines(problem: Conv | WeightGrad) -> str | None:
 
 def _defers(problem: Conv | WeightGrad) -> str | None:
     """By timings of each primitive beside oneDNN's. Gathering channels-first patches is a transposition."""
+    if has_few_positions(problem):
+        return None
+    if not is_tiled(problem):
+        return "it has neither few positions for a large weight, nor a stride that equals its size"
     (x, w, y), last = problem.xwy, aten.wants_channels_last(problem)
     taps = math.prod(w.shape[2:])
     if _is_single(problem):
@@ -52,46 +72,103 @@ def _defers(problem: Conv | WeightGrad) -> str | None:
     return None if wins or is_mostly_weight else "gathering such small patches costs more than it saves"
 
 
-def _patches(x: Tensor, taps: Ints, size: Ints, channels_last: bool) -> Tensor:
-    """A view of x as (N, *size, C, *taps), or with C last."""
-    rank = len(taps)
-    for dim, (n, k) in enumerate(zip(size, taps, strict=True), 2):
-        x = x.narrow(dim, 0, n * k)
-    x = x.view(*x.shape[:2], *(length for pair in zip(size, taps, strict=True) for length in pair))
-    x = x.permute(0, *range(2, 2 + 2 * rank, 2), 1, *range(3, 3 + 2 * rank, 2))
-    return x.movedim(1 + rank, -1) if channels_last else x
-
-
 def _filters(w: Tensor) -> Tensor:
     """One to a row, in the order in which they lie, so that the weight is not copied."""
     return (w.movedim(1, -1) if layout.is_channels_last(w) else w).flatten(1)
 
 
 def forward(x: Tensor, w: Tensor, bias: Tensor | None, size: Ints) -> Tensor:
-    """Differentiable, and channels-last."""
-    rows = _patches(x, w.shape[2:], size, layout.is_channels_last(w)).flatten(1 + len(size))
+    """Of a problem that `is_tiled`, for a compiler to trace: differentiable, and channels-last."""
+    rank, taps = len(size), w.shape[2:]
+    for dim, (n, k) in enumerate(zip(size, taps, strict=True), 2):
+        x = x.narrow(dim, 0, n * k)
+    x = x.view(*x.shape[:2], *(length for pair in zip(size, taps, strict=True) for length in pair))
+    x = x.permute(0, *range(2, 2 + 2 * rank, 2), 1, *range(3, 3 + 2 * rank, 2))
+    rows = (x.movedim(1 + rank, -1) if layout.is_channels_last(w) else x).flatten(1 + rank)
     return F.linear(rows.contiguous(), _filters(w), bias).movedim(-1, 1)
 
 
-def _of_patches(p: Conv | WeightGrad) -> Launch:
-    (x, w, y), last = p.xwy, layout.is_channels_last(p.xwy[1])
-    taps, size = w.shape[2:], y.shape[2:]
+class _Product:
+    """The three tensors of a problem as stacks of matrices, one for each group.
 
-    def weight_grad(input: Tensor, grad_output: Tensor) -> Tensor:
-        rows = _patches(input, taps, size, last).reshape(-1, math.prod(w.shape[1:]))
-        return (grad_output.movedim(1, -1).flatten(0, -2).T @ rows).as_strided(w.shape, w.strides)
+    y has a row for each position and w for each filter. x has one for each window, which is a copy: of x
+    itself or, if a window reaches outside it, of a frame of zeros with x inside.
+    """
 
-    def adjoint(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        output = layout.allocate(x, p.device)
-        patches = _patches(output, taps, size, last)
-        if patches.numel() < x.numel:
-            output.zero_()
-        patches.copy_((input.movedim(1, -1).flatten(0, -2) @ _filters(weight)).view(patches.shape))
-        return activations.epilogue_(output, bias, None, None, 0)
+    def __init__(self, p: Conv | WeightGrad) -> None:
+        self.problem, (x, w, y) = p, p.xwy
+        self.channels_last, self.taps = layout.is_channels_last(w), w.shape[2:]
+        before = [max(offset, 0) for offset in p.offset]
+        dims = zip(x.shape[2:], y.shape[2:], self.taps, p.stride, p.offset, p.dilation, before, strict=True)
+        sizes = [b + max(n, geometry.covered(m, geometry.span(k, d), s) - o) for n, m, k, s, o, d, b in dims]
+        self.is_framed = tuple(sizes) != x.shape[2:]
+        shape = (*x.shape[:2], *sizes)
+        self.frame = layout.dense(shape, x.dtype, layout.is_channels_last(x)) if self.is_framed else x
+        batch, channel, *steps = self.frame.strides
+        self.inside = (x.shape, self.frame.strides, sum(b * s for b, s in zip(before, steps, strict=True)))
+        self.start = sum(max(-offset, 0) * step for offset, step in zip(p.offset, steps, strict=True))
 
+        positions = [(n, s * step) for n, s, step in zip(y.shape[2:], p.stride, steps, strict=True)]
+        taps = [(k, d * step) for k, d, step in zip(self.taps, p.dilation, steps, strict=True)]
+        row = [*taps, (w.shape[1], channel)] if self.channels_last else [(w.shape[1], channel), *taps]
+        groups = (p.groups, w.shape[1] * channel)
+        self.windows = tuple(zip(groups, (x.shape[0], batch), *positions, *row, strict=True))
+        self.rows = (p.groups, y.numel // y.shape[1], -1)
+        self.filters = (p.groups, w.shape[0] // p.groups, -1)
+
+    def _windows(self, frame: Tensor) -> Tensor:
+        """(groups, batch, *positions, *a filter's dimensions)"""
+        return frame.as_strided(*self.windows, frame.storage_offset() + self.start)
+
+    def _of_x(self, x: Tensor) -> Tensor:
+        frame = x
+        if self.is_framed:
+            frame = layout.allocate(self.frame, x.device).zero_()
+            frame.as_strided(*self.inside).copy_(x)
+        return self._windows(frame).contiguous().view(self.rows)
+
+    def _of_y(self, y: Tensor) -> Tensor:
+        return y.movedim(1, -1).reshape(self.rows[1], self.rows[0], -1).transpose(0, 1)
+
+    def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+        rows, filters = self._of_x(x), _filters(w).view(self.filters).mT
+        y = rows @ filters if bias is None else torch.baddbmm(bias.view(len(rows), 1, -1), rows, filters)
+        return y.transpose(0, 1).reshape(*self.windows[0][1 : 2 + len(self.taps)], -1).movedim(-1, 1)
+
+    def weight_grad(self, x: Tensor, y: Tensor) -> Tensor:
+        w = self.problem.xwy[1]
+        return (self._of_y(y).mT @ self._of_x(x)).as_strided(w.shape, w.strides)
+
+    def _layers(self) -> list[tuple[Any, ...]]:
+        """Indices into the windows that part the taps, so that no element of x is twice in one part."""
+        p = self.problem
+        dims = zip(self.taps, p.xwy[2].shape[2:], p.stride, p.dilation, strict=True)
+        counts = [k if n == 1 else geometry.ceil_div(s, d) for k, n, s, d in dims]
+        parts = ([slice(at, at + n) for at in range(0, k, n)] for k, n in zip(self.taps, counts, strict=True))
+        return [(..., *part, *[slice(None)] * self.channels_last) for part in itertools.product(*parts)]
+
+    def plan_adjoint(self) -> Launch:
+        first, *others = self._layers()
+        fills = not others and math.prod(self.windows[0]) == self.frame.numel
+
+        def adjoint(y: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+            frame = layout.allocate(self.frame, y.device)
+            windows = self._windows(frame if fills else frame.zero_())
+            terms = (self._of_y(y) @ _filters(w).view(self.filters)).view(windows.shape)
+            windows[first].copy_(terms[first])
+            for layer in others:
+                windows[layer].add_(terms[layer])
+            x = frame.as_strided(*self.inside) if self.is_framed else frame
+            return activations.epilogue_(x, bias, None, None, 0)
+
+        return adjoint
+
+
+def _of_windows(p: Conv | WeightGrad) -> Launch:
+    product = _Product(p)
     if isinstance(p, WeightGrad):
-        return weight_grad
-    return adjoint if p.transposed else lambda *tensors: forward(*tensors, size)  # type: ignore[call-arg]
+        return product.weight_grad
+    return product.plan_adjoint() if p.transposed else product.forward
 
 
 def _matrix(spec: Spec, transposed: bool) -> tuple[Ints, Ints]:
@@ -120,7 +197,7 @@ def is_exact() -> bool:
 
 def _plan(p: Conv | WeightGrad) -> Launch:
     product, convolution = (
-        (_of_positions if _is_single(p) else _of_patches)(p),
+        (_of_positions if _is_single(p) else _of_windows)(p),
         aten.family(aten.Policy()).plan(p),
     )
 
