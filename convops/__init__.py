@@ -16,7 +16,10 @@ from convops.functional import (
     conv_transpose2d,
     conv_transpose3d,
     fft_conv1d,
+    stream_conv,
+    stream_conv_transpose,
 )
+from convops.streaming import stream
 
 __version__ = "0.1.0"
 
@@ -34,6 +37,9 @@ __all__ = [
     "fft_conv1d",
     "nn",
     "revert",
+    "stream",
+    "stream_conv",
+    "stream_conv_transpose",
     "use_kernel",
 ]
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from convops import compiler
+from convops import compiler, streaming
 from convops.core import family, settings, torch_private
 from convops.core.problem import Problem
 from convops.core.schemas import PRIMITIVES, split
@@ -140,7 +140,7 @@ def _trace(fn: Callable[..., Any], arguments: Any, backward: bool, rewrites: lis
             leaves.append(twin.requires_grad_())
         return twin
 
-    with recorder.fake:
+    with recorder.fake, streaming.unchanged():
         args, kwargs = torch_private.tree_map_only(Tensor, stand_in, arguments)
         with recorder:
             outputs = [t for t in _tensors((rewritten or fn)(*args, **kwargs)) if t.requires_grad]

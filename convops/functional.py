@@ -15,8 +15,9 @@ from convops.core.activations import DEFAULT_SLOPE
 from convops.core.family import Run
 from convops.core.problem import Causal, CausalUpdate
 from convops.meta import checks, public
+from convops.meta import stream as stream_meta
 from convops.meta.signature import signatures
-from convops.ops import composite, shortcut
+from convops.ops import composite, shortcut, stream
 from convops.ops.shortcut import Values
 
 ops = torch.ops.convops
@@ -54,14 +55,14 @@ def _ints(op: str, name: str, value: Any) -> Any:
     return tuple([_int(op, name, item) for item in (value if _is_list(value) else [value])])
 
 
-def _sides(op: str, padding: Any) -> tuple[Any, Any]:
-    """The amounts before and, if there is a pair among them, those after."""
+def _sides(op: str, padding: Any, rank: int | None) -> tuple[Any, Any]:
+    """The amounts before and, if there is a pair among them, those after. With no rank the op counts them."""
     for item in padding if type(padding) is tuple or _is_list(padding) else ():
         if type(item) is not int and _is_list(item):
             break
     else:
         return _ints(op, "padding", padding), None
-    if len(padding) not in (1, int(op[-2])):
+    if rank is not None and len(padding) not in (1, rank):
         raise RuntimeError(f"{op}: padding is {padding}, but must have one pair per spatial dimension")
     before, after = [], []
     for item in padding:
@@ -139,7 +140,7 @@ def _call(
     negative_slope: float,
     channels_last: bool | None,
 ) -> Tensor:
-    padding, after = (padding, None) if isinstance(padding, str) else _sides(name, padding)
+    padding, after = (padding, None) if isinstance(padding, str) else _sides(name, padding, int(name[-2]))
     stride, dilation = _ints(name, "stride", stride), _ints(name, "dilation", dilation)
     extra = _ints(name, "output_padding", output_padding) if "transpose" in name else None
     groups = _int(name, "groups", groups)
@@ -445,3 +446,76 @@ def fft_conv1d(
     wraps round unless `circular`. The gates have the input's shape, (B, C, L).
     """
     return ops.fft_conv1d.default(input, weight, circular=circular, pre_gate=pre_gate, post_gate=post_gate)
+
+
+def _stream_op(name: str, tensors: Values, scalars: Values) -> Any:
+    stride, padding, after, dilation, groups, start, padding_mode, activation = scalars
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    if after is not None:
+        options["padding_after"] = after
+    if name == stream_meta.FORWARD:
+        options |= {"start": start, "padding_mode": padding_mode}
+    if not torch.compiler.is_dynamo_compiling():
+        _check_64_bits(name, stride=stride, padding=padding, dilation=dilation, groups=(groups,))
+        _check_64_bits(name, padding=after)
+    packet = getattr(ops, name)
+    op = packet.padding if isinstance(padding, str) else packet.default
+    return op(*tensors, **options, activation=activation)
+
+
+def _bind_stream(name: str, tensors: Values, scalars: Values) -> Run:
+    return functools.partial(stream.advance, stream_meta.resolve(name, signatures(tensors), *scalars))
+
+
+def _stream(
+    name: str, tensors: Values, stride: Sizes, padding: Any, dilation: Sizes, groups: int, *names: str | None
+) -> Any:
+    sides = (padding, None) if isinstance(padding, str) else _sides(name, padding, None)
+    steps = _ints(name, "stride", stride), *sides, _ints(name, "dilation", dilation)
+    scalars = (*steps, _int(name, "groups", groups), *names)
+    return shortcut.call(name, tensors, scalars, _stream_op, _bind_stream)
+
+
+def stream_conv(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    state: Tensor | None = None,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = "same",
+    dilation: Sizes = 1,
+    groups: int = 1,
+    start: str = "zeros",
+    padding_mode: str = "zeros",
+    activation: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Continue a 1d, 2d or 3d convolution by a chunk of any length, and return `(output, state)`.
+
+    The first spatial dimension is time. A stream begins with max(span + 1 − stride, 0) frames, and T more
+    give T // stride outputs. With a stride that is not `padding="causal"`, which begins with span frames.
+
+    Args:
+        state: the last call's, or None to begin. It holds raw input frames, and is not written.
+        padding, padding_mode: as for `conv1d`, for the dimensions after time alone.
+        start: the frames to begin with: "zeros", or "replicate" for copies of the stream's first.
+    """
+    tensors, names = (input, weight, bias, state), (start, padding_mode, activation)
+    return _stream("stream_conv", tensors, stride, padding, dilation, groups, *names)
+
+
+def stream_conv_transpose(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    state: Tensor | None = None,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = "same",
+    dilation: Sizes = 1,
+    groups: int = 1,
+    activation: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`stream_conv` for a transposed convolution: a frame gives stride outputs, as with "causal" padding."""
+    tensors, names = (input, weight, bias, state), ("zeros", "zeros", activation)
+    return _stream("stream_conv_transpose", tensors, stride, padding, dilation, groups, *names)

@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convops import functional
+from convops import functional, streaming
 from convops.compat import tuners
 from convops.compat.torch_tools import refuse_torchscript_onnx
 from convops.core import activations, geometry
 from convops.core.activations import DEFAULT_SLOPE
 from convops.functional import Padding, Sizes
+from convops.meta.stream import STARTS
 
 __all__ = [
     "CausalConv1d",
@@ -27,6 +28,12 @@ __all__ = [
     "ConvTranspose1d",
     "ConvTranspose2d",
     "ConvTranspose3d",
+    "StreamConv1d",
+    "StreamConv2d",
+    "StreamConv3d",
+    "StreamConvTranspose1d",
+    "StreamConvTranspose2d",
+    "StreamConvTranspose3d",
 ]
 
 
@@ -325,3 +332,116 @@ class CausalConv1d(Conv1d):
             rewind=rewind,
             parents=parents,
         )
+
+
+class _Streamed(_Layer):
+    """What the six stream layers share. An open stream lends each a slot for its state."""
+
+    def _set_stream_options(self, padding: Padding, start: str) -> None:
+        _check_name(self, "start", start, STARTS)
+        if not isinstance(padding, str):  # torch.nn would add an amount for time
+            items = padding if isinstance(padding, Sequence) else [padding] * (len(self.kernel_size) - 1)
+            self.padding = tuple(tuple(item) if _is_pair(item) else item for item in items)
+        self.start, self._convops_slots = start, streaming.Open()
+
+    def _convops_run(self, input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
+        refuse_torchscript_onnx()
+        steps = {"stride": self.stride, "dilation": self.dilation, "groups": self.groups}
+        options = {**steps, "padding": self.padding, "activation": self.activation, **options}
+        if not self.transposed:
+            options["start"] = self.start
+        step: Any = functional.stream_conv_transpose if self.transposed else functional.stream_conv
+        slots, rank = self._convops_slots.stack, len(self.kernel_size)
+        if not slots:
+            return step(input, weight, bias, **options)[0]
+        output, state = step(input, weight, bias, slots[-1].before(input, rank), **options)
+        slots[-1].after(input, state, rank)
+        return output
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_convops_slots"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_convops_slots": streaming.Open()})
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (f", start={self.start}" if self.start != "zeros" else "")
+
+
+class _StreamConv(_Streamed, _Conv):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Padding = "same",
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        start: str = "zeros",
+        activation: str | None = None,
+    ) -> None:
+        sizes = (in_channels, out_channels, kernel_size, stride, padding if isinstance(padding, str) else 0)
+        super().__init__(*sizes, dilation, groups, bias, padding_mode, device, dtype, activation=activation)
+        self._set_stream_options(padding, start)
+
+
+class _StreamConvTranspose(_Streamed, _ConvTranspose):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Padding = "same",
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Sizes = 1,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str | None = None,
+    ) -> None:
+        sizes = (in_channels, out_channels, kernel_size, stride, padding if isinstance(padding, str) else 0)
+        rest = (output_padding, groups, bias, dilation, padding_mode, device, dtype)
+        super().__init__(*sizes, *rest, activation=activation)
+        if any(self.output_padding):  # type: ignore[arg-type]
+            raise ValueError(
+                f"{type(self).__name__}: output_padding is {output_padding}, but must be 0; after time, "
+                "a negative amount in a pair of `padding` extends the output"
+            )
+        self._set_stream_options(padding, "zeros")
+
+    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
+        return self._convops_run(input, self.weight, self.bias)
+
+
+class StreamConv1d(_StreamConv, Conv1d):
+    """`stream_conv` as a layer. Alone, a call is a whole stream; see `convops.stream`."""
+
+
+class StreamConv2d(_StreamConv, Conv2d):
+    """`stream_conv` as a layer. Alone, a call is a whole stream; see `convops.stream`."""
+
+
+class StreamConv3d(_StreamConv, Conv3d):
+    """`stream_conv` as a layer. Alone, a call is a whole stream; see `convops.stream`."""
+
+
+class StreamConvTranspose1d(_StreamConvTranspose, ConvTranspose1d):
+    """`stream_conv_transpose` as a layer. Alone, a call is a whole stream; see `convops.stream`."""
+
+
+class StreamConvTranspose2d(_StreamConvTranspose, ConvTranspose2d):
+    """`stream_conv_transpose` as a layer. Alone, a call is a whole stream; see `convops.stream`."""
+
+
+class StreamConvTranspose3d(_StreamConvTranspose, ConvTranspose3d):
+    """`stream_conv_transpose` as a layer. Alone, a call is a whole stream; see `convops.stream`."""

@@ -102,7 +102,8 @@ def test_no_two_cuda_classes_share_a_name():
 def test_the_public_names():
     convolutions = {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
     sequences = {"causal_conv1d", "causal_conv1d_update", "fft_conv1d"}
-    assert set(convops.__all__) == convolutions | sequences | {
+    streams = {"stream", "stream_conv", "stream_conv_transpose"}
+    assert set(convops.__all__) == convolutions | sequences | streams | {
         "explain",
         "use_kernel",
         "convert",

@@ -19,7 +19,7 @@ from convops.core.problem import Conv, Ints, Spec
 from convops.cpu import linear
 from convops.fallback import aten
 from convops.meta import public, signature
-from convops.ops import composite
+from convops.ops import composite, margins
 
 
 class Primitive(NamedTuple):
@@ -127,7 +127,7 @@ def convolve(name: str, route: str, frozen: bool, **call: Any) -> Tensor:
         input, weight = (composite.cast(t, torch.get_autocast_dtype(t.device.type)) for t in (input, weight))
     with torch_private.autocast_disabled():
         if resolved.margins is not None:
-            input = composite.with_margins(input, resolved.margins, call["padding_mode"])
+            input = margins.with_margins(input, resolved.margins, call["padding_mode"])
         output = run(primitive.op, route, frozen, input, weight, bias, residual, *primitive.scalars)
     return output if resolved.batched else output.squeeze(0)
 

@@ -56,6 +56,11 @@ def transposed_size(length: int, span: int, stride: int, before: int, after: int
     return covered(length, span, stride) - before - after
 
 
+def history(span: int, stride: int, transposed: bool) -> int:
+    """How many earlier frames of its input a stream must keep."""
+    return span // stride if transposed else at_least(span + 1 - stride, 0)
+
+
 def _split(name: str, total: int) -> tuple[int, int]:
     before = total - total // 2 if name == "same_lower" else total // 2
     return before, total - before

@@ -90,7 +90,24 @@ def _convolutions(rank: int) -> dict[str, str]:
     return schemas
 
 
-SCHEMAS |= _convolutions(1) | _convolutions(2) | _convolutions(3)
+def _streams() -> dict[str, str]:
+    schemas = {}
+    for overload, padding in (
+        ("", "SymInt[]? padding=None, SymInt[]? padding_after=None"),  # None stands for "same"
+        (".padding", 'str padding="same"'),
+    ):
+        head = (
+            "Tensor input, Tensor weight, Tensor? bias=None, Tensor? state=None, *, SymInt[] stride=[1], "
+            f"{padding}, SymInt[] dilation=[1], SymInt groups=1"
+        )
+        for name, modes in (("", 'str start="zeros", str padding_mode="zeros", '), ("_transpose", "")):
+            schemas[f"stream_conv{name}{overload}"] = (
+                f"({head}, {modes}str? activation=None) -> (Tensor, Tensor)"
+            )
+    return schemas
+
+
+SCHEMAS |= _convolutions(1) | _convolutions(2) | _convolutions(3) | _streams()
 
 
 def _places(op: str) -> tuple[int, int, int]:

@@ -66,6 +66,8 @@ Function: Any = _Function
 
 SELECTIVE_CHECKPOINT_MODES = (_CachingTorchDispatchMode, _CachedTorchDispatchMode)
 
+_HOOK_KEY = -1  # torch counts its own from 0
+
 autocast_disabled = _DisableAutocast
 forward_mode_set = _set_fwd_grad_enabled
 symbolic_check = torch._check
@@ -238,6 +240,19 @@ def never_compile(function: Callable[..., Any]) -> None:
         from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
         set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+
+
+def set_call_hooks(module: torch.nn.Module, hooks: tuple[Callable[..., None], ...] | None) -> None:
+    """Set or remove our forward pre-hook, and our forward hook that also runs if the call raises.
+
+    Registering them would give them a new key each time, and Dynamo guards on it.
+    """
+    tables: Any = (module._forward_pre_hooks, module._forward_hooks, module._forward_hooks_always_called)
+    for at, table in enumerate(tables):
+        if hooks is None:
+            table.pop(_HOOK_KEY, None)
+        else:
+            table[_HOOK_KEY] = (*hooks, True)[at]
 
 
 def constant_when_compiled(function: Any) -> Any:

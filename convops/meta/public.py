@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from convops.core import geometry, layout
 from convops.core.geometry import Geometry
-from convops.core.problem import Conv, Ints
+from convops.core.problem import Conv, Ints, Spec
 from convops.meta import checks, conv, signature
 from convops.meta.checks import check
 
@@ -22,6 +22,16 @@ class Call(NamedTuple):
     geometry: Geometry
     channels_last: bool
     activation: str | None
+
+
+def check_input_rank(op: str, input: Spec, rank: int) -> None:
+    check(
+        op,
+        len(input.shape) in (rank + 1, rank + 2),
+        lambda: (
+            f"input has shape {input.shape}, but must have {rank + 2} dimensions, or {rank + 1} if unbatched"
+        ),
+    )
 
 
 def _per_dimension(op: str, name: str, values: Ints, rank: int) -> Ints:
@@ -116,13 +126,7 @@ def resolve(
 ) -> Call:
     """A convolution is transposed if it has an `output_padding`."""
     device, (input, weight, bias, residual) = signature.specs(op, Conv.OPERANDS, tensors)
-    check(
-        op,
-        len(input.shape) in (rank + 1, rank + 2),
-        lambda: (
-            f"input has shape {input.shape}, but must have {rank + 2} dimensions, or {rank + 1} if unbatched"
-        ),
-    )
+    check_input_rank(op, input, rank)
     right = len(weight.shape) == rank + 2
     check(op, right, lambda: f"weight has shape {weight.shape}, but must have {rank + 2} dimensions")
     batched = len(input.shape) == rank + 2

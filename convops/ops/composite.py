@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from convops.core import family, layout, torch_private
@@ -17,18 +16,9 @@ from convops.core.problem import GATES, SERVING, CausalUpdate
 from convops.meta import causal, public
 from convops.meta.contents import check_storage
 from convops.meta.signature import signatures
-from convops.ops import fft, shortcut
+from convops.ops import fft, shortcut, stream
+from convops.ops.margins import with_margins
 from convops.ops.shortcut import Values
-
-
-def with_margins(input: Tensor, margins: Sequence[tuple[int, int]], mode: str) -> Tensor:
-    channels_last, amounts = layout.is_channels_last(input), [n for pair in margins[::-1] for n in pair]
-    x = layout.arranged(input, channels_last)
-    # F.pad sums an edge's gradient in the tensor's own dtype, and 16 bits lose count of many copies.
-    many_copies = mode == "replicate" and not all(layout.certainly(n <= 3) for n in amounts)
-    if many_copies and input.requires_grad and input.dtype in (torch.float16, torch.bfloat16):
-        x = x.float()
-    return layout.arranged(F.pad(x, amounts, mode).to(input.dtype), channels_last)
 
 
 def _convolve(
@@ -210,6 +200,8 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "causal_conv1d_update": causal_conv1d_update,
     "fft_conv1d": fft.fft_conv1d,
 }
+for _name in ("stream_conv", "stream_conv_transpose"):
+    COMPOSITES[_name] = COMPOSITES[f"{_name}.padding"] = functools.partial(stream.composite, _name)
 for _rank in (1, 2, 3):
     for _name, _body in ((f"conv{_rank}d", conv), (f"conv_transpose{_rank}d", conv_transpose)):
         COMPOSITES[_name] = COMPOSITES[f"{_name}.padding"] = functools.partial(_body, _name, _rank)

@@ -189,6 +189,21 @@ def _fft(make: _Maker) -> Iterator[Sample]:
     yield Sample((make(0, 2, 5), make(2, 2)), {})
 
 
+def _streams(make: _Maker, transposed: bool) -> Iterator[Sample]:
+    def sample(x: Tensor, taps: tuple[int, ...], state: Tensor | None, **kwargs: Any) -> Sample:
+        groups, inputs = kwargs.get("groups", 1), x.shape[-1 - len(taps)]
+        channels = (inputs, 4 // groups) if transposed else (4, inputs // groups)
+        return Sample((x, make(*channels, *taps), make(4), state), kwargs)
+
+    modes = {} if transposed else {"start": "replicate", "padding_mode": "reflect"}
+    yield sample(make(2, 3, 5), (4,), make(2, 3, 1 if transposed else 3), stride=2, padding="same")
+    options: dict[str, Any] = {"dilation": 2, "groups": 4, "activation": make.activation("elu")}
+    yield sample(channels_last(make(2, 4, 3)), (3,), sliced(make(2, 4, 4)), **options)
+    yield sample(channel_slice(make(1, 2, 4, 4)), (3, 2), None, padding=((1, 0),), **modes)
+    yield sample(make(2, 2, 3, 3), (2, 1, 2), channels_last(make(1, 2, 1, 3, 3))[0], padding="valid")
+    yield sample(make(2, 2, 0), (2,), make(2, 2, 1), padding=0)
+
+
 def _samples(op: Any, make: _Maker) -> Iterator[Sample]:
     name = op_name(op)
     if name in (f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)):
@@ -196,6 +211,11 @@ def _samples(op: Any, make: _Maker) -> Iterator[Sample]:
         for args, kwargs in _convolutions(make, rank, "transpose" in name):
             if not overload or (overload == "padding") == isinstance(kwargs.get("padding"), str):
                 yield Sample(args, _as_op_takes_them(kwargs, rank) if is_dispatcher_op(op) else kwargs)
+    elif name in ("stream_conv", "stream_conv_transpose"):
+        overload = getattr(op, "__name__", "").partition(".")[2]
+        for args, kwargs in _streams(make, "transpose" in name):
+            if not overload or (overload == "padding") == isinstance(kwargs.get("padding"), str):
+                yield Sample(args, _as_op_takes_them(kwargs, 1) if is_dispatcher_op(op) else kwargs)
     elif name in ("conv_forward", "conv_adjoint", "conv_weight_grad", "conv_backward"):
         yield from _primitives(make, name)
     elif name in (family.CAUSAL, *family.CAUSAL_BACKWARDS):

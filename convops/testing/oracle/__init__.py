@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convops.testing.oracle import causal, conv
+from convops.testing.oracle import causal, conv, stream
 
 
 def _widened(value: Any) -> Any:
@@ -47,6 +47,8 @@ _REFERENCES: dict[str, Callable[..., Any]] = {
     "causal_conv1d": causal.causal_conv1d,
     "causal_conv1d_update": causal.causal_conv1d_update,
     "fft_conv1d": causal.fft_conv1d,
+    "stream_conv": stream.stream_conv,
+    "stream_conv_transpose": stream.stream_conv_transpose,
 }
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from convops.testing.oracle.common import finished, gradients, tracked
 
 
-def _each(value: Any, rank: int) -> list[Any]:
+def each(value: Any, rank: int) -> list[Any]:
     values = list(value) if isinstance(value, (tuple, list)) else [value]
     return values * rank if len(values) == 1 else values
 
@@ -128,13 +128,13 @@ def conv_backward(
     )
 
 
-def _pairs(padding: Any, padding_after: Any, rank: int) -> list[Any]:
+def pairs_of(padding: Any, padding_after: Any, rank: int) -> list[Any]:
     if padding_after is not None:
-        return list(zip(_each(padding, rank), _each(padding_after, rank), strict=True))
-    return [_each(item, 2) for item in _each(0 if padding == "valid" else padding, rank)]
+        return list(zip(each(padding, rank), each(padding_after, rank), strict=True))
+    return [each(item, 2) for item in each(0 if padding == "valid" else padding, rank)]
 
 
-def _same(name: str, length: int, reach: int, stride: int) -> tuple[int, int]:
+def same(name: str, length: int, reach: int, stride: int) -> tuple[int, int]:
     total = max((math.ceil(length / stride) - 1) * stride + reach - length, 0)
     before = math.ceil(total / 2) if name == "same_lower" else math.floor(total / 2)
     return before, total - before
@@ -167,13 +167,13 @@ def conv(
 ) -> Tensor:
     rank = weight.dim() - 2
     x = input if input.dim() == weight.dim() else input[None]
-    stride, dilation = _each(stride, rank), _each(dilation, rank)
+    stride, dilation = each(stride, rank), each(dilation, rank)
     reach = [(k - 1) * d + 1 for k, d in zip(weight.shape[2:], dilation, strict=True)]
     if padding in ("same", "same_lower", "causal"):
-        pairs = [_same(padding, *dim) for dim in zip(x.shape[2:], reach, stride, strict=True)]
+        pairs = [same(padding, *dim) for dim in zip(x.shape[2:], reach, stride, strict=True)]
         pairs[0] = (reach[0] - 1, 0) if padding == "causal" else pairs[0]
     else:
-        pairs = _pairs(padding, padding_after, rank)
+        pairs = pairs_of(padding, padding_after, rank)
     size = [
         (n + sum(pair) - r) // s + 1 for n, pair, r, s in zip(x.shape[2:], pairs, reach, stride, strict=True)
     ]
@@ -204,15 +204,15 @@ def conv_transpose(
 ) -> Tensor:
     rank = weight.dim() - 2
     y = input if input.dim() == weight.dim() else input[None]
-    stride, dilation = _each(stride, rank), _each(dilation, rank)
+    stride, dilation = each(stride, rank), each(dilation, rank)
     reach = [(k - 1) * d + 1 for k, d in zip(weight.shape[2:], dilation, strict=True)]
     if padding in ("same", "same_lower", "causal"):
         size = [n * s for n, s in zip(y.shape[2:], stride, strict=True)]
-        offset = [_same(padding, *dim)[0] for dim in zip(size, reach, stride, strict=True)]
+        offset = [same(padding, *dim)[0] for dim in zip(size, reach, stride, strict=True)]
         offset[0] = 0 if padding == "causal" else offset[0]
     else:
-        pairs = _pairs(padding, padding_after, rank)
-        dims = zip(y.shape[2:], stride, reach, pairs, _each(output_padding, rank), strict=True)
+        pairs = pairs_of(padding, padding_after, rank)
+        dims = zip(y.shape[2:], stride, reach, pairs, each(output_padding, rank), strict=True)
         size = [(n - 1) * s + r - sum(pair) + extra for n, s, r, pair, extra in dims]
         offset = [before for before, _ in pairs]
     x = conv_adjoint(y, weight, bias, residual, size, stride, offset, dilation, groups, **epilogue)
