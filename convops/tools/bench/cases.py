@@ -34,6 +34,7 @@ class Case:
     kinked: bool = False  # whether an activation's derivative jumps
     batched: tuple[int, ...] = (0,)  # which tensors have a batch dimension
     state: int | None = None  # which tensor is written in place; such a case has no backward
+    trains: bool = True
 
 
 def _activated(z: Tensor, name: str | None, slope: float = DEFAULT_SLOPE) -> Tensor:

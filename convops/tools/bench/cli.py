@@ -87,7 +87,8 @@ def _chosen_cases(options: argparse.Namespace, device: torch.device) -> suites.S
 
 
 def _modes(case: Case | models.Model) -> list[str]:
-    return [FORWARD] if isinstance(case, Case) and case.state is not None else [FORWARD, TRAINING]
+    is_inference = isinstance(case, Case) and (case.state is not None or not case.trains)
+    return [FORWARD] if is_inference else [FORWARD, TRAINING]
 
 
 class _Run:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from convops.tools.bench import cases, models, workloads
+from convops.tools.bench import cases, models, streams, workloads
 from convops.tools.bench.cases import Case
 from convops.tools.bench.networks import NETWORKS
 from convops.tools.bench.workloads import Workload
@@ -94,5 +94,6 @@ SUITES: dict[str, Callable[[torch.device], Suite]] = {
     "workloads": lambda device: of_rows(workloads.load(), device),
     "sequence": _sequence,
     "families": _families,
+    "streams": streams.suite,
     "models": _models,
 }

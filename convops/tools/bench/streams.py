@@ -1,0 +1,101 @@
+"""One step of a stream, beside the cache of concatenations that models write by hand."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from convops import functional
+from convops.core import geometry, layout
+from convops.tools.bench.cases import OURS, STOCK, Case
+
+
+class Layer(NamedTuple):
+    """An ELU comes between each two."""
+
+    inputs: int
+    outputs: int
+    taps: tuple[int, ...]
+    stride: int = 1  # in time
+    transposed: bool = False
+    adds: bool = False  # whether it ends a residual block of two layers
+
+
+def _ours(layer: Layer, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+    step: Any = functional.stream_conv_transpose if layer.transposed else functional.stream_conv
+    return step(*tensors, stride=(layer.stride, *[1] * (len(layer.taps) - 1)))
+
+
+def _idiom(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
+    """It lets go of each copy as soon as it can, and makes none that a layer does not need."""
+    rank, held, length = len(layer.taps), cache.shape[2], x.shape[2]
+    if held:
+        x = torch.cat([cache, x], 2)
+        cache = x[:, :, -held:].clone()
+    if rank > 1:
+        x = F.pad(x, [k // 2 for k in layer.taps[:0:-1] for _ in range(2)])
+    stride = (layer.stride, *[1] * (rank - 1))
+    if layer.transposed:
+        y = getattr(F, f"conv_transpose{rank}d")(x, weight, bias, stride)
+        return y[:, :, held * layer.stride : (held + length) * layer.stride], cache
+    return getattr(F, f"conv{rank}d")(x, weight, bias, stride), cache
+
+
+def _case(
+    layers: Sequence[Layer], size: tuple[int, ...], last: bool, device: torch.device, dtype: torch.dtype
+) -> Case:
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int, scale: float = 1.0) -> Tensor:
+        return layout.arranged((torch.randn(shape, generator=generator) * scale).to(device, dtype), last)
+
+    def tensors(layer: Layer) -> tuple[Tensor, ...]:
+        channels = (layer.outputs, layer.inputs)[:: -1 if layer.transposed else 1]
+        held = geometry.history(layer.taps[0] - 1, layer.stride, layer.transposed)
+        weight = random(*channels, *layer.taps, scale=(layer.inputs * math.prod(layer.taps)) ** -0.5)
+        return weight, random(layer.outputs), random(1, layer.inputs, held, *size[1:])
+
+    operands = [tensors(layer) for layer in layers]
+
+    def step(convolve: Callable[..., tuple[Tensor, Tensor]], x: Tensor) -> Tensor:
+        states, earlier = [], x  # the new states count towards the peak
+        for at, layer in enumerate(layers):
+            y, state = convolve(layer, F.elu(x) if at else x, *operands[at])
+            earlier, x = x, y + earlier if layer.adds else y
+            states.append(state)
+        return x
+
+    contenders: dict[str, Any] = {OURS: partial(step, _ours), STOCK: partial(step, _idiom)}
+    return Case((random(1, layers[0].inputs, *size),), contenders, None, trains=False)
+
+
+def _block(channels: int) -> list[Layer]:
+    return [Layer(channels, channels // 2, (3,)), Layer(channels // 2, channels, (1,), adds=True)]
+
+
+def _mimi() -> tuple[list[Layer], list[Layer]]:
+    """The convolutions of its encoder and of its decoder, as transformers configures them."""
+    encoder, decoder = [Layer(1, 64, (7,))], [Layer(64, 1, (3,))]
+    for channels, stride in ((64, 4), (128, 5), (256, 6), (512, 8)):
+        encoder += [*_block(channels), Layer(channels, 2 * channels, (2 * stride,), stride)]
+        decoder[:0] = [Layer(2 * channels, channels, (2 * stride,), stride, True), *_block(channels)]
+    return [*encoder, Layer(1024, 512, (3,))], [Layer(512, 1024, (7,)), *decoder]
+
+
+def suite(device: torch.device) -> dict[str, Any]:
+    """Mimi steps 80 ms. Wan's decoder ends on 4 frames of 480 × 832, of which a CPU takes a sixteenth."""
+    (encoder, decoder), cube = _mimi(), (3, 3, 3)
+    frames = (4, 120, 208) if device.type == "cpu" else (4, 480, 832)
+    return {
+        "mimi_encoder": partial(_case, encoder, (1920,), False),
+        "mimi_decoder": partial(_case, decoder, (2,), False),
+        "wan_4_frames": partial(_case, [Layer(96, 96, cube)], frames, False),
+        "wan_4_frames_last": partial(_case, [Layer(96, 96, cube)], frames, True),
+        "wan_1_frame": partial(_case, [Layer(384, 384, cube)], (1, 60, 104), False),
+    }
