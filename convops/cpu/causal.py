@@ -1,7 +1,7 @@
 """Which kernel runs a causal convolution.
 
-Over channels-last rows with no seams, it is a plain depthwise convolution, and tiles.cpp runs that with
-fewer loads. lines.cpp takes the rest.
+Over channels-last rows with no seams or gates, it is a plain depthwise convolution. Unless lines.cpp keeps
+the filter in registers, tiles.cpp runs that with fewer loads.
 """
 
 from __future__ import annotations
@@ -20,9 +20,8 @@ from convops.cpu import lines, tiles
 
 def _is_plain(p: Causal | CausalBackward) -> bool:
     seams = [p.initial_state, p.cu_seqlens, p.seq_idx, None if isinstance(p, Causal) else p.grad_final_state]
-    return (
-        not any(seams) and layout.is_channels_last(p.input) and p.dilation == 1 and p.span <= p.input.shape[2]
-    )
+    fits = layout.is_channels_last(p.input) and p.dilation == 1 and p.span <= p.input.shape[2]
+    return fits and not (any(seams) or p.gated)
 
 
 def _as_filters(weight: Spec) -> Spec:
@@ -34,7 +33,7 @@ def _as_filters(weight: Spec) -> Spec:
 
 def plan(problem: Causal | CausalBackward) -> Launch:
     p = problem
-    if not _is_plain(p):
+    if not _is_plain(p) or lines.runs_in_registers(p, lines.axis_of(p)):
         return lines.plan_causal(p)
     relation = {"stride": (1,), "offset": (p.span,), "dilation": (1,), "groups": p.input.shape[1]}
     operands = {"input": p.input, "weight": _as_filters(p.weight), "bias": p.bias}

@@ -63,19 +63,11 @@ def _plan_convolution(problem: tiles.Depthwise) -> Launch:
 
 
 def _declines_causal(problem: Causal | CausalBackward) -> str | None:
-    if problem.gated:
-        return "has no gates"
     if problem.span > lines.MOST_SPAN:
         return f"the filter spans more than {lines.MOST_SPAN} tokens"
     if problem.seq_idx and not problem.initial_state and problem.span > 64 * problem.input.shape[2]:
         return "each row's ids would be padded by a span far longer than the row"
     return launch.unsupported(problem)
-
-
-def _declines_update(problem: Any) -> str | None:
-    return (
-        "has no gates, and serves no pool" if problem.gated or problem.serves else launch.unsupported(problem)
-    )
 
 
 def _aten_runs_channels_last(problem: Conv | WeightGrad) -> bool:
@@ -90,7 +82,7 @@ ATEN_POLICY = aten.Policy(channels_last=_aten_runs_channels_last)
 _FAMILIES = (
     Family(NAME, family.CONVOLUTIONS, _plan_convolution, _declines_convolution, _defers_convolution),
     Family(NAME, (family.CAUSAL, *family.CAUSAL_BACKWARDS), causal.plan, _declines_causal),
-    Family(NAME, (family.CAUSAL_UPDATE,), update.plan, _declines_update),
+    Family(NAME, (family.CAUSAL_UPDATE,), update.plan, launch.unsupported),
     linear.FAMILY,
     halves.FAMILY,
     aten.family(ATEN_POLICY),

@@ -18,8 +18,8 @@ from convops.cpu import compiler
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 ELEMENTS = dict(zip(FLOATS, ("float", "BFloat16", "Float16"), strict=True))
-_TYPES = (*FLOATS, torch.int32, torch.int64)  # Layout::Type in tensor.h
-_ACTIVATIONS = (None, *activations.ACTIVATIONS)  # Activation::Kind in activations.h
+_TYPES = (*FLOATS, torch.int32, torch.int64, torch.bool)  # Layout::Type in tensor.h
+ACTIVATIONS = (None, *activations.ACTIVATIONS)  # Activation::Kind in activations.h
 
 # Below this many multiply-adds a call is mostly Python, and takes a variant that serves every problem.
 SPECIALISED_WORK = 1 << 17
@@ -121,7 +121,7 @@ def kernel(
     fields = [*plan, *(field for spec in tensors for field in _layout(spec))]
     grain = ceil_div(WORK_PER_THREAD, max(work_per_item, 1))
     call = struct.pack(
-        f"Pqqd{len(fields)}q", _parallel_for(), grain, _ACTIVATIONS.index(activation), slope, *fields
+        f"Pqqd{len(fields)}q", _parallel_for(), grain, ACTIVATIONS.index(activation), slope, *fields
     )
 
     def launch(*tensors: Tensor | None) -> None:

@@ -2,36 +2,49 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
-from typing import Any
-
-import torch
-from torch import Tensor
 
 from convops.core.activations import DEFAULT_SLOPE
 from convops.core.family import Launch
 from convops.core.geometry import ceil_div
-from convops.core.problem import Backward, Causal, CausalBackward, Conv, Spec
+from convops.core.problem import Backward, Causal, CausalBackward, CausalBase, CausalUpdate, Conv, Spec
 from convops.cpu import launch
 from convops.cpu.launch import as_indices, as_sample, as_weight, images_of
 from convops.cpu.tiles import Axis, axes_of
 
-Line = Conv | Backward | Causal | CausalBackward
+Line = Conv | Backward | CausalBase
 
 # A tape holds the span, however short the sequence.
 MOST_SPAN = 1 << 16
 # Tokens in a piece. Along time, its tapes stay in the first-level cache; across channels, each token of
 # it is a stream from memory.
 PIECE_ALONG_TIME, PIECE_ACROSS_CHANNELS = 1024, 32
-# In tokens: a shorter line is mostly the cost of starting it, or mostly its two ends.
-SHORTEST_ALONG_TIME, SHORTEST_IN_PLACE = 48, 512
+# In tokens: a shorter line is mostly the cost of starting it.
+SHORTEST_ALONG_TIME = 48
+# With fewer elements, a call does not repay the compile of a variant in registers. Across fewer channels,
+# too many of its steps are at an edge.
+FEWEST_IN_REGISTERS, NARROWEST_IN_REGISTERS = 1 << 18, 64
+_MOST_TAPS_IN_REGISTERS = 8
+# In registers, a piece across channels has at least so many tokens and elements. Two must fit the
+# second-level cache, since the next is prefetched.
+_PIECE_IN_REGISTERS, _ELEMENTS_IN_REGISTERS = 8, 4096
 _PIECES_IN_A_STRETCH = 8
 # A longer sum in fp32 would lose digits.
-_MOST_STRETCHES_IN_A_PART = 256
-# Across channels, an item reads a page of each token.
-_GROUP_CHANNELS = 1024
-# In place, each tap converts a 16-bit value anew.
-_MOST_CONVERSIONS = 8
+_MOST_STRETCHES_IN_A_SHARE = 256
+# Across channels, an item reads whole pages of each token, unless that leaves too few items for the threads.
+_NARROWEST_GROUP, _WIDEST_GROUP, _FEWEST_ITEMS = 512, 2048, 16
+
+_GATES = ("pre_gate", "post_gate", "grad_pre_gate", "grad_post_gate", "grad_residual")
+# The tensors that `run` takes in the forward.
+_POOL = ("state_indices", "cache_seqlens", "has_initial_state", "write_indices", "rewind")
+_FORWARD = (*Causal.OPERANDS, *Causal.RESULTS, *_POOL)
+
+
+def images(problem: Line) -> list[Spec]:
+    """All tensors of the input's or the output's shape."""
+    gates = [getattr(problem, name, None) for name in _GATES]
+    return images_of(problem) + [spec for spec in gates if spec is not None]
 
 
 def _runs_along_time(problem: Line) -> bool:
@@ -39,103 +52,121 @@ def _runs_along_time(problem: Line) -> bool:
     return not channels_last and problem.input.shape[2] >= SHORTEST_ALONG_TIME
 
 
-def _runs_in_place(problem: Line, along_time: bool, taps: int) -> bool:
-    dtype, length = problem.input.dtype, problem.input.shape[2]
-    if (isinstance(problem, Conv) and problem.residual) or (along_time and length < SHORTEST_IN_PLACE):
-        return False
-    if dtype != torch.float32 and (
-        taps > _MOST_CONVERSIONS or problem.input.numel * taps < launch.SPECIALISED_WORK
-    ):
-        return False
-    return all(spec.strides[2 if along_time else 1] == 1 for spec in images_of(problem))
+def runs_in_registers(problem: Line, axis: Axis) -> bool:
+    x, dense = problem.input, 2 if _runs_along_time(problem) else 1
+    return (
+        x.numel >= FEWEST_IN_REGISTERS
+        and (dense == 2 or x.shape[1] >= NARROWEST_IN_REGISTERS)
+        and 1 < axis.taps <= _MOST_TAPS_IN_REGISTERS
+        and axis.dilation == 1
+        and not (isinstance(problem, Conv) and problem.residual)
+        and all(spec.dtype == x.dtype and spec.strides[dense] == 1 for spec in images(problem))
+    )
+
+
+def _variant(problem: Line, axis: Axis) -> dict[str, int | str]:
+    def has(*names: str) -> int:
+        return int(any(getattr(problem, name, None) for name in names))
+
+    variant: dict[str, int | str] = {
+        "BACKWARD": has("grad_output"),
+        "ALONG_TIME": int(_runs_along_time(problem)),
+        "MASKED": has("seq_idx"),
+        "TAPS": 0,
+    }
+    if not runs_in_registers(problem, axis):
+        return variant
+    return variant | {
+        "TAPS": axis.taps,
+        "ELEMENT": launch.ELEMENTS[problem.input.dtype],
+        "ACTIVATION": launch.ACTIVATIONS.index(problem.activation),
+        "PRE_GATE": has("pre_gate"),
+        "POST_GATE": has("post_gate"),
+        "RESIDUAL": has("residual", "grad_residual"),
+    }
+
+
+def _group(channels: int, stretches: int, in_registers: bool) -> int:
+    """The blocks in an item across channels. Four fill whole cache lines."""
+    widest = _WIDEST_GROUP if in_registers else _WIDEST_GROUP // 2
+    wanted = min(ceil_div(_FEWEST_ITEMS, stretches), channels // _NARROWEST_GROUP)
+    return 4 * ceil_div(channels, 4 * launch.lanes() * max(ceil_div(channels, widest), wanted))
 
 
 def _kernel(problem: Line, axis: Axis, tensors: Sequence[Spec | None]) -> Launch:
-    (batch, channels), lanes = problem.input.shape[:2], launch.lanes()
-    cu_seqlens, seq_idx = (getattr(problem, name, None) for name in ("cu_seqlens", "seq_idx"))
-    backward, along_time = isinstance(problem, (Backward, CausalBackward)), _runs_along_time(problem)
-    in_place = _runs_in_place(problem, along_time, axis.taps)
-
+    (batch, channels), lanes, variant = problem.input.shape[:2], launch.lanes(), _variant(problem, axis)
+    along_time, in_registers = variant["ALONG_TIME"], bool(variant["TAPS"])
     length, tokens_per_vector = max(axis.x_size, axis.y_size), lanes if along_time else 1
-    piece = min(max(PIECE_ALONG_TIME if along_time else PIECE_ACROSS_CHANNELS, 4 * axis.span), length)
-    piece = ceil_div(piece, tokens_per_vector) * tokens_per_vector
+    piece = max(PIECE_ALONG_TIME if along_time else PIECE_ACROSS_CHANNELS, 4 * axis.span)
+    piece = ceil_div(piece if in_registers else min(piece, length), tokens_per_vector) * tokens_per_vector
     stretch = piece * _PIECES_IN_A_STRETCH
-    group = 1 if along_time else ceil_div(min(channels, _GROUP_CHANNELS), lanes)
-    groups, stretches = ceil_div(channels, group * lanes), batch * ceil_div(length, stretch)
-    work, parts = batch * channels * length * axis.taps, stretches
-    if backward:
-        parts = max(launch.parts(stretches, groups, work), stretches // _MOST_STRETCHES_IN_A_PART)
-    ahead = piece if launch.outgrows_cache(images_of(problem)) else 0
-    streams = launch.outgrows_cache([problem.input])  # the result is about as large
+    stretches = batch * ceil_div(length, stretch)
+    group = 1 if along_time else _group(channels, stretches, in_registers)
+    if in_registers and not along_time:
+        piece = _PIECE_IN_REGISTERS * ceil_div(_ELEMENTS_IN_REGISTERS, _PIECE_IN_REGISTERS * group * lanes)
+    groups, work, shares = ceil_div(channels, group * lanes), batch * channels * length * axis.taps, stretches
+    if variant["BACKWARD"]:
+        shares = max(launch.parts(stretches, groups, work), stretches // _MOST_STRETCHES_IN_A_SHARE)
+    ahead = piece if in_registers or launch.outgrows_cache(images(problem)) else 0
+    streams = launch.outgrows_cache([problem.input])  # each result is about as large
 
+    cu_seqlens, causal = getattr(problem, "cu_seqlens", None), isinstance(problem, CausalBase)
     extents = (batch, axis.x_size, axis.y_size, batch if cu_seqlens is None else cu_seqlens.shape[0] - 1)
+    columns = problem.state.shape[2] if isinstance(problem, CausalUpdate) else axis.span
     taps = (axis.taps, axis.dilation, axis.offset)
     return launch.kernel(
         "lines.cpp",
-        {
-            "BACKWARD": int(backward),
-            "ALONG_TIME": int(along_time),
-            "ELEMENT": launch.ELEMENTS[problem.input.dtype if in_place else torch.float32],
-            "MASKED": int(seq_idx is not None),
-        },
-        work_per_item=work // (parts * groups),
+        variant,
+        work_per_item=work // (shares * groups),
         activation=problem.activation,
-        slope=problem.negative_slope if isinstance(problem, (Conv, Backward)) else DEFAULT_SLOPE,
-        plan=(*extents, *taps, channels, in_place, ahead, streams, piece, stretch, group, parts),
+        slope=getattr(problem, "negative_slope", DEFAULT_SLOPE),
+        plan=(*extents, *taps, channels, columns, causal, ahead, streams, piece, stretch, group, shares),
         tensors=tensors,
     )
 
 
-def _clear_padding(result: Tensor, cu_seqlens: Tensor | None) -> None:
-    """The kernel goes by sequences, and leaves what follows the last."""
-    if cu_seqlens is not None and (end := int(cu_seqlens[-1])) < result.shape[2]:
-        result[..., end:].zero_()
+def axis_of(problem: CausalBase) -> Axis:
+    length = problem.input.shape[2]
+    return Axis(length, length, problem.weight.shape[1], 1, problem.span, problem.dilation)
 
 
-def plan_causal(problem: Causal | CausalBackward) -> Launch:
-    p, length = problem, problem.input.shape[2]
-    axis = Axis(length, length, p.weight.shape[1], 1, p.span, p.dilation)
-    primals = (p.input, as_sample(p.weight), as_sample(p.bias), p.initial_state)
-    operands = (*primals, as_indices(p.cu_seqlens), as_indices(p.seq_idx))
-    if isinstance(p, Causal):
-        run = _kernel(p, axis, (*operands, None, *p.results))
-    else:
-        grads = (p.grad_input, as_sample(p.grad_weight), as_sample(p.grad_bias), p.grad_initial_state)
-        run = _kernel(p, axis, (*operands, p.grad_output, p.grad_final_state, *grads))
+def layout_of(problem: CausalBase, name: str) -> Spec | None:
+    """A tensor of a causal problem, as the kernels index it."""
+    spec: Spec | None = getattr(problem, name, None)
+    if spec is None or len(spec.shape) == 3:
+        return spec
+    return as_sample(spec) if spec.dtype.is_floating_point else as_indices(spec)
 
-    def forward(*tensors: Any) -> None:
-        input, weight, bias, state, cu_seqlens, seq_idx, _, _, _, output, final_state = tensors
-        run(input, weight, bias, state, cu_seqlens, seq_idx, None, output, final_state)
-        _clear_padding(output, cu_seqlens)
 
-    def backward(*tensors: Any) -> None:
-        grad, grad_final, input, weight, bias, state, cu_seqlens, seq_idx, _, _, grad_input, *grads = tensors[
-            :-3
-        ]
-        run(input, weight, bias, state, cu_seqlens, seq_idx, grad, grad_final, grad_input, *grads)
-        _clear_padding(grad_input, cu_seqlens)
-
-    return forward if isinstance(p, Causal) else backward
+def plan_causal(problem: Causal | CausalBackward | CausalUpdate) -> Launch:
+    p, given = problem, problem.OPERANDS + problem.RESULTS
+    names = given if isinstance(p, CausalBackward) else _FORWARD
+    if isinstance(p, CausalUpdate):
+        names = tuple("state" if name in ("initial_state", "final_state") else name for name in names)
+    run = _kernel(p, axis_of(p), [layout_of(p, name) for name in names])
+    pick = operator.itemgetter(*(given.index(name) if name in given else -1 for name in names))
+    return run if names == given else lambda *tensors: run(*pick((*tensors, None)))
 
 
 def suits(problem: Conv | Backward) -> bool:
-    """Whether the lines of a convolution lie along time, and it has the form that lines.cpp takes."""
+    """Whether a convolution has the form that lines.cpp takes, and runs faster there than in tiles."""
     axis = axes_of(problem)[2]
     fits = problem.rank == 1 and axis.stride == 1 and 0 <= axis.offset <= axis.span <= MOST_SPAN
-    return fits and _runs_along_time(problem)
+    return fits and (_runs_along_time(problem) or runs_in_registers(problem, axis))
 
 
 def plan_convolution(problem: Conv | Backward) -> Launch:
     p, axis = problem, axes_of(problem)[2]
-    weight, bias, no_seams = as_weight(p.weight), as_sample(p.bias), (None, None, None)
+    weight, bias, plain = as_weight(p.weight), as_sample(p.bias), (None,) * 5  # no state, packing or gate
     if isinstance(p, Backward):
-        results = (p.grad_input, as_weight(p.grad_weight), as_sample(p.grad_bias), None)
-        run = _kernel(p, axis, (p.input, weight, bias, *no_seams, p.grad_output, None, *results))
-        return lambda grad, x, w, bias, *results: run(x, w, bias, *no_seams, grad, None, *results, None)
+        results, rest = (p.grad_input, as_weight(p.grad_weight), as_sample(p.grad_bias)), (None,) * 4
+        run = _kernel(p, axis, (p.grad_output, None, p.input, weight, bias, *plain, *results, *rest))
+        return lambda grad, x, w, bias, *results: run(grad, None, x, w, bias, *plain, *results, *rest)
     if p.transposed:  # the adjoint is the convolution with the filter read backwards, from its last tap
         axis = axis._replace(x_size=axis.y_size, y_size=axis.x_size, offset=axis.span - axis.offset)
         weight = as_weight(p.weight._replace(strides=(*p.weight.strides[:2], -p.weight.strides[2])))
-    run = _kernel(p, axis, (p.input, weight, bias, *no_seams, p.residual, p.output, None))
+    rest = (None,) * (1 + len(_POOL))
+    run = _kernel(p, axis, (p.input, weight, bias, *plain, p.residual, p.output, *rest))
     return lambda x, w, bias, residual, output: run(
-        x, w[:, :, -1:] if p.transposed else w, bias, *no_seams, residual, output, None
+        x, w[:, :, -1:] if p.transposed else w, bias, *plain, residual, output, *rest
     )

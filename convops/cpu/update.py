@@ -5,45 +5,52 @@ from __future__ import annotations
 from convops.core.family import Launch
 from convops.core.geometry import ceil_div
 from convops.core.problem import CausalUpdate
-from convops.cpu import launch
-from convops.cpu.launch import as_indices, as_sample
+from convops.cpu import launch, lines
 
-# The floats on the tapes of an item, which stay in the first-level cache.
-_TAPE_FLOATS = 4096
+# The most channels in an item.
+_GROUP_CHANNELS = 2048
 # The shuffles that transpose a state in registers grow with the square of its columns.
 _MOST_COLUMNS = 8
 # With fewer channels a step is all Python, and not worth a variant of its own.
 SPECIALISED_CHANNELS = 256
+# With more tokens for each sequence, a call is a prefill. Of packed ones only the mean is known.
+MOST_TOKENS, MOST_TOKENS_PACKED = 64, 8
 
 
 def _variant(p: CausalUpdate) -> dict[str, int | str]:
     (_, channels, tokens), columns = p.input.shape, p.state.shape[2]
     interleaved = p.state.strides[1:] == (columns, 1)
-    in_registers = (
-        (tokens, p.dilation, p.cache_seqlens, p.input.strides[1], channels % launch.lanes())
-        == (1, 1, None, 1, 0)
+    in_one_pass = (
+        (p.dilation, p.cache_seqlens, channels % launch.lanes()) == (1, None, 0)
+        and all((spec.dtype, spec.strides[1]) == (p.input.dtype, 1) for spec in lines.images(p))
         and (interleaved or p.state.strides[1] == 1)
         and columns <= _MOST_COLUMNS
         and channels >= SPECIALISED_CHANNELS
     )
-    if not in_registers:
+    if not in_one_pass:
         return {"STATE_COLUMNS": 0}
-    types = {"ELEMENT": launch.ELEMENTS[p.input.dtype], "STATE": launch.ELEMENTS[p.state.dtype]}
-    return {"STATE_COLUMNS": columns, "TAPS": p.weight.shape[1], "INTERLEAVED": int(interleaved), **types}
+    return {
+        "STATE_COLUMNS": columns,
+        "TAPS": p.weight.shape[1],
+        "ELEMENT": launch.ELEMENTS[p.input.dtype],
+        "STATE": launch.ELEMENTS[p.state.dtype],
+        "INTERLEAVED": int(interleaved),
+        "DRAFTS": int(tokens > 1 or p.rewind is not None),
+    }
 
 
 def plan(problem: CausalUpdate) -> Launch:
     p, lanes = problem, launch.lanes()
-    (batch, channels, tokens), columns, taps = p.input.shape, p.state.shape[2], p.weight.shape[1]
-    tape = tokens + (columns if p.cache_seqlens is None else p.span)
-    group = min(ceil_div(_TAPE_FLOATS, tape * lanes), ceil_div(channels, lanes))
-    indices = (as_indices(p.state_indices), as_indices(p.cache_seqlens))
-    run = launch.kernel(
+    (batch, channels, length), columns, taps = p.input.shape, p.state.shape[2], p.weight.shape[1]
+    tokens = ceil_div(batch * length, p.sequences)
+    if tokens > (MOST_TOKENS_PACKED if p.cu_seqlens else MOST_TOKENS) and not p.parents:
+        return lines.plan_causal(p)
+    group = ceil_div(min(channels, _GROUP_CHANNELS, ceil_div(launch.WORK_PER_THREAD, tokens * taps)), lanes)
+    return launch.kernel(
         "update.cpp",
         _variant(p),
-        work_per_item=group * lanes * (tape + tokens * taps),
+        work_per_item=group * lanes * (tokens * (taps + 1) + (p.span if p.cache_seqlens else columns)),
         activation=p.activation,
-        plan=(batch, channels, tokens, columns, taps, p.dilation, group),
-        tensors=(p.input, p.state, as_sample(p.weight), as_sample(p.bias), *indices, p.output),
+        plan=(batch, length, length, p.sequences, channels, columns, taps, p.dilation, group),
+        tensors=[lines.layout_of(p, name) for name in p.OPERANDS + p.RESULTS],
     )
-    return lambda *tensors: run(*tensors[:6], tensors[-1])

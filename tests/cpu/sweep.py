@@ -5,9 +5,11 @@ import random
 from unittest import mock
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import convops
 from convops.core.activations import ACTIVATIONS
+from convops.core.problem import GATES
 from convops.cpu import launch, lines, tiles
 from convops.ops import shortcut
 from convops.testing import fuzz
@@ -27,9 +29,7 @@ def planned_as_large(specialised=False):
     """Small problems get what large ones do: many tiles, pieces and parts, and perhaps their own variant."""
     with (
         mock.patch.multiple(tiles, TILE_FLOATS=1024, GROUP_FLOATS=512),
-        mock.patch.multiple(
-            lines, PIECE_ALONG_TIME=20, PIECE_ACROSS_CHANNELS=9, SHORTEST_ALONG_TIME=8, SHORTEST_IN_PLACE=0
-        ),
+        mock.patch.multiple(lines, PIECE_ALONG_TIME=60, PIECE_ACROSS_CHANNELS=9, SHORTEST_ALONG_TIME=8),
         mock.patch.multiple(
             launch, WORK_PER_THREAD=64, CACHED_BYTES=0, SPECIALISED_WORK=0 if specialised else 2**62
         ),
@@ -135,6 +135,102 @@ def sweep_variant(width, dtype, layout, count):
             convolution(Draw(seed, dtype, layout), width, channels=(16, 19, 40), ranks=(2, 3))
 
 
+@contextlib.contextmanager
+def _in_registers_from(elements):
+    with (
+        mock.patch.multiple(lines, FEWEST_IN_REGISTERS=elements, NARROWEST_IN_REGISTERS=0),
+        planned_as_large(),
+    ):
+        yield
+
+
+def _same_bits(call):
+    """Of a short filter in registers and on tapes."""
+    results = []
+    for fewest in (2**62, 0):
+        with _in_registers_from(fewest):
+            results.append(tree_leaves(call(checked=not fewest)))
+    assert all(map(torch.equal, *results))
+
+
+def _causal_in_registers(draw, weight, gates, activation, masked):
+    (channels, taps), length = weight.shape, draw.choice([8, 70, draw.randint(8, 700)])
+    packed = not masked and (draw.random() < 0.6 or "residual" in gates)
+    batch = 1 if packed else draw.randint(1, 3)
+    x = draw.input(batch, channels, length)
+    kwargs = {name: draw.input(*x.shape) for name in gates} | {"activation": activation}
+    sequences, bias = draw.randint(1, 9) if packed else batch, draw.maybe(draw.operand(channels))
+    if packed:
+        cuts = (
+            draw.choice([draw.randint(0, length), min(draw.randint(70, 74), length)])
+            for _ in range(sequences)
+        )
+        kwargs["cu_seqlens"] = draw.indices([0, *sorted(cuts)])
+    if masked:
+        ids = torch.randint(-1, 3, (batch, length)).repeat_interleave(draw.randint(1, 20), 1)
+        kwargs["seq_idx"] = ids[:, :length]
+    states = {
+        "initial_state": draw.maybe(draw.operand(sequences, channels, taps - 1)),
+        "return_final_state": not masked and draw.random() < 0.5,
+    }
+
+    def whole(checked):
+        if checked:
+            draw.check(convops.causal_conv1d, x, weight, bias, **kwargs, **states)
+        return convops.causal_conv1d(x, weight, bias, **kwargs, **states)
+
+    _same_bits(whole)
+    if packed and length > 8 * sequences:
+        pool = draw.operand(sequences, channels, taps + 1)
+        kwargs["state_indices"] = draw.indices(
+            [draw.choice([row, row, -1]) for row in range(sequences)][::-1]
+        )
+        kwargs["rewind"] = draw.indices([draw.randint(0, 2) for _ in range(sequences)])
+
+        def served(checked):
+            if checked:
+                draw.check(convops.causal_conv1d_update, x, pool.clone(), weight, bias, **kwargs)
+            return convops.causal_conv1d_update(x, state := pool.clone(), weight, bias, **kwargs), state
+
+        _same_bits(served)
+
+
+def in_registers(taps, dtype, layout, gates=(), activation=None, masked=False, count=12):
+    """Calls that all take the same two variants of windows.h."""
+    for seed in range(count):
+        draw = Draw(seed, dtype, layout)
+        weight = draw.operand(draw.choice([3, 32, 51, 64]), taps, scale=taps**-0.5)
+        _causal_in_registers(draw, weight, gates, activation, masked)
+        if not gates and not masked:
+            x = draw.input(2, len(weight), draw.randint(2 * taps + 8, 700))
+            op = convops.conv1d if activation else draw.choice([convops.conv1d, convops.conv_transpose1d])
+            kwargs = {
+                "padding": [(draw.randint(0, taps - 1), draw.randint(-2, taps + 2))],
+                "activation": activation,
+            }
+            with _in_registers_from(0):
+                draw.check(op, x, weight[:, None], groups=len(weight), **kwargs)
+
+
+def drafts(columns, taps, layout, dtypes):
+    """Gated steps of several tokens, which go over each block once."""
+    draw = Draw(0, dtypes[0], "channels_last")
+    state = LAYOUTS[layout](torch.randn(5, 272, columns).to(dtypes[1]))
+    for batch, tokens, options in [
+        (3, 4, {"rewind": [0, columns - taps + 1, 1], "has_initial_state": [True, True, False]}),
+        (3, 1, {"rewind": [1, 0, 1], "state_indices": [4, 4, 4], "write_indices": [0, -1, 2]}),
+        (3, 3, {"parents": [[-1, 0, 0], [-1, -1, 1], [-1, 0, 1]]}),
+        (1, 15, {"cu_seqlens": [0, 1, 1, 12], "state_indices": [1, 0, 2]}),
+    ]:
+        kwargs = {name: torch.tensor(v) for name, v in ({"state_indices": [3, -1, 0]} | options).items()}
+        x, *gates = draw.input(batch, 4 * 272, tokens).chunk(4, 1)
+        kwargs |= dict(zip(GATES, gates, strict=True))
+        with convops.use_kernel("native"):
+            draw.check(
+                convops.causal_conv1d_update, x, state, draw.operand(272, taps), **kwargs, activation="gelu"
+            )
+
+
 def decode(columns, taps, layout, dtypes):
     """Steps that stay in registers."""
     draw = Draw(0, dtypes[0], "contiguous")
@@ -149,4 +245,5 @@ def sweep_each_source():
     for kind in (convolution, causal, update):
         sweep(kind, 50)
     sweep_variant((5, 2), torch.bfloat16, "channels_last", 10)
+    in_registers(3, torch.bfloat16, "contiguous", GATES, "silu", count=4)
     decode(3, 4, "contiguous", (torch.float16, torch.float32))

@@ -15,6 +15,7 @@ from tests.cpu import sweep
 QUICKER_TO_COMPILE = (
     "-fno-sanitize-address-use-after-scope --param=asan-instrumentation-with-call-threshold=0"
 )
+IN_REGISTERS = "BACKWARD=0 ALONG_TIME=1 TAPS=3 ACTIVATION=0 PRE_GATE=1 POST_GATE=0 RESIDUAL=0"
 on_linux_x86 = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs an x86-64 processor"
 )
@@ -61,7 +62,7 @@ def test_clang_on_this_processor(clang, monkeypatch, restart):
 @pytest.mark.parametrize("instructions", [compiler.AVX512, compiler.AVX512_BF16], ids=["plain", "bf16"])
 @pytest.mark.slow
 def test_avx512_builds_on_any_processor(instructions, tmp_path):
-    defines = (("BACKWARD", 0), ("ALONG_TIME", 1), ("ELEMENT", "float"), ("MASKED", 0))
+    defines = tuple(pair.split("=") for pair in f"ELEMENT=float MASKED=0 {IN_REGISTERS}".split())
     flags, built = compiler.arguments(defines, instructions), tmp_path / "lines.o"
     subprocess.run(["g++", *flags, "-c", compiler.SOURCES / "lines.cpp", "-o", built], check=True)
     listing = subprocess.run(["objdump", "-d", built], capture_output=True, text=True, check=True).stdout
@@ -76,11 +77,11 @@ def test_avx512_builds_on_any_processor(instructions, tmp_path):
             "tiles.cpp",
             "PASS=ACTIVATED_BACKWARD ELEMENT=Float16 TAPS=3 STRIDE=1 SPLIT=0 LONGEST_RUN=16",
         ),
-        ("aarch64-linux-gnu", "lines.cpp", "BACKWARD=0 ALONG_TIME=1 ELEMENT=BFloat16 MASKED=1"),
+        ("aarch64-linux-gnu", "lines.cpp", f"ELEMENT=BFloat16 MASKED=1 {IN_REGISTERS}"),
         (
             "aarch64-linux-gnu",
             "update.cpp",
-            "STATE_COLUMNS=3 TAPS=4 INTERLEAVED=1 ELEMENT=Float16 STATE=float",
+            "STATE_COLUMNS=3 TAPS=4 INTERLEAVED=1 ELEMENT=Float16 STATE=float DRAFTS=1",
         ),
     ],
 )

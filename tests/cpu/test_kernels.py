@@ -7,6 +7,7 @@ import torch
 import convops
 from convops.core import settings
 from convops.core.activations import ACTIVATIONS
+from convops.core.problem import GATES
 from convops.cpu import compiler
 from convops.ops import shortcut
 from convops.testing import reference
@@ -57,13 +58,27 @@ def test_variants_for_one_filter_width_match_the_reference(width, dtype, layout)
     sweep.sweep_variant(width, dtype, layout, 16)
 
 
-@both_layouts
-def test_lines_of_16_bits_are_filtered_in_place(layout):
-    draw = sweep.Draw(0, torch.bfloat16, layout)
-    args = (draw.input(1, 19, 400), draw.operand(19, 4), draw.operand(19))
-    kwargs = {"cu_seqlens": draw.indices([0, 150, 400]), "initial_state": draw.operand(2, 19, 3)}
-    with sweep.planned_as_large(specialised=True):
-        draw.check(convops.causal_conv1d, *args, **kwargs, activation="silu", return_final_state=True)
+@pytest.mark.parametrize(
+    ("taps", "dtype", "layout", "options"),
+    [
+        (3, torch.bfloat16, "channels_last", {"gates": GATES, "activation": "silu"}),
+        (6, torch.float32, "contiguous", {}),
+        pytest.param(2, torch.float16, "contiguous", {"gates": GATES[:2], "masked": True}, marks=slow),
+    ],
+)
+def test_short_filters_in_registers_match_the_reference_and_the_bits_of_tapes(taps, dtype, layout, options):
+    sweep.in_registers(taps, dtype, layout, **options)
+
+
+@pytest.mark.parametrize("taps", [17, 31, 40])
+def test_long_filters_whose_taps_go_in_pairs(taps):
+    draw = sweep.Draw(taps, torch.float32, "contiguous")
+    args = (draw.input(2, 3, 345), draw.operand(3, 1, taps, scale=0.2), draw.operand(3))
+    draw.check(convops.conv1d, *args, groups=3, padding=[(taps // 3, 5)], activation="silu")
+
+
+def test_drafts_in_one_pass():
+    sweep.drafts(6, 3, "contiguous", (torch.bfloat16, torch.float32))
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ INLINE Floats silu_backward(Floats z, Floats grad) {
 }
 
 // z = activation(z)
-OUT_OF_LINE inline void activate(const Activation& activation, Floats* values, Int count) {
+INLINE void activate_in_line(const Activation& activation, Floats* values, Int count) {
   auto each = [&](auto function) INLINE_LAMBDA {
     for (Int i = 0; i < count; i++) values[i] = function(values[i]);
   };
@@ -105,8 +105,8 @@ OUT_OF_LINE inline void activate(const Activation& activation, Floats* values, I
 }
 
 // grad = grad × activation′(z)
-OUT_OF_LINE inline void activate_backward(const Activation& activation, const Floats* pre_activations,
-                                          Floats* grads, Int count) {
+INLINE void activate_backward_in_line(const Activation& activation, const Floats* pre_activations,
+                                      Floats* grads, Int count) {
   auto each = [&](auto function) INLINE_LAMBDA {
     for (Int i = 0; i < count; i++) grads[i] = function(pre_activations[i], grads[i]);
   };
@@ -140,6 +140,16 @@ OUT_OF_LINE inline void activate_backward(const Activation& activation, const Fl
     case Activation::ELU:
       return each([](Floats z, Floats grad) { return z < 0 ? grad * decay(-1, z) : grad; });
   }
+}
+
+// The same where the kind is not a constant.
+OUT_OF_LINE inline void activate(const Activation& activation, Floats* values, Int count) {
+  activate_in_line(activation, values, count);
+}
+
+OUT_OF_LINE inline void activate_backward(const Activation& activation, const Floats* pre_activations,
+                                          Floats* grads, Int count) {
+  activate_backward_in_line(activation, pre_activations, grads, count);
 }
 
 // The same on registers. SiLU, which follows the cheapest filters, stays in them. The others are called

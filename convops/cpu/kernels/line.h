@@ -3,6 +3,7 @@
 // is a tape on which a tap is a shift, so the arithmetic is written once.
 #pragma once
 #include "filters.h"
+#include "lanes.h"
 
 using Element = ELEMENT;
 constexpr int TOKENS_PER_VECTOR = ALONG_TIME ? LANES : 1;
@@ -11,36 +12,19 @@ constexpr int TOKENS_PER_VECTOR = ALONG_TIME ? LANES : 1;
 struct Tape {
   float* data;
   Int first;
+  Int pitch;  // vectors from the tape of one line to that of the next
 
-  INLINE Tape(Floats* memory, Int first) : data((float*)memory), first(first) {}
+  INLINE Tape(Floats* memory, Int first, Int pitch = 0) : data((float*)memory), first(first), pitch(pitch) {}
+  INLINE Tape operator[](Int line) const { return {(Floats*)data + line * pitch, first, pitch}; }
   INLINE float* at(Int token) const { return data + (token - first) * (LANES / TOKENS_PER_VECTOR); }
-  INLINE void prefetch(Int, int) const {}
-  INLINE bool streams(Int) const { return false; }
-  INLINE void clear(Range tokens) const {
-    for (Int t = tokens.begin; t < tokens.end; t += TOKENS_PER_VECTOR) store(at(t), Floats{});
-  }
 };
 
 // The same, where they lie in the caller's tensor.
 struct TapeInPlace {
   Element* data;
-  Int step, ahead;
-  bool streamed;
+  Int step;
 
   INLINE Element* at(Int token) const { return data + token * (ALONG_TIME ? 1 : step); }
-
-  INLINE bool streams(Int token) const {
-    bool aligned = (__UINTPTR_TYPE__)at(token) % sizeof(Floats) == 0;
-    return ALONG_TIME && __is_same(Element, float) && streamed && aligned;
-  }
-
-  // Asks for the same vectors of the next piece, which then arrive while this one is computed.
-  INLINE void prefetch(Int token, int vectors) const {
-    constexpr int APART = ALONG_TIME ? CACHE_LINE / (LANES * sizeof(Element)) : 1;
-    UNROLL for (int r = 0; r < vectors; r += APART) {
-      if (ahead) ::prefetch(at(token + ahead + r * TOKENS_PER_VECTOR));
-    }
-  }
 };
 
 // `count` neighbouring elements to or from a tape.
@@ -50,8 +34,6 @@ INLINE void move_along_time(const Tensor& tensor, Int offset, Int count, float* 
   tensor.at(offset, [&](auto* elements) INLINE_LAMBDA {
     if (step == 1 && count >= LANES) {  // the last vector overlaps the one before
       auto one = [&](Int i) INLINE_LAMBDA {
-        // What follows a short write is streamed, and must stay out of the cache.
-        if (DIRECTION == READ || count > CACHE_LINE) prefetch(elements + count + i);
         if constexpr (DIRECTION == READ) store(tape + i, load(elements + i));
         else store(elements + i, load(tape + i));
       };
@@ -67,12 +49,21 @@ INLINE void move_along_time(const Tensor& tensor, Int offset, Int count, float* 
   });
 }
 
+// One line or, across channels, `count` neighbouring ones.
 struct Line {
   Int block, lane;  // along time, the channel is a lane of its block
   Int channels;
+  Int count = 1;
+
+  INLINE Int size() const { return ALONG_TIME ? 1 : count; }
+  INLINE Line operator[](Int i) const { return {block + i, lane, channels}; }
+  INLINE Line some(Int first, Int most) const {
+    return {block + first, lane, channels, min(most, size() - first)};
+  }
 
   INLINE Int channel() const { return block * LANES + lane; }
-  INLINE bool fills_vectors() const { return ALONG_TIME || channel() + LANES <= channels; }
+  // How many of them fill their vectors.
+  INLINE Int whole() const { return ALONG_TIME ? 1 : min(count, channels / LANES - block); }
 
   INLINE Int offset(const Tensor& tensor, Int row, Int token) const {
     return row * tensor.batch_stride + token * tensor.stride[WIDTH];
@@ -86,32 +77,42 @@ struct Line {
       move_along_time<DIRECTION>(tensor, first + channel() * tensor.channel_stride, tokens.size(),
                                  tape.at(tokens.begin));
     } else {
-      ::move<DIRECTION>(tensor, Blocks(channels, false).group(block, 1), first, tensor.stride[WIDTH],
-                        tokens.size(), (Floats*)tape.at(tokens.begin), 0);
+      Blocks blocks(channels, false);
+      blocks.begin = block, blocks.end = block + count;
+      ::move<DIRECTION>(tensor, blocks, first, tensor.stride[WIDTH], tokens.size(),
+                        (Floats*)tape.at(tokens.begin), tape.pitch);
     }
   }
 
-  INLINE TapeInPlace in_place(const Tensor& tensor, Int row, Int origin, Int ahead, bool streamed) const {
-    Element* data = (Element*)tensor.data + offset(tensor, row, origin) + channel() * tensor.channel_stride;
-    return {data, tensor.stride[WIDTH], ahead, streamed};
+  // Calls `function(line, token)` for each vector of some tokens.
+  template <class Function>
+  INLINE void each_vector(Range tokens, Function function) const {
+    for (Int t = tokens.begin; t < tokens.end; t += TOKENS_PER_VECTOR) {
+      for (Int i = 0, lines = size(); i < lines; i++) function(i, t);
+    }
   }
 
-  // The line's factor in every lane, from a vector of `Filters`, and the reverse for a gradient.
+  INLINE void clear(const Tape tape, Range tokens) const {
+    each_vector(tokens, [&](Int i, Int t) INLINE_LAMBDA { store(tape[i].at(t), Floats{}); });
+  }
+
+  INLINE TapeInPlace in_place(const Tensor& tensor, Int row, Int origin) const {
+    Element* data = (Element*)tensor.data + offset(tensor, row, origin) + channel() * tensor.channel_stride;
+    return {data, tensor.stride[WIDTH]};
+  }
+
+  // The line's factor in every lane, from a vector of `Filters`.
   INLINE Floats spread(const Floats& factors) const {
     return ALONG_TIME ? splat(((const float*)&factors)[lane]) : factors;
   }
-
-  INLINE void collect(Floats terms, Floats& sums) const {
-    if constexpr (ALONG_TIME) ((float*)&sums)[lane] = sum_of_lanes(terms);
-    else sums = terms;
-  }
 };
 
-// For each lane of the vector that starts at `token`: its entry of an array, and whether it is before `end`.
+// For each lane of the vector that starts at `token`: its entry of an array, and whether it is in a range.
 INLINE Ints per_lane(const int* values, Int token) {
   return ALONG_TIME ? *(const UnalignedInts*)(values + token) : Ints{} + values[token];
 }
 
-INLINE Ints is_before(Int token, Int end) {
-  return (ALONG_TIME ? lane_numbers() : Ints{}) < int(end - token);
+INLINE Ints is_within(Int token, Range tokens) {
+  Ints lanes = ALONG_TIME ? lane_numbers() : Ints{};
+  return (lanes >= int(max(tokens.begin - token, 0))) & (lanes < int(min(tokens.end - token, LANES)));
 }

@@ -1,150 +1,136 @@
-// The arithmetic on one piece of a line. It holds a run of vectors in registers and goes through the taps,
-// and knows no boundaries: whatever lies beyond a sequence is on the tapes that it is given.
+// The arithmetic of any filter on the tapes of one line. It holds a run of vectors in registers and goes
+// through the taps, and knows no boundaries: whatever lies beyond a sequence is on the tapes.
 #pragma once
-#include "activations.h"
-#include "sequences.h"
+#include "parts.h"
 
 // Eight sums keep two multiply-add units with a latency of four cycles busy.
 constexpr int RUN = 8;
-// A run of up to eight takes as long as a single vector, so what is left goes in these first.
-constexpr int SHORT_RUN = 3;
 
-// Calls `function(token, vectors)` with the registers of each whole run, and then of each vector left.
-template <class Function>
-INLINE void each_run(Range tokens, Function function) {
-  Int token = tokens.begin;
-  Floats run[RUN], short_run[SHORT_RUN], single[1];
-  auto while_whole = [&](auto& vectors) INLINE_LAMBDA {
-    constexpr int TOKENS = sizeof vectors / sizeof(Floats) * TOKENS_PER_VECTOR;
-    for (; token + TOKENS <= tokens.end; token += TOKENS) function(token, vectors);
-  };
-  while_whole(run);
-  if constexpr (ALONG_TIME) while_whole(short_run);
-  for (; token < tokens.end; token += TOKENS_PER_VECTOR) function(token, single);
-}
+// Where the line's next piece lies in some tensors. Asking for all of it at once would stall the processor,
+// so each run of this piece asks for its own counterpart.
+struct Upcoming {
+  static constexpr int MOST = 5;
+  struct {
+    const char* first;
+    Int step;  // bytes from vector to vector
+  } tensors[MOST];
+  int count = 0;
 
-// Calls `function(token, vector)` for each vector of a run.
-template <int LENGTH, class Function>
-INLINE void each_vector(Int token, Floats (&vectors)[LENGTH], Function function) {
-  UNROLL for (int r = 0; r < LENGTH; r++) function(token + r * TOKENS_PER_VECTOR, vectors[r]);
-}
-
-template <class AnyTape, int LENGTH>
-INLINE void load_run(const AnyTape& tape, Int token, Floats (&vectors)[LENGTH]) {
-  tape.prefetch(token, LENGTH);
-  each_vector(token, vectors, [&](Int t, Floats& vector) INLINE_LAMBDA { vector = load(tape.at(t)); });
-}
-
-template <class AnyTape, int LENGTH>
-INLINE void store_run(const AnyTape& tape, Int token, Floats (&vectors)[LENGTH]) {
-  if (tape.streams(token))
-    return each_vector(token, vectors, [&](Int t, Floats v) INLINE_LAMBDA { stream((float*)tape.at(t), v); });
-  tape.prefetch(token, LENGTH);
-  each_vector(token, vectors, [&](Int t, Floats vector) INLINE_LAMBDA { store(tape.at(t), vector); });
-}
-
-// y[t] = Σ w[k] · x[t + k × dilation − offset], with 0 ≤ offset ≤ span.
-struct Taps {
-  Int count, dilation, offset;
-
-  INLINE Int span() const { return dilation * (count - 1); }
-  INLINE Range read_by(Range y) const { return Range{y.begin, y.end + span()} - offset; }
-  INLINE Range readers_of(Range x) const { return Range{x.begin - span(), x.end} + offset; }
+  INLINE void ask(Int first, int vectors) const {
+    for (int i = 0; i < count; i++) {
+      const char* at = tensors[i].first + first * tensors[i].step;
+      UNROLL for (int r = 0; r < vectors; r++, at += tensors[i].step) prefetch(at);
+    }
+  }
 };
 
 struct Piece {
   const Sequence& sequence;
   Line line;
-  Taps taps;
+  const Plan& plan;
   const Floats* filter;
-  const Activation& activation;
 
-  // y = activation(convolution + bias), to which y's own values are added first if `adds`.
-  template <class AnyTape>
-  INLINE void forward(const AnyTape x, Range tokens, const AnyTape y, bool adds) const {
-    each_run(tokens, [&](Int token, auto& sums) INLINE_LAMBDA {
-      pre_activations(x, token, sums);
-      if (adds) each_vector(token, sums, [&](Int t, Floats& sum) INLINE_LAMBDA { sum += load(y.at(t)); });
-      activate(activation, sums);
-      drop_padding(token, sums);
-      store_run(y, token, sums);
-    });
+  INLINE void pre_activations(const Tape x, Range tokens, const Tape z, const Upcoming& next) const {
+    const Taps& taps = plan.taps;
+    convolve(x, tokens, z, -taps.offset, filter, 1, line.spread(filter[taps.count]), plan.causal, next);
   }
 
-  // The gradient of the pre-activation, which is recomputed.
-  template <class AnyTape>
-  INLINE void before_activation(const AnyTape x, const AnyTape grad_output, Range tokens,
-                                const Tape grads) const {
-    each_run(tokens, [&](Int token, auto& values) INLINE_LAMBDA {
-      if (activation.kind == Activation::NONE) {
-        load_run(grad_output, token, values);
-        x.prefetch(token, sizeof values / sizeof(Floats));
-      } else {
-        Floats z[sizeof values / sizeof(Floats)];
-        pre_activations(x, token, z);
-        load_run(grad_output, token, values);
-        activate_backward(activation, z, values);
-      }
-      drop_padding(token, values);
-      store_run(grads, token, values);
-    });
-  }
-
-  template <class AnyTape>
-  INLINE void adjoint(const Tape grads, Range tokens, const AnyTape grad_input) const {
-    each_run(tokens, [&](Int token, auto& sums) INLINE_LAMBDA {
-      convolve(grads, token, taps.offset, -taps.dilation, Floats{}, sums);
-      store_run(grad_input, token, sums);
-    });
+  INLINE void adjoint(const Tape grads, Range tokens, const Tape result, const Upcoming& next) const {
+    const Taps& taps = plan.taps;
+    convolve(grads, tokens, result, taps.offset - taps.span(), filter + taps.count - 1, -1, Floats{}, false,
+             next);
   }
 
   // Adds the share of some tokens of y in the gradients of the taps and the bias to `totals`.
-  template <class AnyTape>
-  INLINE void correlate(const AnyTape x, const Tape grads, Range tokens, Floats* totals) const {
-    each_run(tokens, [&](Int token, auto& values) INLINE_LAMBDA {
-      auto add_up = [&](Floats& total, auto with_term) INLINE_LAMBDA {
-        Floats sums[2] = {};
-        each_vector(0, values, [&](Int i, Floats grad) INLINE_LAMBDA {
-          Floats& sum = sums[i / TOKENS_PER_VECTOR % 2];
-          sum = with_term(sum, token + i, grad);
-        });
-        bool whole = sizeof values > sizeof(Floats);
-        total += whole ? sums[0] + sums[1] : is_before(token, tokens.end) ? sums[0] : Floats{};
+  OUT_OF_LINE void correlate(const Tape x, const Tape grads, Range tokens, Floats* totals,
+                             const Upcoming& next) const {
+    const Taps taps = plan.taps;
+    Int token = tokens.begin;
+    auto take = [&](auto& run) INLINE_LAMBDA {
+      constexpr int LENGTH = sizeof run / sizeof(Floats);
+      auto add_up = [&](Floats& total, const Floats(&sums)[2]) INLINE_LAMBDA {
+        total += LENGTH > 1 ? sums[0] + sums[1] : is_within(token, tokens) ? sums[0] : Floats{};
       };
-      load_run(grads, token, values);
-      add_up(totals[taps.count], [](Floats sum, Int, Floats grad) INLINE_LAMBDA { return sum + grad; });
-      for (Int k = 0, shift = -taps.offset; k < taps.count; k++, shift += taps.dilation) {
-        add_up(totals[k], [&](Floats sum, Int t, Floats grad) INLINE_LAMBDA {
-          return sequence.if_linked(t + shift, t, sum + grad * load(x.at(t + shift)), sum);
+      next.ask((token - tokens.begin) / TOKENS_PER_VECTOR, LENGTH);
+      Floats biases[2] = {};
+      UNROLL for (int r = 0; r < LENGTH; r++) biases[r % 2] += run[r] =
+          load(grads.at(token + r * TOKENS_PER_VECTOR));
+      add_up(totals[taps.count], biases);
+      each_tap(taps, false, [&](Int k, auto together) INLINE_LAMBDA {
+        constexpr int TOGETHER = together;
+        const Int shift = k * taps.dilation - taps.offset;
+        Floats sums[TOGETHER][2] = {};
+        each_term<LENGTH, TOGETHER>(x, token + shift, [&](int r, int i, Floats value) INLINE_LAMBDA {
+          Int t = token + r * TOKENS_PER_VECTOR;
+          Floats& sum = sums[i][r % 2];
+          sum = sequence.if_linked(t + shift, t, multiply_add(run[r], value, sum), sum);
         });
-      }
-    });
+        UNROLL for (int i = 0; i < TOGETHER; i++) add_up(totals[k + i * LANES], sums[i]);
+      });
+      token += LENGTH * TOKENS_PER_VECTOR;
+    };
+    Floats run[RUN], short_run[3], single[1];
+    while (token + RUN * TOKENS_PER_VECTOR <= tokens.end) take(run);
+    while (ALONG_TIME && token + 3 * TOKENS_PER_VECTOR <= tokens.end) take(short_run);
+    while (token < tokens.end) take(single);
   }
 
  private:
-  template <class AnyTape, int LENGTH>
-  INLINE void convolve(const AnyTape& source, Int token, Int shift, Int step, Floats start,
-                       Floats (&sums)[LENGTH]) const {
-    UNROLL for (Floats& sum : sums) sum = start;
-    for (Int k = 0; k < taps.count; k++, shift += step) {
-      Floats weight = line.spread(filter[k]);
-      each_vector(token, sums, [&](Int t, Floats& sum) INLINE_LAMBDA {
-        sum = sequence.if_linked(t + shift, t, sum + weight * load(source.at(t + shift)), sum);
-      });
+  // Along time most loads straddle two cache lines, and then take longer than their multiply-add. But taps
+  // that are a vector apart read the same vectors, so unless their order matters they go in pairs.
+  template <class Function>
+  static INLINE void each_tap(const Taps& taps, bool in_order, Function function) {
+    constexpr bool PAIRS = ALONG_TIME && !MASKED && LANES > 4;
+    const Int apart = PAIRS && !in_order && taps.dilation == 1 ? LANES : taps.count;
+    for (Int first = 0; first < taps.count; first += 2 * apart) {
+      Int k = first;
+      if constexpr (PAIRS) {
+        for (; k < min(first + apart, taps.count - apart); k++) function(k, Constant<2>());
+      }
+      for (; k < min(first + apart, taps.count); k++) function(k, Constant<1>());
     }
   }
 
-  template <class AnyTape, int LENGTH>
-  INLINE void pre_activations(const AnyTape& x, Int token, Floats (&sums)[LENGTH]) const {
-    x.prefetch(token, LENGTH);
-    convolve(x, token, -taps.offset, taps.dilation, line.spread(filter[taps.count]), sums);
+  // Calls `function(r, i, value)` with what vector r of a run reads at tap i of those that go together.
+  template <int LENGTH, int TOGETHER, class Function>
+  static INLINE void each_term(const Tape source, Int token, Function function) {
+    UNROLL for (int r = 0; r < LENGTH + TOGETHER - 1; r++) {
+      Floats value = load(source.at(token + r * TOKENS_PER_VECTOR));
+      if (TOGETHER > 1) value = opaque(value);  // or it is loaded twice
+      if (r < LENGTH) function(r, 0, value);
+      if (TOGETHER > 1 && r > 0) function(r - 1, 1, value);
+    }
   }
 
-  // Zeroes the tokens whose id is negative.
-  template <int LENGTH>
-  INLINE void drop_padding(Int token, Floats (&vectors)[LENGTH]) const {
-    each_vector(token, vectors, [&](Int t, Floats& vector) INLINE_LAMBDA {
-      vector = sequence.if_linked(t, t, vector, Floats{});
-    });
+  // target[t] = start + Σ weights[k × direction] · source[t + first + k × dilation]
+  OUT_OF_LINE void convolve(const Tape source, Range tokens, const Tape target, Int first,
+                            const Floats* weights, Int direction, Floats start, bool in_order,
+                            const Upcoming& next) const {
+    const Taps taps = plan.taps;
+    auto give = [&](Int token, auto& sums) INLINE_LAMBDA {
+      constexpr int LENGTH = sizeof sums / sizeof(Floats);
+      next.ask((token - tokens.begin) / TOKENS_PER_VECTOR, LENGTH);
+      UNROLL for (Floats& sum : sums) sum = start;
+      each_tap(taps, in_order, [&](Int k, auto together) INLINE_LAMBDA {
+        constexpr int TOGETHER = together;
+        const Int shift = first + k * taps.dilation;
+        Floats factors[TOGETHER];
+        UNROLL for (int i = 0; i < TOGETHER; i++) factors[i] =
+            line.spread(weights[(k + i * LANES) * direction]);
+        each_term<LENGTH, TOGETHER>(source, token + shift, [&](int r, int i, Floats value) INLINE_LAMBDA {
+          Int t = token + r * TOKENS_PER_VECTOR;
+          sums[r] = sequence.if_linked(t + shift, t, multiply_add(factors[i], value, sums[r]), sums[r]);
+        });
+      });
+      UNROLL for (int r = 0; r < LENGTH; r++) store(target.at(token + r * TOKENS_PER_VECTOR), sums[r]);
+    };
+    // A run takes no longer than a single vector, so the last one overlaps the one before.
+    const Int last = tokens.begin + (ceil_div(tokens.size(), TOKENS_PER_VECTOR) - RUN) * TOKENS_PER_VECTOR;
+    Floats run[RUN], single[1];
+    if (last < tokens.begin) {
+      for (Int t = tokens.begin; t < tokens.end; t += TOKENS_PER_VECTOR) give(t, single);
+    } else {
+      for (Int t = tokens.begin; t < tokens.end; t += RUN * TOKENS_PER_VECTOR) give(min(t, last), run);
+    }
   }
 };

@@ -48,13 +48,14 @@ struct Blocks : Range {
 
 // Strides are in elements. A weight or a bias counts as a batch of one.
 struct Layout {
-  enum Type : Int { FLOAT32, BFLOAT16, FLOAT16, INT32, INT64 } type;
+  enum Type : Int { FLOAT32, BFLOAT16, FLOAT16, INT32, INT64, BOOL } type;
   Int batch_stride, channel_stride, stride[3];
 };
 
 struct Tensor : Layout {
   void* data;  // null if the tensor is absent
 
+  INLINE Tensor() : Layout(), data() {}
   INLINE Tensor(const Layout& layout, void* data) : Layout(layout), data(data) {}
   INLINE explicit operator bool() const { return data; }
 
@@ -69,6 +70,7 @@ struct Tensor : Layout {
   // An element of a tensor of indices.
   INLINE Int index(Int row, Int i) const {
     Int offset = row * batch_stride + i * stride[WIDTH];
+    if (type == BOOL) return ((char*)data)[offset];
     return type == INT32 ? ((int*)data)[offset] : ((Int*)data)[offset];
   }
 };

@@ -45,6 +45,27 @@ INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 
+// The same values, of which the compiler then knows nothing.
+INLINE Floats opaque(Floats values) {
+#if defined(__aarch64__)
+  asm("" : "+w"(values));
+#else
+  asm("" : "+v"(values));
+#endif
+  return values;
+}
+
+// a × b + c. Left to itself, GCC 13 does not fuse a lone chain of these, and two loops would then differ.
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__) && !defined(__clang__)
+  return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
+#elif defined(__AVX2__) && !defined(__clang__)
+  return __builtin_ia32_vfmaddps256(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 INLINE Ints lane_numbers() { return Ints{EACH_LANE(int)}; }
 
 // Lane i of the result is lane `index(i)` of a and b side by side; `index` is a constant expression.
@@ -120,6 +141,17 @@ typedef _Float16 Halves __attribute__((vector_size(2 * LANES), aligned(2), may_a
 INLINE Floats load(const Float16* from) { return __builtin_convertvector(*(const Halves*)from, Floats); }
 INLINE void store(Float16* to, Floats values) { *(Halves*)to = __builtin_convertvector(values, Halves); }
 #endif
+
+template <class Half>
+INLINE void stream(Half* to, Floats values) {
+#if defined(__AVX2__)
+  Shorts narrow;
+  store((Half*)&narrow, values);
+  asm("vmovntdq %1, %0" : "=m"(*(Shorts*)to) : "v"(narrow));
+#else
+  store(to, values);
+#endif
+}
 
 // The first `count` lanes, from elements `stride` apart. The others are zero.
 template <class Element>
