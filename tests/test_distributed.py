@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 import convops
+from convops.core.problem import GATES
 from convops.testing import reference
 from convops.testing.compare import assert_near, tensors_in
 
@@ -60,8 +61,8 @@ def randn(**shapes):
     return {name: torch.randn(shape) for name, shape in shapes.items()}
 
 
-BY_CHANNEL = {"input": 1, "weight": 0, "bias": 0, "residual": 1, "initial_state": 1}
-BY_ROW = {"input": 0, "residual": 0, "initial_state": 0}
+BY_ROW = dict.fromkeys(("input", "initial_state", *GATES), 0)
+BY_CHANNEL = dict.fromkeys(BY_ROW, 1) | {"weight": 0, "bias": 0}
 
 
 @check
@@ -96,6 +97,8 @@ def the_causal_op_splits_by_batch_or_by_channel():
             convops.causal_conv1d, tensors, dims, dim, activation="silu", return_final_state=True
         )
         assert_sharded_call(convops.causal_conv1d, tensors, dims, dim, seq_idx=ids)
+        tensors |= randn(**dict.fromkeys(GATES, (3, 4, 6)))
+        assert_sharded_call(convops.causal_conv1d, tensors, dims, dim, seq_idx=ids)
     packed = randn(input=(1, 4, 6), weight=(4, 3), initial_state=(2, 4, 2))
     assert_sharded_call(convops.causal_conv1d, packed, BY_CHANNEL, 1, cu_seqlens=torch.tensor([0, 2, 6]))
 
@@ -103,7 +106,9 @@ def the_causal_op_splits_by_batch_or_by_channel():
 @check
 def a_sharded_state_is_updated_where_it_lies():
     x, state, weight = randn(x=(2, 4), state=(2, 4, 3), weight=(4, 3)).values()
-    for dim, options in ((0, {}), (1, {"state_indices": torch.tensor([1, 0])}), (None, {})):
+    per_row = {"rewind": torch.tensor([1, 0]), "has_initial_state": torch.tensor([True, False])}
+    pool = {"state_indices": torch.tensor([1, 0]), "write_indices": torch.tensor([1, -1])}
+    for dim, options in ((0, per_row), (1, per_row | pool), (None, {})):
         expected, after = reference(convops.causal_conv1d_update, x, state, weight, **options)
         for context in (torch.no_grad, torch.inference_mode):
             with context():
@@ -165,6 +170,44 @@ def a_sequence_cut_anywhere_equals_one_call():
         for share, wanted in zip(found, known, strict=True):
             dist.all_reduce(total := share.contiguous())
             assert_near(total, wanted)
+
+
+@check
+def gated_and_packed_sequences_cross_ranks():
+    rank, options = dist.get_rank(), {"dilation": 2, "activation": "silu", "return_final_state": True}
+    for lengths, offsets in (
+        ((6, 7), None),
+        ((6, 7), [0, 0, 4, 7, 13]),
+        ((6, 7), [0, 6, 6, 12]),
+        ((9, 2), [0, 1, 11]),
+        ((6, 3), [0, 2, 5]),
+        ((0, 3), [0, 0, 3]),
+        ((3, 0), [0, 2, 3, 3]),
+    ):
+        per_token = randn(**dict.fromkeys(("input", *GATES), (1, 4, sum(lengths))))
+        shared = randn(weight=(4, 3), initial_state=(len(offsets) - 1 if offsets else 1, 4, 5))
+        for tensor in per_token.values() if offsets else ():
+            tensor[..., offsets[-1] :] = torch.nan
+        leaves = [t.requires_grad_() for t in (per_token | shared).values()]
+        shared |= options | {"cu_seqlens": offsets and torch.tensor(offsets, dtype=torch.int32)}
+        whole, final = reference(convops.causal_conv1d, **per_token, **shared)
+        grad, grad_final = torch.randn(whole.shape), torch.randn(final.shape)
+        known = torch.autograd.grad((whole, final), leaves, (grad, grad_final))
+
+        chunks = {name: t.split(lengths, 2)[rank] for name, t in per_token.items()}
+        output, after = convops.distributed.causal_conv1d(**chunks, **shared)
+        assert_near(output, whole.split(lengths, 2)[rank])
+        if offsets or rank == RANKS - 1:
+            assert_near(after, final)
+        loss = (output * grad.split(lengths, 2)[rank]).sum()
+        loss = loss + (after * grad_final).sum() if rank == RANKS - 1 else loss
+        for share, wanted in zip(torch.autograd.grad(loss, leaves), known, strict=True):
+            dist.all_reduce(total := share.contiguous())
+            assert_near(total, wanted)
+    with pytest.raises(RuntimeError, match="cu_seqlens runs from 0 to 7"):
+        convops.distributed.causal_conv1d(
+            *randn(x=(1, 4, 3), w=(4, 3)).values(), cu_seqlens=torch.tensor([0, 7])
+        )
 
 
 @check

@@ -49,7 +49,7 @@ def _storage_check(op: str, problem: Problem) -> Check:
     return check
 
 
-def _check_offsets(op: str, offsets: list[int], length: int) -> None:
+def check_offsets(op: str, offsets: list[int], length: int) -> None:
     if offsets[0] != 0 or offsets[-1] > length:
         raise RuntimeError(
             f"{op}: cu_seqlens runs from {offsets[0]} to {offsets[-1]}, but must run from 0 to at "
@@ -91,7 +91,7 @@ def _check_sequences(p: CausalUpdate, operands: Sequence[Any]) -> None:
     read = range(pool) if state_indices is None else state_indices.tolist()
     taking_part = None
     if cu_seqlens is not None:
-        _check_offsets(_UPDATE, offsets := cu_seqlens.tolist(), p.input.shape[2])
+        check_offsets(_UPDATE, offsets := cu_seqlens.tolist(), p.input.shape[2])
         taking_part = [row >= 0 and a < b for row, (a, b) in zip(read, pairwise(offsets), strict=True)]
     elif read and min(read) < 0:
         taking_part = [row >= 0 for row in read]
@@ -157,7 +157,7 @@ def index_checks(problem: Problem) -> list[Check]:
     if not getattr(p, "cu_seqlens", None):
         return []
     at = p.OPERANDS.index("cu_seqlens")
-    return [lambda operands: _check_offsets("causal_conv1d", operands[at].tolist(), p.input.shape[2])]
+    return [lambda operands: check_offsets("causal_conv1d", operands[at].tolist(), p.input.shape[2])]
 
 
 def checks(op: str, problem: Problem, indices: bool) -> list[Check]:
