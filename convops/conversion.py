@@ -74,12 +74,11 @@ def _torch_base(cls: type) -> type | None:
 @functools.cache
 def _converted_class(stock: type, keep_layout: bool) -> type:
     base = _torch_base(stock)
-    assert base is not None
     members: dict[str, Any] = {"__module__": __name__, "_convops_origin": (stock, keep_layout)}
     if (forward := adapters.forward_for(stock)) is not None:
         members["forward"] = forward
-    bases = (_Converted, _OURS[base]) if stock is base else (_Converted, stock, _OURS[base])
-    return type(stock.__name__, bases, members)
+    ours = () if base is None else (_OURS[base],)  # a mixer is no convolution, and only gets its forward
+    return type(stock.__name__, (_Converted, *[stock] * (stock is not base), *ours), members)
 
 
 def _on_bases(cls: type, *bases: type) -> type:
@@ -124,7 +123,7 @@ def _obstacle(parent: torch.nn.Module, layer: torch.nn.Module) -> str | None:
     return None
 
 
-def _new_class(layer: torch.nn.Module, keep_layout: bool) -> type:
+def new_class(layer: torch.nn.Module, keep_layout: bool) -> type:
     cls = _reverted_class(type(layer))
     if parametrize.is_parametrized(layer):  # removing a parametrization restores the first base
         return _on_bases(cls, _converted_class(cls.__bases__[0], keep_layout))
@@ -206,7 +205,7 @@ def convert(model: torch.nn.Module, *, layers: str | Choice = "all", keep_layout
             changes.append((layer, _reverted_class(type(layer))))
             report.skipped[name] = refusal
         else:
-            changes.append((layer, _new_class(layer, bool(keep_layout))))
+            changes.append((layer, new_class(layer, bool(keep_layout))))
             report.converted[name] = type(layer).__name__
     for layer, cls in changes:  # last, so that an error above leaves the model as it was
         layer.__class__ = cls

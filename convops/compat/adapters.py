@@ -12,7 +12,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from convops.compat import stock
+from convops.compat import mixers, stock
 
 
 def _convolve(layer: Any, input: Tensor, weight: Tensor, same: bool) -> Tensor:
@@ -55,6 +55,8 @@ _FORWARDS: dict[tuple[str, str], Callable[..., Tensor]] = {
 def forward_for(cls: type) -> Callable[..., Tensor] | None:
     """What stands in for the forward that a class has, whether its own or inherited."""
     owner = next(base for base in cls.__mro__ if "forward" in vars(base))
+    if mixers.is_gated(owner):
+        return mixers.forward
     return _FORWARDS.get((owner.__module__.partition(".")[0], owner.__qualname__))
 
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from convops import functional
-from convops.conversion import Report
+from convops.compat import adapters
+from convops.conversion import Report, new_class
 from convops.core import activations
 
 __all__ = ["apply"]
@@ -112,6 +113,7 @@ def _replaceable(layer: torch.nn.Module) -> list[torch.nn.Module]:
 def apply(model: torch.nn.Module) -> Report:
     """Make the causal convolutions of a Mamba, LFM2, Qwen3-Next or the like run on convops, in place.
 
+    LFM2's gates join the convolution's pass.
     It changes this model only, on whichever device it later runs, and leaves its other kernels alone.
     `convops.revert` undoes it. It needs the `kernels` package, and raises if there is no such convolution.
     """
@@ -142,4 +144,7 @@ def apply(model: torch.nn.Module) -> Report:
             raise RuntimeError(f"{caller} needs transformers 5.27 or later: {error}") from error
     if not all("forward" in vars(function) for function in functions):
         raise RuntimeError(f"{caller}: the kernels package replaced nothing; is DISABLE_KERNEL_MAPPING set?")
+    for layer in layers.values():
+        if adapters.forward_for(type(layer)) is not None:
+            layer.__class__ = new_class(layer, keep_layout=False)
     return Report({name: type(layer).__name__ for name, layer in layers.items()}, {})

@@ -107,7 +107,8 @@ def test_apply_changes_no_result(name):
     mixers = convops.compat.transformers.apply(ours).converted
     with recorded_ops() as ran:
         actual = step(ours, tokens)
-    assert min(ran["causal_forward"], ran["causal_backward"]) >= len(mixers)
+    backward = "causal_gated_backward" if name.startswith(("lfm", "liquid")) else "causal_backward"
+    assert min(ran["causal_forward"], ran[backward]) >= len(mixers)
     assert ran["causal_update"] or tokens.is_floating_point()
     for got, wanted in zip(actual, step(stock, tokens), strict=True):
         assert_near(got, wanted, 1e-3)

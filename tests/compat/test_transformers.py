@@ -77,9 +77,35 @@ def test_training(name):
     with recorded_ops() as ran:
         for model in (ours, stock):
             model.train()(batch, labels=batch, use_cache=False).loss.backward()
-    assert ran["causal_backward"] == ran["causal_forward"] > 0
+    assert ran["causal_gated_backward" if name == "lfm2" else "causal_backward"] == ran["causal_forward"] > 0
     for got, wanted in zip(ours.parameters(), stock.parameters(), strict=True):
         assert_near(got.grad, wanted.grad, 1e-3)
+
+
+@pytest.mark.parametrize("lengths", [(2, 1, 1, 4), (5, 2, 1)])
+@torch.no_grad()
+def test_lfm2s_gates_join_the_convolution_and_its_cache_is_stocks(lengths):
+    models, caches = twins("lfm2", conv_bias=True), []
+    for model in models:
+        caches.append(cache := transformers.DynamicCache(config=model.config))
+        for chunk in torch.arange(3, 3 + 2 * sum(lengths)).view(2, -1).split(lengths, 1):
+            model(chunk, past_key_values=cache)
+    ours, stock = (cache.layers[0] for cache in caches)
+    assert_near(ours.conv_states[0], stock.conv_states[0])
+    assert ours.cumulative_length_linear == stock.cumulative_length_linear == sum(lengths)
+    for length, op in ((1, "causal_update"), (6, "causal_forward")):
+        x, (mixer, twin) = torch.randn(2, length, 16), (model.model.layers[0].conv for model in models)
+        (step,) = convops.explain(lambda x: mixer(x, caches[0]), x).steps[:1]  # noqa: B023
+        assert step.op == op and step.problem.pre_gate and step.problem.post_gate
+        mask = torch.ones(2, length).triu()
+        assert_near(mixer(x, caches[0], mask), twin(x, caches[1], mask))
+
+
+@torch.no_grad()
+def test_lfm2_still_takes_back_rejected_drafts():
+    (ours, stock), prompt = twins("lfm2"), torch.tensor([[5, 6, 7, 5, 6, 8, 5, 6]])
+    options = {"max_new_tokens": 5, "prompt_lookup_num_tokens": 3}
+    assert torch.equal(ours.generate(prompt, **options), stock.generate(prompt, **options))
 
 
 def packed(lengths):
@@ -195,11 +221,12 @@ def test_cu_seqlens_is_shifted_past_the_cached_columns(cached, lengths):
     assert_near(*logits)
 
 
+@pytest.mark.parametrize(("name", "mixers"), [("mamba", 2), ("lfm2", 1)])
 @torch.no_grad()
-def test_convert_points_to_apply_and_revert_undoes_it():
-    (ours, stock), prompt = twins("mamba"), tokens(1, 4)
+def test_convert_points_to_apply_and_revert_undoes_it(name, mixers):
+    (ours, stock), prompt = twins(name), tokens(1, 4)
     report = convops.convert(stock)
-    assert not report.converted and len(report.skipped) == 2
+    assert not report.converted and len(report.skipped) == mixers
     assert all("convops.compat.transformers.apply" in reason for reason in report.skipped.values())
     twin = copy.deepcopy(ours)
     convops.revert(ours)
