@@ -132,6 +132,19 @@ def convolve(name: str, route: str, frozen: bool, **call: Any) -> Tensor:
     return output if resolved.batched else output.squeeze(0)
 
 
+def gated(gates: dict[str, tuple[Tensor, bool]], flipped: bool = False, **call: Any) -> Tensor:
+    """A causal `conv1d` with what `gates.py` found around it. A tensor that is flipped is (B, L, C)."""
+    tensors = {name: tensor.mT if is_flipped else tensor for name, (tensor, is_flipped) in gates.items()}
+    weight, bias, (dilation,) = call["weight"], call.get("bias"), _listed(call.get("dilation", 1))
+    if "affine" in call:
+        weight, bias = _folded(weight, bias, call["affine"])
+    options = {"dilation": dilation, "activation": call.get("activation")}
+    output: Tensor = torch.ops.convops.causal_conv1d(
+        tensors.pop("input"), weight, bias, **options, **tensors
+    )[0]
+    return output.mT if flipped else output
+
+
 def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
     """Dense, with the dimensions in this order from the outermost."""
     permuted = tensor.permute(*order)

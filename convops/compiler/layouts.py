@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
@@ -35,8 +34,7 @@ def order_of(tensor: Tensor) -> list[int]:
 
 
 def _follows(node: Node) -> bool:
-    name = spelling(node)
-    return name in _FOLLOWING or (not name.endswith("_") and nodes.has_tag(name, torch.Tag.pointwise))
+    return spelling(node) in _FOLLOWING or nodes.is_pointwise(node)
 
 
 def _followers(start: Node, results: dict[Node, Node]) -> set[Node]:
@@ -54,9 +52,10 @@ def keep_channels_last(sites: Sequence[Site], order: Order) -> set[Node]:
     results = {node: site.last for site in sites for node in (site.node, *site.absorbed)}
     moved: set[Node] = set()
     for site in sites:
-        input = site.call["input"]
-        is_transposed = input in moved or layout.is_channels_last(value(input))
-        if not is_transposed or layout.is_channels_last(value(site.last)):
+        input, flipped, result = site.call["input"], site.call.get("flipped"), value(site.last)
+        source = site.gates["input"][0] if "input" in site.gates else input
+        is_transposed = source in moved or layout.is_channels_last(value(input))
+        if not is_transposed or layout.is_channels_last(result.mT if flipped else result):
             continue
         followers = _followers(site.last, results)
         # A copy would not see a later write, nor pass one on.
@@ -64,7 +63,7 @@ def keep_channels_last(sites: Sequence[Site], order: Order) -> set[Node]:
             order.is_written_after(node, node) or order.is_raw(node) or has_free_unbacked_symbols(value(node))
             for node in followers - moved
         )
-        if is_safe and any(spelling(node) in _TRANSPOSITIONS for node in followers):
+        if is_safe and (flipped or any(spelling(node) in _TRANSPOSITIONS for node in followers)):
             site.keeps_layout = True
             moved |= followers
     return moved
@@ -72,7 +71,7 @@ def keep_channels_last(sites: Sequence[Site], order: Order) -> set[Node]:
 
 def restore(moved: set[Node]) -> None:
     for node in moved:
-        takes_any = (calls.convolve, calls.in_order)
+        takes_any = (calls.convolve, calls.gated, calls.in_order)
         users = [u for u in node.users if not (u in moved or spelling(u) in _ENDING or u.target in takes_any)]
         if users and isinstance(value(node), Tensor):
             with node.graph.inserting_after(node):

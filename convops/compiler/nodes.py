@@ -85,6 +85,12 @@ def has_tag(name: str, tag: torch.Tag) -> bool:
     )
 
 
+def is_pointwise(node: Node) -> bool:
+    """Whether it makes a new tensor, element by element."""
+    name = spelling(node)
+    return not name.endswith("_") and has_tag(name, torch.Tag.pointwise)
+
+
 def _written(node: Node) -> list[Node]:
     """What it may write. Of other libraries' ops, and of those with a graph inside, that is everything."""
     name = spelling(node)

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from convops import meta
-from convops.compiler import calls, gains, layouts, nodes, sites, torch_private
+from convops.compiler import calls, gains, gates, layouts, nodes, sites, torch_private
 from convops.compiler.nodes import Order, is_tensor, tensor, value
 from convops.compiler.sites import Site
 from convops.core import family, layout
@@ -85,6 +85,8 @@ def _choose(site: Site, order: Order, taken: set[Node], frozen: bool) -> tuple[S
         route, reason = gains.route(_problem_of(grown), facts)
         if route != gains.OURS and grown.absorbed:  # any other route takes the call as it was written
             return site, *gains.route(_problem_of(site), facts)
+        if route == gains.OURS:
+            grown = gates.grown(grown, order, taken)
     except RuntimeError as refusal:  # of the few calls that stock takes beyond our limits
         return site, None, str(refusal)
     return grown, route, reason
@@ -95,6 +97,8 @@ def _replace(site: Site, route: str, frozen: bool, replaced: dict[Node, Node]) -
     result, dims = tensor(last), layouts.order_of(tensor(last))
     # Told in so many words, as the input may no longer lie as it did.
     is_last = layout.is_channels_last(result if result.dim() > site.rank + 1 else Spec.of(result).batched)
+    if "gates" in call:  # a product that was the input has been absorbed
+        call = call | {"input": None, "gates": {"input": (call["input"], False)} | site.gates}
     call = nodes.map_arg(call, lambda node: replaced.get(node, node)) | {
         "channels_last": is_last or site.keeps_layout
     }
@@ -102,7 +106,10 @@ def _replace(site: Site, route: str, frozen: bool, replaced: dict[Node, Node]) -
         for name in ("input", "weight") if site.rank > 1 and result.requires_grad else ():
             if call[name].op == "placeholder" and tensor(call[name]).requires_grad:
                 call = call | {name: graph.call_function(calls.keeping_layout, (call[name],))}
-        new = graph.call_function(calls.convolve, (site.name, route, frozen), call)
+        if "gates" in call:
+            new = graph.call_function(calls.gated, (), call)
+        else:
+            new = graph.call_function(calls.convolve, (site.name, route, frozen), call)
         new.meta = dict(last.meta)
         if not site.keeps_layout:
             new = graph.call_function(calls.in_order, (new, dims))
@@ -139,7 +146,7 @@ def rewrite(graph: Graph, stock: bool, freezing: bool) -> list[Rewrite]:
             nodes.layer(s.node),
             s.name,
             route,
-            (*s.absorbed.values(), *["transposition"] * s.keeps_layout),
+            (*dict.fromkeys(s.absorbed.values()), *["transposition"] * s.keeps_layout),
             why,
         )
         for s, route, why in chosen

@@ -22,6 +22,7 @@ _FORWARD = ("input", "weight", "bias", "stride", "padding", "dilation", "groups"
 _TRANSPOSED = ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
 # The backward of a smooth activation repeats the convolution, which only a short filter does for nothing.
 _MOST_TAPS_TO_RECOMPUTE = 9
+PAD, PRE_GATE = "pad", "pre-gate"  # the words for what comes before a convolution
 
 
 @dataclasses.dataclass
@@ -56,7 +57,16 @@ class Site:
     @property
     def last(self) -> Node:
         """The node whose value the rewritten call gives."""
-        return next((node for node, word in reversed(self.absorbed.items()) if word != "pad"), self.node)
+        after = (node for node, word in reversed(self.absorbed.items()) if word not in (PAD, PRE_GATE))
+        return next(after, self.node)
+
+    @property
+    def gates(self) -> dict[str, tuple[Node, bool]]:
+        """For a call of the causal op: tensors by its names for them, and whether each is (B, L, C)."""
+        return self.call.get("gates", {})  # type: ignore[no-any-return]
+
+    def with_arguments(self, **changes: Any) -> Site:
+        return dataclasses.replace(self, call=self.call | changes)
 
     @property
     def reads(self) -> Iterator[tuple[Node, Node]]:
@@ -114,13 +124,13 @@ def _crop(site: Site, node: Node) -> dict[str, Any] | None:
     return {"crop": bounds} if is_spatial and is_sized and after.numel() != 0 else None
 
 
-def _other_operand(site: Site, node: Node, *names: str) -> Node | None:
+def other_operand(first: Node, node: Node, *names: str) -> Node | None:
     """The second tensor of a sum or a product, unless that is the one which it overwrites."""
     name = spelling(node)
     if name.rstrip("_") not in names or len(node.args) != 2 or node.kwargs:
         return None
-    other = node.args[1] if node.args[0] is site.last else None if name.endswith("_") else node.args[0]
-    is_usable = isinstance(other, Node) and other is not site.last and is_tensor(other)
+    other = node.args[1] if node.args[0] is first else None if name.endswith("_") else node.args[0]
+    is_usable = isinstance(other, Node) and other is not first and is_tensor(other)
     return other if is_usable and tensor(other).is_floating_point() else None  # type: ignore[return-value, arg-type]
 
 
@@ -141,7 +151,7 @@ def _per_channel(site: Site, node: Node) -> dict[str, Any] | None:
             step = {name: call.get(name) for name in ("running_mean", "running_var", "weight", "bias")} | {
                 "eps": call.get("eps", 1e-5)
             }
-    elif (other := _other_operand(site, node, "add", "mul")) is not None:
+    elif (other := other_operand(site.last, node, "add", "mul")) is not None:
         shape, wanted = tensor(other).shape, (1, output.shape[1], *[1] * site.rank)
         is_ranked = len(shape) in (site.rank + 1, site.rank + 2)
         if is_ranked and all(
@@ -151,17 +161,20 @@ def _per_channel(site: Site, node: Node) -> dict[str, Any] | None:
     return step and {"affine": [*site.call.get("affine", ()), step]}
 
 
-def _residual(site: Site, node: Node) -> dict[str, Any] | None:
-    if not _is_linear(site) or (other := _other_operand(site, node, "add")) is None:
-        return None
-    shape, wanted = tensor(other).shape, tensor(site.last).shape
-    fits = len(shape) == len(wanted) and all(
-        layout.certainly(a == b) for a, b in zip(shape, wanted, strict=True)
+def have_one_shape(a: Node, b: Node) -> bool:
+    shapes = tensor(a).shape, tensor(b).shape
+    return len(shapes[0]) == len(shapes[1]) and all(
+        layout.certainly(m == n) for m, n in zip(*shapes, strict=True)
     )
-    return {"residual": other} if fits else None
 
 
-def _activation(site: Site, node: Node) -> dict[str, Any] | None:
+def _residual(site: Site, node: Node) -> dict[str, Any] | None:
+    if not _is_linear(site) or (other := other_operand(site.last, node, "add")) is None:
+        return None
+    return {"residual": other} if have_one_shape(other, site.last) else None
+
+
+def activation_of(node: Node) -> dict[str, Any] | None:
     name, slope = spelling(node).rstrip("_"), DEFAULT_SLOPE
     if name == "hardtanh":
         call = nodes.arguments(node, "input", "min_val", "max_val")
@@ -173,21 +186,25 @@ def _activation(site: Site, node: Node) -> dict[str, Any] | None:
     elif name == "elu":  # ours has no alpha and no scales; a flag among them is `inplace`
         others = (*node.args[1:], *node.kwargs.values())
         name = name if all(isinstance(n, bool) or n == 1 for n in others) else ""
-    if name not in activations.ACTIVATIONS or site.call.get("activation") is not None:
+    if name not in activations.ACTIVATIONS or isinstance(slope, Node) or "out" in node.kwargs:
         return None
-    if isinstance(slope, Node) or "out" in node.kwargs:
+    return {"activation": name, "negative_slope": float(slope)}
+
+
+def _activation(site: Site, node: Node) -> dict[str, Any] | None:
+    if site.call.get("activation") is not None or (found := activation_of(node)) is None:
         return None
-    if tensor(node).requires_grad and not activations.output_suffices(name, slope):
+    if tensor(node).requires_grad and not activations.output_suffices(*found.values()):
         taps = math.prod(torch_private.hints(tensor(site.call["weight"]).shape[1:]))
         if site.transposed or site.call.get("residual") is not None or taps > _MOST_TAPS_TO_RECOMPUTE:
             return None
-    return {"activation": name, "negative_slope": float(slope)}
+    return found
 
 
 _FOLLOWERS = {"crop": _crop, "batch norm": _per_channel, "residual": _residual, "activation": _activation}
 
 
-def _only_user(node: Node) -> Node | None:
+def only_user(node: Node) -> Node | None:
     for user in list(node.users):
         is_query = user.target is getattr or spelling(user) in ("size", "sym_size", "stride")
         if is_query and not user.users:  # Dynamo leaves these behind
@@ -195,21 +212,25 @@ def _only_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
+def extended(
+    site: Site, words: dict[Node, str], changes: dict[str, Any], order: Order, taken: set[Node]
+) -> Site | None:
+    """With more nodes. It runs where its last node stood, so nothing may write its operands."""
+    larger = dataclasses.replace(site, call=site.call | changes, absorbed=site.absorbed | words)
+    if any(
+        node in taken or order.region[node] != order.region[site.node] or order.is_raw(node) for node in words
+    ):
+        return None
+    return None if any(order.is_written_after(t, reader) for t, reader in larger.reads) else larger
+
+
 def grown(site: Site, order: Order, taken: set[Node]) -> Site:
-    """With all it can absorb. It runs where its last node stood, so nothing may write its operands."""
-
-    def with_node(node: Node, word: str, changes: dict[str, Any]) -> Site | None:
-        absorbed = site.absorbed | {node: changes.get("activation", word)}
-        larger = dataclasses.replace(site, call=site.call | changes, absorbed=absorbed)
-        if node in taken or order.region[node] != order.region[site.node] or order.is_raw(node):
-            return None
-        return None if any(order.is_written_after(t, reader) for t, reader in larger.reads) else larger
-
+    """With all that a convolution's epilogue can absorb."""
     source = site.call["input"]
-    if _only_user(source) is site.node and (changes := _pad(site, source)):
-        site = with_node(source, "pad", changes) or site
+    if only_user(source) is site.node and (changes := _pad(site, source)):
+        site = extended(site, {source: PAD}, changes, order, taken) or site
     while (
-        (user := _only_user(site.last)) and is_tensor(user) and tensor(user).dtype == tensor(site.node).dtype
+        (user := only_user(site.last)) and is_tensor(user) and tensor(user).dtype == tensor(site.node).dtype
     ):
         found = ((word, changes) for word, match in _FOLLOWERS.items() if (changes := match(site, user)))
         word, changes = next(found, ("", None))
@@ -217,7 +238,7 @@ def grown(site: Site, order: Order, taken: set[Node]) -> Site:
         is_saved = word == "activation" and tensor(user).requires_grad
         if not changes or (is_saved and order.is_written_after(user, user)):
             break
-        if (larger := with_node(user, word, changes)) is None:
+        if (larger := extended(site, {user: changes.get("activation", word)}, changes, order, taken)) is None:
             break
         site = larger
     return site

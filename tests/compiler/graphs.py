@@ -78,28 +78,25 @@ def assert_as_eager(compiled, function, tensors, training=True, limit=1e-4):
 class Program:
     """Grown a line at a time. Each is run as it is drawn, and kept if eager takes it, backward too."""
 
+    RANKS = (1, 1, 1, 2, 2, 3)
+    CHANCES = (
+        *(("pad", 0.4), ("convolution", 1), ("crop", 0.4), ("norm", 0.4)),
+        *(("residual", 0.3), ("activation", 0.7), ("other", 0.5)),
+    )
+
     def __init__(self, seed, module="F"):
         self.draw, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
         self.module, self.lines, self.kept = module, ["y = t[0] * 1"], 0
-        self.rank, self.channels = self.draw.choice([1, 1, 1, 2, 2, 3]), self.draw.choice([2, 3, 4])
+        self.rank, self.channels = self.draw.choice(self.RANKS), self.draw.choice([2, 3, 4])
         sizes = [self.draw.randint(4, 7) for _ in range(self.rank)]
         x = torch.randn(self.draw.choice([1, 2]), *sizes, self.channels, generator=self.generator).movedim(
             -1, 1
         )
         self.tensors = [self.draw.choice([x, x, x.contiguous()])]
         for _ in range(self.draw.randint(1, 3)):
-            steps = [
-                self.pad,
-                self.convolution,
-                self.crop,
-                self.norm,
-                self.residual,
-                self.activation,
-                self.other,
-            ]
-            for step, chance in zip(steps, (0.4, 1, 0.4, 0.4, 0.3, 0.7, 0.5), strict=True):
+            for step, chance in self.CHANCES:
                 if self.draw.random() < chance:
-                    self._add(step())
+                    self._add(getattr(self, step)())
                 if self.draw.random() < 0.15:
                     self._add(self.draw.choice([self.keep, self.keep, self.disturb])())
         self._add(self.draw.choice(["y = y.view(-1)", "y = y.movedim(1, -1).view(-1)", "y = y.mT", "pass"]))
@@ -165,10 +162,16 @@ class Program:
             ]
         )
 
-    def residual(self):
+    @property
+    def value(self):
         with torch.no_grad():
-            shape = tensors_in(self.function(*self.tensors))[0].shape
-        other = self.draw.choice([self.new(*shape), "y", *(f"k{i}" for i in range(self.kept))])
+            return tensors_in(self.function(*self.tensors))[0]
+
+    def operand(self):
+        return self.draw.choice([self.new(*self.value.shape), "y", *(f"k{i}" for i in range(self.kept))])
+
+    def residual(self):
+        other = self.operand()
         return self.draw.choice(["y = y + {}", "y += {}", "y = {} + y", "y = y.add({}, alpha=2)"]).format(
             other
         )
@@ -194,3 +197,59 @@ class Program:
 
     def disturb(self):
         return f"{self.draw.choice(['y', *(f'k{i}' for i in range(self.kept))])}[:, :1].mul_(0.5)"
+
+
+class GatedProgram(Program):
+    """Causal filters between gates, on tokens that are now (B, C, L) and now (B, L, C)."""
+
+    RANKS = (1,)
+    CHANCES = (
+        *(("turn", 0.3), ("keep", 0.6), ("gate", 0.8), ("cast", 0.2), ("convolution", 1), ("norm", 0.1)),
+        *(
+            ("turn", 0.3),
+            ("activation", 0.4),
+            ("cast", 0.2),
+            ("gate", 0.7),
+            ("residual", 0.5),
+            ("other", 0.2),
+        ),
+    )
+    is_turned = False
+
+    def turn(self):
+        self.is_turned = not self.is_turned
+        return f"y = y.{self.draw.choice(['mT', 'transpose(-1, 1)', 'permute(0, 2, 1)', 'movedim(1, 2)'])}"
+
+    def cast(self):
+        return f"y = y.{self.draw.choice(['to(y.dtype)', 'type_as(t[0])', 'to(y.dtype, copy=True)'])}"
+
+    def operand(self):
+        """Mostly one that lies as the first tensor does."""
+        if self.draw.random() < 0.3:
+            return super().operand()
+        name = self.new(*self.tensors[0].shape)
+        self.tensors[-1] = torch.empty_like(self.tensors[0]).copy_(self.tensors[-1])
+        return name + ".mT" * self.is_turned
+
+    def gate(self):
+        return self.draw.choice(["y = y * {}", "y = {} * y", "y = torch.mul(y, {})", "y *= {}"]).format(
+            self.operand()
+        )
+
+    def convolution(self):
+        if self.is_turned:
+            self._add(self.turn())
+        c, taps, dilation = self.channels, self.draw.randint(1, 4), self.draw.choice([1, 1, 2])
+        span, length = dilation * (taps - 1), self.value.shape[2]
+        bias = self.draw.choice([None, self.new(c)])
+        rest = f"{self.new(c, 1, taps)}, {bias}, dilation={dilation}, groups={c}"
+        return f"y = {self.module}." + self.draw.choice(
+            [
+                *[
+                    f"conv1d(F.pad(y, ({span}, 0)), {rest})",
+                    f"conv1d(y, {rest}, padding={span})[..., :{length}]",
+                ]
+                * 2,
+                f"conv1d(y, {rest}, padding={span})[..., -{length}:]",
+            ]
+        )

@@ -9,7 +9,7 @@ from torch import nn
 import convops
 from convops.testing import emulate
 from convops.testing.compare import assert_near
-from tests.compiler.graphs import Program, Rewriting, assert_as_eager
+from tests.compiler.graphs import GatedProgram, Program, Rewriting, assert_as_eager
 
 C, aten = 4, torch.ops.aten
 
@@ -33,6 +33,15 @@ def rewritten(function, tensors, training=False, **options):
 )
 def test_a_random_graph_gives_what_eager_gives(seed):
     program = Program(seed, "convops" if seed % 4 == 3 else "F")
+    print(program)
+    rewritten(program.function, program.tensors, training=seed % 3 > 0, freezing=seed % 2 > 0)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 16))]
+)
+def test_a_random_gated_graph_gives_what_eager_gives(seed):
+    program = GatedProgram(seed, "convops" if seed % 4 == 3 else "F")
     print(program)
     rewritten(program.function, program.tensors, training=seed % 3 > 0, freezing=seed % 2 > 0)
 
@@ -83,7 +92,45 @@ def other_grad_mode(x, w, b):
         return y.relu()
 
 
+def lfm2(x, w, b):
+    before, after, v = F.linear(x.mT, w[:, 0].repeat(3, 1)).transpose(-1, -2).chunk(3, dim=-2)
+    u = before * v
+    _, channels, length = u.shape
+    y = F.conv1d(u.to(w.dtype), w, b, padding=3, groups=channels)[:, :, :length]
+    return (after * y.to(x.dtype)).transpose(-1, -2).contiguous()
+
+
+def hyena(x, w, b):
+    q, k, v = x.contiguous().repeat(1, 3, 1).split(C, 1)
+    y = F.conv1d(k * v, w, stride=1, padding=2, groups=C)[..., : x.shape[-1]] + b[None, :, None]
+    return q * y
+
+
+def canon(x, w, b):
+    tokens = x.mT
+    y = F.conv1d(F.pad(tokens.transpose(1, 2), (6, 0)), w, b, dilation=2, groups=C)
+    return F.silu(y.permute(0, 2, 1)) + tokens
+
+
+def causal(x, w):
+    return F.conv1d(F.pad(x, (w.shape[2] - 1, 0)), w, groups=C)
+
+
 CASES = {
+    "lfm2": (lfm2, line(4), ("crop", "pre-gate", "post-gate")),
+    "hyena": (hyena, line(3), ("crop", "batch norm", "pre-gate", "post-gate")),
+    "canon": (canon, line(4), ("pad", "silu", "residual", "transposition")),
+    "gate and residual": (lambda x, w, b: causal(x * x, w) + x, line(3), ("pad", "residual", "pre-gate")),
+    "product in two roles": (
+        lambda x, w, b: convops.conv1d(u := x * x, w, padding="causal", groups=C, residual=u),
+        line(3),
+        (),
+    ),
+    "residual before a gate": (lambda x, w, b: (causal(x, w) + x) * x, line(3), ("pad", "residual")),
+    "gate that is never stored": (lambda x, w, b: causal(x.exp() * x, w) * x.cos(), line(3), ("pad",)),
+    "gate that lies crosswise": (lambda x, w, b: causal(x, w) * x.contiguous(), line(3), ("pad",)),
+    "gated long filter": (lambda x, w, b: causal(x * x, w), line(9), ("pad",)),
+    "gated centred filter": (lambda x, w, b: F.conv1d(x * x, w, padding=1, groups=C), line(3), ()),
     "image block": (in_place, plane(3, 3), ("pad", "batch norm", "residual", "relu")),
     "mixer": (mixer, line(4), ("crop", "silu", "transposition")),
     "same": (lambda x, w, b: F.conv1d(x, w, b, padding="same", groups=C).tanh(), line(4), ("tanh",)),
@@ -191,6 +238,23 @@ def test_one_dynamic_graph_serves_every_size():
         assert_as_eager(compiled, function, (torch.randn(batch, length, C).mT, w, b))
     assert backend.graphs == 1
     assert [absorbed[0] for absorbed in backend.absorbed] == ["pad", "crop"]
+
+
+def test_gates_are_found_with_dynamic_sizes_and_under_autocast():
+    backend, (x, w, b) = Rewriting(), line(4)
+    w, b = map(nn.Parameter, (w, b))
+    compiled = torch.compile(lambda x: lfm2(x, w, b), backend=backend, fullgraph=True, dynamic=True)
+    with torch.no_grad():
+        for shape in [(3, 21, C), (2, 10, C)]:
+            x = torch.randn(shape).mT
+            assert_near(compiled(x), lfm2(x.double(), w.double(), b.double()))
+        assert backend.absorbed == [CASES["lfm2"][2]]
+        with torch.autocast("cpu", torch.bfloat16):
+            found = torch.compile(hyena, backend=backend, fullgraph=True)(
+                x.bfloat16(), w[..., 1:], b.bfloat16()
+            )
+    assert backend.absorbed[1] == CASES["hyena"][2]
+    assert_near(found, hyena(x, w[..., 1:], b), 2e-2)
 
 
 @pytest.mark.parametrize("converted", [False, True])
