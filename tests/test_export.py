@@ -158,7 +158,19 @@ def test_a_lowered_op_is_right_at_every_length(make):
 
 def packed(x, w, b, state, offsets):
     options = {"initial_state": state, "return_final_state": True, "cu_seqlens": offsets}
-    return convops.causal_conv1d(x, w, b, activation="silu", **options)
+    return convops.causal_conv1d(x, w, b, activation="silu", pre_gate=x.cos(), residual=x, **options)
+
+
+def serve(x, w, b, state, offsets, rows):
+    indices = {
+        "state_indices": rows,
+        "write_indices": rows + 1,
+        "has_initial_state": rows > 0,
+        "rewind": rows,
+    }
+    return convops.causal_conv1d_update(
+        x, state, w, b, cu_seqlens=offsets, post_gate=x, **indices
+    ), state.clone()
 
 
 def decode(x, w, b, state, rows, positions):
@@ -179,6 +191,14 @@ SEQUENCE_CALLS = {
             state.clone(),
         ),
         lambda: (torch.randn(2, 4), torch.randn(2, 4, 3)),
+    ),
+    "served": (
+        serve,
+        lambda: (torch.randn(1, 4, 9), torch.randn(4, 4, 4), torch.tensor([0, 1, 8]), torch.tensor([2, 0])),
+    ),
+    "tree": (
+        lambda x, w, b, state, parents: convops.causal_conv1d_update(x, state, w, b, parents=parents),
+        lambda: (torch.randn(1, 4, 4), torch.randn(1, 4, 2), torch.tensor([[-1, 0, 0, 2]])),
     ),
     "pool": (
         decode,

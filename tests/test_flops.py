@@ -39,6 +39,9 @@ def test_convolutions_count_as_stocks_do(name, input, weight, options, frozen):
 def test_the_causal_ops_count_as_a_depthwise_convolution():
     stock = flops(lambda x, w: F.conv1d(F.pad(x, (3, 0)), w, groups=6), (2, 6, 9), (6, 1, 4))
     assert flops(lambda x, w: convops.causal_conv1d(x, w, activation="silu"), (2, 6, 9), (6, 4)) == stock
+    assert (
+        flops(lambda x, w: convops.causal_conv1d(x, w, pre_gate=x, post_gate=x), (2, 6, 9), (6, 4)) == stock
+    )
     with torch.inference_mode(), FlopCounterMode(display=False) as counter:
         convops.causal_conv1d_update(torch.randn(2, 6, 9), torch.randn(2, 6, 3), torch.randn(6, 4))
     assert counter.get_total_flops() == stock[0] == 2 * (2 * 6 * 9) * 4

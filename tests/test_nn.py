@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 import convops
-from convops.testing import reference
-from convops.testing.compare import assert_near
+from convops.testing import reference, sample_inputs
+from convops.testing.compare import assert_near, tensors_in
 
 STOCK_CALLS = [
     ("Conv1d", (4, 6, 3), {"stride": 2, "padding": 2, "groups": 2}),
@@ -107,3 +107,16 @@ def test_the_causal_layer_decodes_what_it_would_prefill():
     assert_near(torch.cat(pieces, 2), layer(x))
     assert_near(resumed, layer(x)[..., 3:])
     assert_near(layer.step(x[..., 3:], pool, state_indices=torch.tensor([1, 0])), resumed)
+
+
+@torch.no_grad()
+def test_the_causal_layer_takes_every_keyword_of_the_ops():
+    layer = convops.nn.CausalConv1d(3, 3, bias=False)
+    for op, method, samples in (
+        ("causal_conv1d", layer, slice(-2, -1)),
+        ("causal_conv1d_update", layer.step, slice(-2, None)),
+    ):
+        for (x, *state, _, _), kwargs in sample_inputs(op)[samples]:
+            kwargs = {"residual": x} | kwargs
+            expected, _ = reference(op, x, *state, layer.weight, **kwargs)
+            assert_near(tensors_in(method(x, *state, **kwargs))[0], expected)

@@ -31,8 +31,8 @@ def test_inductor_runs_forward_and_backward(target):
         y = convops.conv2d(
             y, dense, padding=((1, 0), (0, 1)), padding_mode="reflect", residual=x, activation="relu"
         )
-        y = convops.conv_transpose2d(y, up, stride=2, padding="causal", activation="gelu")
-        return convops.causal_conv1d(y.flatten(2), causal, activation="silu")
+        y = convops.conv_transpose2d(y, up, stride=2, padding="causal", activation="gelu").flatten(2)
+        return convops.causal_conv1d(y, causal, activation="silu", post_gate=y, residual=y)
 
     shapes = (2, 4, 3, 5), (4, 1, 3, 3), (4,), (4, 4, 2, 2), (4, 2, 3, 3), (2, 4)
     x, *rest = (target.randn(*shape) for shape in shapes)
@@ -82,6 +82,24 @@ def test_an_update_compiles_with_its_mutation(target):
     )
     assert_near(torch.compile(step, fullgraph=True)(x, state, w, rows), output + 1)
     assert_near(state, new_state)
+
+
+def test_one_dynamic_graph_serves_any_number_of_tokens_and_sequences():
+    def arguments(tokens, sequences):
+        rows, x = torch.arange(sequences), torch.randn(1, tokens, 12).mT
+        indices = {"state_indices": rows, "write_indices": rows + 6, "has_initial_state": rows > 0}
+        gates = {"pre_gate": x[:, 4:8], "post_gate": x[:, 8:]}
+        packing = {"cu_seqlens": 2 * torch.arange(sequences + 1), "rewind": rows % 2}
+        return {"input": x[:, :4], "state": pool, "weight": w, **indices, **gates, **packing}
+
+    pool, w = torch.randn(12, 4, 5), torch.randn(4, 3)
+    compiled = torch.compile(convops.causal_conv1d_update, fullgraph=True, dynamic=True)
+    for sizes, stance in (((17, 6), "default"), ((9, 3), "fail_on_recompile")):
+        call = arguments(*sizes)
+        output, after = reference("causal_conv1d_update", **call)
+        with torch.compiler.set_stance(stance):
+            assert_near(compiled(**call), output)
+        assert_near(pool, after)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])

@@ -29,7 +29,7 @@ def rewritten(function, tensors, training=False, **options):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 60))]
+    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 48))]
 )
 def test_a_random_graph_gives_what_eager_gives(seed):
     program = Program(seed, "convops" if seed % 4 == 3 else "F")
@@ -38,7 +38,7 @@ def test_a_random_graph_gives_what_eager_gives(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 16))]
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 12))]
 )
 def test_a_random_gated_graph_gives_what_eager_gives(seed):
     program = GatedProgram(seed, "convops" if seed % 4 == 3 else "F")

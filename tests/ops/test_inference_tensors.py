@@ -41,12 +41,15 @@ def test_a_convolution_trains_with_what_stock_does_not_save(role, activation, gr
     assert_trains("conv1d", arguments, role)
 
 
-@pytest.mark.parametrize("role", ["input", "bias", "initial_state", "cu_seqlens", "seq_idx"])
+@pytest.mark.parametrize(
+    "role", ["input", "bias", "initial_state", "cu_seqlens", "seq_idx", "pre_gate", "residual"]
+)
 def test_a_causal_convolution_trains_with_any_but_its_weight(role):
     arguments = {"input": trainable(1, 4, 8), "weight": trainable(4, 3), "bias": trainable(4)}
     arguments |= {"initial_state": trainable(1, 4, 2), "activation": "silu"}
-    indices = {"cu_seqlens": torch.tensor([0, 8]), "seq_idx": torch.arange(8)[None] // 3}
-    assert_trains("causal_conv1d", arguments | ({role: indices[role]} if role in indices else {}), role)
+    more = {"cu_seqlens": torch.tensor([0, 8]), "seq_idx": torch.arange(8)[None] // 3}
+    more |= {"pre_gate": trainable(1, 4, 8), "residual": trainable(1, 4, 8)}
+    assert_trains("causal_conv1d", arguments | ({role: more[role]} if role in more else {}), role)
 
 
 @pytest.mark.parametrize("convolve", [torch.nn.functional.conv1d, convops.conv1d])
