@@ -12,8 +12,6 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch import Tensor
-
 from convops.core import geometry
 from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, Launch
 from convops.core.geometry import ceil_div
@@ -247,7 +245,7 @@ def _plan_weight_grad(p: WeightGrad, channels: int) -> Launch:
     segment = Cut(space.run.taps, position_step, _SHORT_SEGMENT if space.runs_along_memory else _LONG_SEGMENT)
     of_item, items = digits(space.radices("taps", segment) | {"sample": p.input.shape[0]})
     reduction = plan_reduction(results, items, math.prod(across.values()) if channels_last else 1)
-    partials = Partials(reduction.parts, p.grad_weight, p.device)
+    partials = Partials(p, reduction)
 
     arguments = WeightGradArguments(
         reduction=reduction,
@@ -260,18 +258,13 @@ def _plan_weight_grad(p: WeightGrad, channels: int) -> Launch:
         grad_weight=space.filter_strides(p.grad_weight, p.groups),
         part_stride=p.grad_weight.numel,
     )
-    tensors = {"input": p.input, "grad_output": p.grad_output, "partials": partials.spec}
     reach = max(space.reach, reduction.reach, 2 * p.grad_output.extent)
+    constants = {"TILE": tile, "CHANNELS": channels}
     kernel = Kernel(
-        "weight_grad", p.device, tensors, arguments, reduction.threads, reach, TILE=tile, CHANNELS=channels
+        "weight_grad", p.device, partials.tensors, arguments, reduction.threads, reach, **constants
     )
 
-    def launch(input: Tensor, grad_output: Tensor, grad_weight: Tensor) -> None:
-        parts = partials.allocate()
-        kernel(input, grad_output, parts)
-        partials.add(parts, grad_weight)
-
-    return launch
+    return partials.summed(kernel)
 
 
 def _plan(problem: Conv | WeightGrad, channels: int) -> Launch:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch import Tensor
 from convops.core import activations, layout, settings
 from convops.core.family import KernelUnavailable
 from convops.core.geometry import ceil_div
-from convops.core.problem import Problem, Spec
+from convops.core.problem import SERVING, Problem, Spec
 from convops.mps.arguments import ACTIVATION_CODES, Tiling, declarations, words
 
 # Four SIMD groups: enough to share a reduction, and well below the limit of a kernel with many registers.
@@ -24,7 +25,9 @@ INDEX_LIMIT = 2**31 - 1
 
 _SHADERS = Path(__file__).parent / "shaders"
 _FLOATS = {torch.float32: "float", torch.float16: "half", torch.bfloat16: "bfloat"}
-_TYPES = {**_FLOATS, torch.int32: "int", torch.int64: "long"}
+_TYPES = {**_FLOATS, torch.int32: "int", torch.int64: "long", torch.bool: "bool"}
+_INDICES = ("seq_idx", "state_indices", "cache_seqlens", *SERVING)
+_USUAL_DTYPES = dict.fromkeys(_INDICES, torch.int32) | {"has_initial_state": torch.bool}
 
 
 def unsupported_dtype(problem: Problem) -> str | None:
@@ -50,7 +53,7 @@ def _source(shader: str, types: Mapping[str, str], constants: Mapping[str, int],
         "#include <metal_stdlib>",
         *(f"#define {name} {value}" for name, value in activations.MACROS.items()),
         *(f"typedef {metal} {name.title().replace('_', '')};" for name, metal in types.items()),
-        *(f"constant constexpr int {name} = {value};" for name, value in {**codes, **constants}.items()),
+        *(f"constant constexpr int {name} = {value:d};" for name, value in {**codes, **constants}.items()),
         declarations(Tiling, arguments),
         _text(f"{shader}.metal"),
     ]
@@ -89,6 +92,15 @@ class _Compiler:
 _compiler = functools.cache(_Compiler)
 
 
+@functools.cache
+def _filler(device: torch.device) -> Tensor:
+    """What is bound for an absent tensor, since PyTorch refuses None. No shader touches it.
+
+    Metal validates even such a buffer: it must be aligned for its type, and have room for an element.
+    """
+    return torch.empty(1, dtype=torch.int64, device=device)
+
+
 class Kernel:
     """A shader bound to one problem. Calling it passes a tensor, or None, for each of `tensors`.
 
@@ -117,17 +129,20 @@ class Kernel:
         compile_shader = getattr(emulator, "compile_shader", torch.mps.compile_shader)
         self.function = _compiler(compile_shader).function(shader, source)
 
+        self.device = device
+        places = (at if isinstance(t, Spec) else -1 for at, t in enumerate(tensors.values()))
+        self.bound = operator.itemgetter(*places)
+
     def __call__(self, *tensors: Tensor | None) -> None:
-        # PyTorch refuses None, so the first tensor fills an absent one's slot; the shader leaves it alone.
-        bound = [tensors[0] if tensor is None else tensor for tensor in tensors]
+        bound = self.bound((*tensors, _filler(self.device)))
         self.function(*bound, self.words, threads=self.grid, group_size=(THREADS, 1))
 
 
-def tensors_of(problem: Problem, indices: tuple[str, ...] = ()) -> dict[str, Spec | torch.dtype]:
-    """A problem's operands and results for `Kernel`. `indices` names those that hold integers."""
+def tensors_of(problem: Problem) -> dict[str, Spec | torch.dtype]:
+    """A problem's operands and results for `Kernel`."""
     first = problem.operands[0]
     assert first is not None
     return {
-        name: getattr(problem, name) or (torch.int32 if name in indices else first.dtype)
+        name: getattr(problem, name) or _USUAL_DTYPES.get(name, first.dtype)
         for name in problem.OPERANDS + problem.RESULTS
     }

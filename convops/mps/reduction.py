@@ -8,16 +8,19 @@ import torch
 from torch import Tensor
 
 from convops.core import layout
+from convops.core.family import Launch
 from convops.core.geometry import ceil_div
-from convops.core.problem import Spec
-from convops.mps.arguments import Digit, digits
-from convops.mps.launch import THREADS, Kernel
+from convops.core.problem import Backward, CausalBackward, Spec, WeightGrad
+from convops.mps.arguments import Digit, Offset, digits
+from convops.mps.launch import THREADS, Kernel, tensors_of
 
 _SIMD_WIDTH = 32
 # About eight threadgroups for each core of the largest Apple GPUs.
 _THREADGROUPS = 640
 # A thread's items: enough to outweigh the threadgroup's sum, and few enough for an accurate fp32 sum.
 _FEWEST_ITEMS, _MOST_ITEMS = 2, 4096
+# With fewer items in all, some threadgroups are left out.
+BUSY_ITEMS = _THREADGROUPS * THREADS * _FEWEST_ITEMS
 
 
 class Reduction(NamedTuple):
@@ -65,18 +68,40 @@ def plan_reduction(results: int, items: int, neighbouring_results: int) -> Reduc
     return Reduction(**found, results=results, items=items, item_step=parts * rows)
 
 
-class PartsArguments(NamedTuple):
-    parts: int
-    elements: int
+class Parts(NamedTuple):
+    """Each part has the weight's gradient, laid out as the result is, and then the bias's."""
+
+    total: int
+    stride: Offset
+    weights: int
+    biases: int
 
 
 class Partials:
-    """The fp32 parts of a dense result, each laid out as the result is, and the kernel that adds them."""
+    """The gradients of a problem's weight and bias, which a kernel leaves in fp32 parts for one more to add.
 
-    def __init__(self, parts: int, result: Spec, device: torch.device) -> None:
-        self.spec, self.device = layout.dense((parts, result.numel), torch.float32), device
-        tensors = {"partials": self.spec, "result": result}
-        self.add = Kernel("add_parts", device, tensors, PartsArguments(parts, result.numel), result.numel)
+    That kernel takes `tensors`: the problem's but for those two, and then the parts.
+    """
 
-    def allocate(self) -> Tensor:
-        return layout.allocate(self.spec, self.device)
+    def __init__(self, p: WeightGrad | Backward | CausalBackward, reduction: Reduction) -> None:
+        others = tensors_of(p)
+        self.device, self.at = p.device, list(others).index("grad_weight")
+        self.results = {name: others.pop(name, torch.float32) for name in ("grad_weight", "grad_bias")}
+        weights, biases = (t.numel if isinstance(t, Spec) else 0 for t in self.results.values())
+        self.parts = Parts(reduction.parts, weights + biases, weights, biases)
+        self.spec = layout.dense((reduction.parts, self.parts.stride), torch.float32)
+        self.tensors = others | {"partials": self.spec if self.spec.numel else torch.float32}
+
+    def summed(self, kernel: Launch) -> Launch:
+        """The launch of the whole problem."""
+        at, spec, device = self.at, self.spec, self.device
+        if not spec.numel:
+            return lambda *tensors: kernel(*tensors[:at], *tensors[at + 2 :])
+        add = Kernel("add_parts", device, {"partials": spec, **self.results}, self.parts, self.parts.stride)
+
+        def launch(*tensors: Tensor | None) -> None:
+            partials = layout.allocate(spec, device)
+            kernel(*tensors[:at], *tensors[at + 2 :], partials)
+            add(partials, *tensors[at : at + 2])  # a WeightGrad ends before its absent grad_bias
+
+        return launch

@@ -177,7 +177,8 @@ def test_a_shader_that_fails_to_build_warns_once_and_falls_back(attempts):
             assert_matches_reference(convops.causal_conv1d, (x, w), {"initial_state": state})
             assert_matches_reference(convops.causal_conv1d_update, (x, state, w))
     shaders = sorted(str(warning.message).split("Metal shader ")[1].split()[0] for warning in caught)
-    assert shaders == ["add_parts", "causal_backward", "causal_forward", "causal_update", "convolve"]
+    causal = ["causal_backward", "causal_forward", "causal_update"]
+    assert shaders == [*causal, "convolve", "depthwise_backward", "weight_grad"]
     assert len(attempts) == len(set(attempts))
 
 

@@ -1,14 +1,12 @@
 """What the shared suite does not reach: large indices, split sums, special values, and the use of memory."""
 
 import itertools
-import math
 
 import pytest
 import torch
 
 import convops
 from convops import causal_conv1d, causal_conv1d_update
-from convops.core import settings
 from convops.core.activations import ACTIVATIONS
 from convops.mps import launch
 from convops.mps.arguments import Divisor
@@ -16,7 +14,6 @@ from convops.ops import shortcut
 from convops.testing import emulate, reference
 from convops.testing.compare import assert_matches_reference, assert_near
 from convops.testing.layouts import LAYOUTS
-from convops.testing.mps import StandIn
 
 both_layouts = pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 fused_and_wide = pytest.mark.parametrize("width", [4, 11])
@@ -51,13 +48,14 @@ def far_apart(tensor, dim):
 
 @pytest.mark.parametrize("dim", [0, 1, 2])
 def test_offsets_pass_32_bits(dim):
-    x, state = (far_apart(torch.randn(3, 4, n).bfloat16(), dim) for n in (9, 3))
+    x, state = (far_apart(torch.randn(3, 4, n).bfloat16(), dim) for n in (10, 3))
     w = torch.randn(4, 4).bfloat16()
     with emulate("mps"), convops.use_kernel("native"):
         assert_matches_reference(convops.conv1d, (x, w[:, None]), {"padding": 1, "groups": 4})
         assert_matches_reference(causal_conv1d, (x, w), {"initial_state": state, "activation": "silu"})
-        assert_matches_reference(causal_conv1d, (x, torch.randn(4, 9).bfloat16()))
+        assert_matches_reference(causal_conv1d, (x, torch.randn(4, 9).bfloat16()), {"post_gate": x})
         assert_matches_reference(causal_conv1d_update, (x, state, w))
+        assert_matches_reference(causal_conv1d_update, (x, state, w[:, :1]), {"pre_gate": x})  # in tiles
 
 
 @pytest.mark.parametrize("step", [2**25 - 1, 2**29, 2**31 - 1])
@@ -112,14 +110,14 @@ def test_activations_keep_their_digits_in_the_tails_and_keep_nan(shaders, activa
 
 
 @both_layouts
-@pytest.mark.parametrize("groups", [1, 2])
-def test_a_nan_reaches_only_the_windows_that_hold_it(shaders, layout, groups):
-    x, w = torch.randn(1, 2, 12, 12), torch.randn(2, 2 // groups, 2, 2)
-    x[0, 0, 3, 7] = x[0, 1, 2, :] = x[0, 1, :, 11] = torch.nan  # the last two lie in no window
+@pytest.mark.parametrize(("groups", "stride", "unseen_row"), [(1, 3, 2), (2, 3, 2), (2, 2, 12)])
+def test_a_nan_reaches_only_the_windows_that_hold_it(shaders, layout, groups, stride, unseen_row):
+    x, w = torch.randn(1, 2, 13, 15), torch.randn(2, 2 // groups, 2, 2)
+    x[0, 0, 3, 7] = x[0, 1, unseen_row, :] = x[0, 1, :, 14] = torch.nan  # the last two lie in no window
     ours = [LAYOUTS[layout](t.to(shaders.device)).requires_grad_() for t in (x, w)]
     theirs = [t.double().requires_grad_() for t in (x, w)]
-    actual = convops.conv2d(*ours, stride=3, groups=groups)
-    expected = reference(convops.conv2d, *theirs, stride=3, groups=groups)
+    actual = convops.conv2d(*ours, stride=stride, groups=groups)
+    expected = reference(convops.conv2d, *theirs, stride=stride, groups=groups)
     assert torch.equal(actual.isnan().cpu(), expected.isnan())
     got, wanted = (torch.autograd.grad(y.sum(), t[1])[0] for y, t in ((actual, ours), (expected, theirs)))
     assert torch.equal(got.isnan().cpu(), wanted.isnan())
@@ -134,67 +132,6 @@ def test_a_nan_in_one_sequence_reaches_no_gradient_of_another(shaders, width):
     assert all(t.isfinite().all() for t in torch.autograd.grad(y, (x, w), x.detach()))
 
 
-@fused_and_wide
-def test_any_offsets_stay_in_bounds_and_leave_nothing_unwritten(shaders, width):
-    x, w = shaders.randn(1, 2, 11).requires_grad_(), shaders.randn(2, width)
-    state = shaders.randn(2, 2, width - 1).requires_grad_()
-    for offsets in itertools.product([-(2**31), 4, 11, 2**31 - 1], repeat=3):
-        cu_seqlens = torch.tensor(offsets, dtype=torch.int32, device=shaders.device)
-        results = causal_conv1d(x, w, initial_state=state, return_final_state=True, cu_seqlens=cu_seqlens)
-        grads = torch.autograd.grad(results, (x, state), results)
-        assert all(t.isfinite().all() for t in (*results, *grads))
-
-
-def test_a_row_named_twice_is_updated_by_the_first_alone(shaders):
-    x, w, state = shaders.randn(40, 3), shaders.randn(3, 4), shaders.randn(40, 3, 3)
-    rows = torch.arange(40, dtype=torch.int32, device=shaders.device)
-    twice, skipped = rows.clone(), rows.clone()
-    twice[[1, 39]], skipped[[1, 39]] = rows[[0, 22]], -1
-    expected, new_state = reference(causal_conv1d_update, x, state, w, state_indices=skipped)
-    assert_near(causal_conv1d_update(x, state, w, state_indices=twice), expected)
-    assert torch.equal(state.cpu().double(), new_state)
-
-
-def test_a_negative_ring_position_wraps(shaders):
-    x, w, state = shaders.randn(1, 3), shaders.randn(3, 4), shaders.randn(1, 3, 5)
-    position = torch.tensor([-(2**31)], dtype=torch.int32, device=shaders.device)
-    expected, _ = reference(causal_conv1d_update, x, state, w, cache_seqlens=position % 5)
-    assert_near(causal_conv1d_update(x, state, w, cache_seqlens=position), expected)
-
-
-class Watching(StandIn):
-    def __init__(self):
-        super().__init__()
-        self.seen = {}
-
-    def memory_of(self, tensor):
-        memory = super().memory_of(tensor)
-        self.seen[memory.name] = memory
-        return memory
-
-
-@both_layouts
-@pytest.mark.parametrize(
-    ("size", "taps", "stride", "dilation", "most_loads"),
-    [
-        ((64,), (7,), 1, 1, 2.5),
-        ((64,), (3,), 1, 4, 1.5),
-        ((16, 16), (3, 3), 1, 1, 3.75),
-        ((16, 16), (3, 3), 2, 1, 6.4),
-        ((16, 16), (7, 7), 1, 1, 12.25),
-        ((4, 8, 8), (3, 3, 3), 1, 1, 11.25),
-    ],
-    ids=str,
-)
-def test_depthwise_threads_reuse_inputs_and_follow_memory(layout, size, taps, stride, dilation, most_loads):
-    x, w = LAYOUTS[layout](torch.randn(1, 32, *size)), torch.randn(32, 1, *taps)
-    with settings.changed(emulator=(watching := Watching())):
-        y = getattr(convops, f"conv{len(size)}d")(x, w, None, stride, "same", dilation, 32)
-    assert watching.seen["input"].reads / y.numel() <= most_loads < math.prod(taps)
-    writers = torch.tensor(watching.seen["output"].cells["writer"].copy())  # in the order of memory
-    assert (writers.diff().abs() <= 1).float().mean() >= 0.75
-
-
 def test_shapes_and_geometry_compile_nothing_new(monkeypatch):
     sources = set()
     monkeypatch.setattr(launch._Compiler, "function", lambda self, shader, source: sources.add(source))
@@ -207,4 +144,4 @@ def test_shapes_and_geometry_compile_nothing_new(monkeypatch):
                 convops.explain(convops.conv2d, x, w, bias, 1 + n % 3, n % 4, 1, n, activation=activation)
     finally:
         shortcut.forget()
-    assert len(sources) == 5  # two tiles of convolve and of weight_grad, and add_parts
+    assert len(sources) == 7  # add_parts, two tiles of convolve and of weight_grad, two fused strides

@@ -5,7 +5,9 @@ import random
 import pytest
 import torch
 
+import convops
 from convops.core.activations import ACTIVATIONS
+from convops.mps import backward
 from convops.testing import fuzz
 from convops.testing.compare import assert_matches_reference
 from convops.testing.layouts import LAYOUTS
@@ -68,3 +70,25 @@ def test_causal_family(shaders, kind, seed):
     rng = random.Random(seed)
     for _ in range(12):
         fuzz.check(rng, shaders, [kind])
+
+
+@pytest.mark.parametrize("long_strips", [False, True])
+def test_fused_depthwise_backward(shaders, long_strips, monkeypatch):
+    if long_strips:  # as in a large problem
+        monkeypatch.setattr(backward, "BUSY_ITEMS", 1)
+    draw, fused = Draw(int(long_strips), shaders), 0
+    for _ in range(30):
+        rank, channels, batch = draw.choice([1, 2, 2]), draw.choice([1, 3, 35]), draw.randint(1, 2)
+        longest, widest = {1: (70, 8), 2: (20, 3)}[rank]
+        stride = draw.each(rank, [1, 2])
+        dilation = [draw.choice([1, 1, 2, 3]) if step == 1 else 1 for step in stride]
+        x, y = (draw.tensor(batch, channels, *draw.each(rank, range(1, longest))) for _ in range(2))
+        weight = draw.tensor(channels, 1, *draw.each(rank, [*range(1, widest + 1), widest]))
+        bias, mask = draw.maybe(channels), draw.each(3, [True, True, False])
+        mask[2] &= bias is not None
+        mask[0] |= not any(mask)
+        geometry = stride, draw.each(rank, range(-2, 6)), dilation, channels
+        args = y, x, weight, bias, *geometry, draw.activation(), 0.3, mask
+        fused += convops.explain(ops.conv_backward, *args).steps[0].family == "depthwise"
+        assert_matches_reference(ops.conv_backward, args, gradients=False)
+    assert fused >= 20

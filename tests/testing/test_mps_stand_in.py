@@ -117,6 +117,7 @@ def test_a_read_in_the_gap_of_a_view_is_found(library):
         (lambda x, y: (x, x, 0), "write to input, which is read-only"),
         (lambda x, y: (torch.empty(8), y, 0), "read of unwritten workspace"),
         (lambda x, y: (x, y.view(torch.int32), 0), "through a pointer of another type"),
+        (lambda x, y: (x.half(), y, 0), "buffer 0 has a wider type than workspace"),
         (lambda x, y: (x.double(), y, 0), "no shader can take"),
         (lambda x, y: (x, y, 0.5), "declared with 8 bytes, but is bound to 4"),
         (lambda x, y: (x, y, (1, 2)), "declared with 8 bytes, but is bound to 16"),

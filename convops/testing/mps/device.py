@@ -17,7 +17,7 @@ from convops.core.problem import Problem
 from convops.testing.mps import build
 from convops.testing.mps.translate import MAX_BUFFERS
 
-ELEMENTS = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)
+ELEMENTS = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.bool)
 _MAX_CONSTANT_BYTES = 4096
 _CELL = np.dtype([("defined", np.int64), ("writer", np.int64), ("other_accesses", np.int64, 3)])
 

@@ -63,6 +63,7 @@ template <> struct Code<half> { static constexpr Element value = HALF; };
 template <> struct Code<bfloat> { static constexpr Element value = BFLOAT; };
 template <> struct Code<int> { static constexpr Element value = INT; };
 template <> struct Code<long> { static constexpr Element value = LONG; };
+template <> struct Code<bool> { static constexpr Element value = BOOL; };
 
 template <typename T>
 struct Reference {

@@ -32,7 +32,7 @@ struct Buffer {
 
 constexpr int MAX_THREADS = 1024, MAX_ARRAYS = 8, SHARED_BYTES = 32768, STACK_BYTES = 65536;
 constexpr long SEVERAL = -1;
-constexpr int ELEMENT_BYTES[] = {4, 2, 2, 4, 8};
+constexpr int ELEMENT_BYTES[] = {4, 2, 2, 4, 8, 1};
 
 struct Fiber {
   ucontext_t context;
@@ -62,13 +62,22 @@ static char fault[300];
 
 const Position& position() { return here; }
 
-Buffer* bound(int slot) {
+static Buffer* in_slot(int slot) {
   if (slot >= buffer_count) FAIL("nothing is bound to buffer %d", slot);
   return &buffers[slot];
 }
 
+// Metal wants even an unused buffer aligned for its type. A view of a narrower one may start anywhere.
+Buffer* bound(int slot, Element declared) {
+  Buffer* buffer = in_slot(slot);
+  if (ELEMENT_BYTES[buffer->element] < ELEMENT_BYTES[declared]) {
+    FAIL("buffer %d has a wider type than %s, which may be misaligned or too short", slot, buffer->name);
+  }
+  return buffer;
+}
+
 const void* constants(int slot, unsigned long bytes) {
-  const Buffer* buffer = bound(slot);
+  const Buffer* buffer = in_slot(slot);
   const unsigned long given = buffer->count * ELEMENT_BYTES[buffer->element];
   if (given != bytes) FAIL("buffer %d is declared with %lu bytes, but is bound to %lu", slot, bytes, given);
   return buffer->data;

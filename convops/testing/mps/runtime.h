@@ -5,7 +5,7 @@
 
 namespace standin {
 
-enum Element { FLOAT, HALF, BFLOAT, INT, LONG };  // in the order of ELEMENTS in device.py
+enum Element { FLOAT, HALF, BFLOAT, INT, LONG, BOOL };  // in the order of ELEMENTS in device.py
 
 struct Buffer;
 
@@ -14,7 +14,7 @@ struct Position {
 };
 
 const Position& position();
-Buffer* bound(int slot);
+Buffer* bound(int slot, Element declared);
 const void* constants(int slot, unsigned long bytes);
 Buffer* threadgroup_array(int line, Element element, long count);
 void* checked_address(Buffer* buffer, long index, Element element, bool writes);

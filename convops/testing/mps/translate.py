@@ -63,8 +63,8 @@ def _argument(parameter: str, slots: set[int]) -> str:
             return f"standin::attribute<{kind}>(standin::position().{_POSITIONS[attribute]})"
         if attribute == "buffer" and int(slot) < MAX_BUFFERS and int(slot) not in slots:
             slots.add(int(slot))
-            if kind.startswith("device ") and kind.endswith("*"):
-                return f"{{standin::bound({slot}), 0}}"
+            if pointer := re.fullmatch(r"device (?:const )?(\w+)\*", kind):
+                return f"{{standin::bound({slot}, standin::Code<{pointer[1]}>::value), 0}}"
             if struct := re.fullmatch(r"constant (\w+)&", kind):
                 return f"*(const {struct[1]}*)standin::constants({slot}, sizeof({struct[1]}))"
     raise SyntaxError(f"{parameter.strip()!r} is neither a position nor a buffer with a free slot below 31")
