@@ -38,7 +38,7 @@ def watching():
 
 @pytest.fixture
 def launches(shaders, monkeypatch):
-    """Gives the launches of a call, and of its backward if it has one. No formula and no ATen takes part."""
+    """Gives the launches of a call, and of its backward if it has one. Each primitive must be a shader."""
     made, call = [], launch.Kernel.__call__
     monkeypatch.setattr(launch.Kernel, "__call__", lambda *args: made.append(call(*args)))
 
