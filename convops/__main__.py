@@ -9,6 +9,10 @@ import sys
 _COMMANDS = {
     "demo": ("convops.tools.demo", "train a small network beside its torch.nn twin"),
     "check": ("convops.tools.check", "test every device of this machine"),
+    "report": (
+        "convops.tools.report.cli",
+        "test and time one device at length, and write two files to send us",
+    ),
     "bench": ("convops.tools.bench.cli", "time convolutions beside their peers"),
     "inspect": ("convops.tools.inspection.cli", "read the CUDA kernels' machine code, with no GPU"),
 }

@@ -37,3 +37,5 @@ jobs:
         run: .venv/bin/python -c "import torch; assert torch.ones(2, device='mps').sum() == 2"
       - name: Check the installed kernels
         run: .venv/bin/python -m convops check
+      - name: Try the report
+        run: .venv/bin/python -m convops report --quick

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -12,9 +11,10 @@ import torch
 
 import convops
 from convops.core import settings
-from convops.testing import emulate, sample_inputs
+from convops.testing import sample_inputs
 from convops.testing.compare import assert_matches_reference, bound
 from convops.testing.layouts import LAYOUTS
+from convops.testing.target import Target, families_of, tf32
 from convops.tools import machine
 
 # x, taps, layout, options: depthwise problems large enough for several tiles of each specialised kernel.
@@ -29,7 +29,7 @@ _LARGER: list[tuple[tuple[int, ...], int, str, dict[str, Any]]] = [
 _SAMPLED = ("conv2d", "conv_transpose1d", "causal_conv1d", "causal_conv1d_update", "fft_conv1d")
 
 
-def _calls(device: str) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
+def calls(device: str) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
     """A GPU compiles each variant, so the dtypes take turns to keep the whole within about a minute."""
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
     for op in (getattr(convops, name) for name in _SAMPLED):
@@ -46,25 +46,22 @@ def _calls(device: str) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
         yield getattr(convops, f"conv{rank}d"), (LAYOUTS[layout](x), w, b), {"groups": channels, **kwargs}
 
 
-def _failures(device: str, kernel: str | None) -> tuple[int, list[str], set[str]]:
-    """How many calls were made, what went wrong, and the families that ran."""
-    count, failures, families = 0, [], set()
-    floor = bound(torch.float16, gradient=True) if device == "cuda" else 0.0  # TF32 may be on
-    for op, args, kwargs in _calls(device):
-        count += 1
-        try:
-            with settings.changed(kernel=kernel, strict=True):
-                families |= {
-                    step.family
-                    for step in convops.explain(op, *args, **kwargs).steps
-                    if step.kind != "composed"
-                }
-                assert_matches_reference(op, args, kwargs, floor=floor, scale=1.0)
-        except Exception as error:
-            options = {name: value for name, value in kwargs.items() if not isinstance(value, torch.Tensor)}
-            shapes = f"{tuple(args[0].shape)} and {tuple(args[1].shape)}"
-            failures.append(f"{op.__name__} of {args[0].dtype} {shapes}, {options}: {error!r}")
-    return count, failures, families
+def kernels(backend: str) -> tuple[str | None, ...]:
+    """The CPU has no dense kernel of its own; on a GPU the second run covers those that are no default."""
+    return (None,) if backend == "cpu" else (None, "native")
+
+
+def describe(op: Any, args: Any, kwargs: dict[str, Any]) -> str:
+    options = {name: "..." if isinstance(value, torch.Tensor) else value for name, value in kwargs.items()}
+    return f"{op.__name__} of {args[0].dtype} {tuple(args[0].shape)} and {tuple(args[1].shape)}, {options}"
+
+
+def run(target: Target, op: Any, args: Any, kwargs: dict[str, Any]) -> set[str]:
+    """Hold a call on the active target to the reference, and give the families that ran it."""
+    floor = bound(torch.float16, gradient=True) if target.backend == "cuda" else 0.0
+    with settings.changed(strict=True), tf32(True):  # as torch has it by default
+        assert_matches_reference(op, args, kwargs, floor=floor, scale=1.0)
+        return families_of(op, args, kwargs)
 
 
 def main(argv: list[str]) -> int:
@@ -74,20 +71,19 @@ def main(argv: list[str]) -> int:
     )
     emulated = parser.parse_args(argv).emulate
     print(machine.versions())
-    # The CPU has no dense kernel of its own; on a GPU the second run covers those that are not the default.
-    runs = [
-        (device, kernel, None)
-        for device in machine.devices()
-        for kernel in (None, "native")[: 1 + (device != "cpu")]
-    ]
+    targets = [Target(device, kernel) for device in machine.devices() for kernel in kernels(device)]
     failed = False
-    for device, kernel, stand_in in [*runs, *(("cpu", "native", name) for name in emulated)]:
-        began = time.monotonic()
-        with emulate(stand_in) if stand_in else contextlib.nullcontext():
-            count, failures, families = _failures(device, kernel)
-        name = f"{f'emulated {stand_in}' if stand_in else device}, {kernel or 'default'} kernels"
+    for target in [*targets, *(Target(name, "native", emulated=True) for name in emulated)]:
+        began, made, failures, families = time.monotonic(), list(calls(target.device)), [], set()
+        for call in made:
+            try:
+                with target.active():
+                    families |= run(target, *call)
+            except Exception as error:
+                failures.append(f"{describe(*call)}: {error!r}")
+        name = f"{'emulated ' * target.emulated}{target.backend}, {target.kernel or 'default'} kernels"
         details = f"{', '.join(sorted(families))}; {time.monotonic() - began:.0f} s"
-        print(f"{name}: {count - len(failures)} of {count} calls right ({details})")
+        print(f"{name}: {len(made) - len(failures)} of {len(made)} calls right ({details})")
         for failure in failures:
             print(f"  FAILED {failure}")
         failed |= bool(failures)

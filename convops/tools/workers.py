@@ -52,7 +52,9 @@ def _settle(device: str) -> None:
 
 def _serve(pipe: Any, log: str, device: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
-    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
+    os.dup2(
+        os.open(log, os.O_WRONLY | os.O_APPEND | getattr(os, "O_TEMPORARY", 0)), 2
+    )  # Windows needs the last
     faulthandler.enable()
     threads, blame = torch.get_num_threads(), _UNFIT
     with contextlib.suppress(EOFError, BrokenPipeError):
@@ -91,7 +93,7 @@ class _Worker:
             status, detail = self.pipe.recv()
         except (EOFError, OSError):
             self.process.join(10)
-            said = self.log.read().decode(errors="replace")[:4000]
+            said = self.log.read().decode(errors="replace")[-8000:]
             return FAILED, f"{said}the process ended with {self.process.exitcode}"
         return status, detail
 

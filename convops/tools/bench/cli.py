@@ -17,13 +17,13 @@ import torch
 import convops
 from convops.tools.bench import models, peers, report, suites, timing, workloads
 from convops.tools.bench.cases import OURS, Case
-from convops.tools.bench.measure import FORWARD, TRAINING, failure, measure
+from convops.tools.bench.measure import FORWARD, TRAINING, failure, measure, modes
 from convops.tools.machine import devices
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
-def _positive(text: str) -> float:
+def positive(text: str) -> float:
     if not float(text) > 0:
         raise argparse.ArgumentTypeError(f"{text} is not positive")
     return float(text)
@@ -44,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--only", nargs="+", metavar="NAME", help="the cases whose names match these patterns")
     add("--device", choices=devices(), default=devices()[0])
     add("--dtype", choices=_DTYPES, help="by default bfloat16 on CUDA, else float32")
-    add("--threads", type=lambda text: int(_positive(text)) or 1, help="torch's thread count")
+    add("--threads", type=lambda text: int(positive(text)) or 1, help="torch's thread count")
     add("--kernel", help='force a family, "native" or "aten"')
     add(
         "--peers",
@@ -53,10 +53,10 @@ def _parser() -> argparse.ArgumentParser:
         default=[peers.COMPILE],
         help="beside stock and installed libraries",
     )
-    add("--minutes", type=_positive, default=7.0, help="build no more of --peers after this long (default 7)")
+    add("--minutes", type=positive, default=7.0, help="build no more of --peers after this long (default 7)")
     add(
         "--seconds",
-        type=_positive,
+        type=positive,
         default=0.2,
         help="of timing for each contender, case and pass (default 0.2)",
     )
@@ -87,8 +87,7 @@ def _chosen_cases(options: argparse.Namespace, device: torch.device) -> suites.S
 
 
 def _modes(case: Case | models.Model) -> list[str]:
-    is_inference = isinstance(case, Case) and (case.state is not None or not case.trains)
-    return [FORWARD] if is_inference else [FORWARD, TRAINING]
+    return modes(case) if isinstance(case, Case) else [FORWARD, TRAINING]
 
 
 class _Run:
@@ -186,5 +185,5 @@ def main(argv: list[str]) -> int:
         f"Wrote {options.out / 'results.json'}",
         "and results.png" if charted else "(a chart needs matplotlib)",
     )
-    failed = any("error" in record for modes in run.results["cases"].values() for record in modes.values())
+    failed = any("error" in record for case in run.results["cases"].values() for record in case.values())
     return 130 if interrupted else int(failed)

@@ -80,30 +80,58 @@ def failure(error: Exception) -> dict[str, Any]:
 def _check(runner: _Runner, name: str, expected: list[Tensor]) -> None:
     input = runner.tensors[0]
     tf32 = input.is_cuda and input.dtype == torch.float32
-    slack = 1 if name == OURS and runner.case.expected is not None else _PEER_SLACK
+    slack = 1 if name.startswith(OURS) and runner.case.expected is not None else _PEER_SLACK
     for i, (actual, wanted) in enumerate(zip(runner.results(name), expected, strict=True)):
         limit = bound(torch.float16 if tf32 else input.dtype, gradient=i > 0)
         # Rounding moves some values across an activation's kink, which changes their gradient outright.
         kinks = 0.1 if i > 0 and runner.case.kinked else 0.0
-        assert_near(actual, wanted, max(limit * slack, kinks), "a gradient" if i else "the output")
+        assert_near(
+            actual, wanted, max(limit * slack, kinks), f"{'a gradient' if i else 'the output'} of {name}"
+        )
 
 
-def measure(
-    case: Case, mode: str, names: list[str], budget: float, ceilings: dict[str, float]
-) -> dict[str, Any]:
-    """The record for one mode. A wrong result of ours raises; a peer's failure is noted in its place."""
-    runner, device = _Runner(case, mode), case.tensors[0].device
-    expected, peers = runner.expected(), {}
-    _check(runner, OURS, expected)
-    inputs = timing.rotating(runner.tensors[0])
-    works = {OURS: runner.work(OURS, inputs)}
-    for name in names:
+def modes(case: Case) -> list[str]:
+    return [FORWARD] if case.state is not None or not case.trains else [FORWARD, TRAINING]
+
+
+def verify(case: Case, mode: str, names: list[str]) -> dict[str, Any]:
+    """The failure of each peer that is wrong, or refuses. A wrong result of ours raises."""
+    runner, failures = _Runner(case, mode), {}
+    expected = runner.expected()
+    for name in (OURS, *names):
         try:
             _check(runner, name, expected)
         except Exception as error:
-            peers[name] = failure(error)
-        else:
-            works[name] = runner.work(name, inputs)
+            if name.startswith(OURS):
+                raise
+            failures[name] = failure(error)
+    return failures
+
+
+def _works(runner: _Runner, names: list[str], wrong: dict[str, Any]) -> dict[str, timing.Work]:
+    inputs = timing.rotating(runner.tensors[0])
+    return {name: runner.work(name, inputs) for name in (OURS, *names) if name not in wrong}
+
+
+def host_seconds(
+    case: Case, mode: str, names: list[str], budget: float, wrong: dict[str, Any]
+) -> dict[str, float]:
+    """What a call costs the host, which here does not wait for the device."""
+    return timing.medians(_works(_Runner(case, mode), names, wrong), torch.device("cpu"), budget)
+
+
+def measure(
+    case: Case,
+    mode: str,
+    names: list[str],
+    budget: float,
+    ceilings: dict[str, float] | None,
+    wrong: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    """The record for one mode, with each peer's failure in its place. `wrong` is from an earlier `verify`."""
+    peers = verify(case, mode, names) if wrong is None else dict(wrong)
+    runner, device = _Runner(case, mode), case.tensors[0].device
+    works = _works(runner, names, peers)
     seconds = timing.medians(works, device, budget)
     figures: dict[str, dict[str, Any]] = {
         name: {"seconds": seconds[name], "peak_bytes": timing.peak_bytes(work, device)}
@@ -112,7 +140,7 @@ def measure(
     record = figures.pop(OURS)
     for name, figure in figures.items():
         peers[name] = {**figure, "speedup": seconds[name] / seconds[OURS]}
-    if case.flops:
+    if case.flops and ceilings:
         flops = case.flops * (3 if mode == TRAINING else 1)
         record["share_of_copy"] = runner.minimum_bytes() / seconds[OURS] / ceilings["bytes_per_second"]
         record["share_of_matmul"] = flops / seconds[OURS] / ceilings["flops"]

@@ -14,13 +14,16 @@ from convops.tools.bench.models import INDUCTOR, WAYS
 Results = dict[str, Any]  # "machine", "ceilings", and "cases": name -> mode -> record
 
 
+def ceilings(found: dict[str, float]) -> str:
+    copy, matmul = found["bytes_per_second"] / 1e9, found["flops"] / 1e9
+    return f"ceilings: copy {copy:.0f} GB/s, matmul {matmul:.0f} GFLOP/s"
+
+
 def heading(results: Results) -> str:
-    machine, ceilings = results["machine"], results["ceilings"]
+    machine = results["machine"]
     return (
         f"{machine['device']}, {machine['dtype']}, {machine['threads']} thread(s), torch {machine['torch']}, "
-        f"allocator: {machine['allocator']}\n"
-        f"ceilings: copy {ceilings['bytes_per_second'] / 1e9:.0f} GB/s, "
-        f"matmul {ceilings['flops'] / 1e9:.0f} GFLOP/s"
+        f"allocator: {machine['allocator']}\n{ceilings(results['ceilings'])}"
     )
 
 
@@ -34,7 +37,7 @@ def _shown(value: float | None, form: str, unit: float = 1) -> str:
     return "-" if value is None else form.format(value / unit)
 
 
-def _aligned(rows: list[list[str]], words: int) -> list[str]:
+def aligned(rows: list[list[str]], words: int) -> list[str]:
     """The first columns hold words, and the others numbers."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     cells = (enumerate(zip(row, widths, strict=True)) for row in rows)
@@ -73,7 +76,7 @@ def _models(records: list[tuple[str, str, dict[str, Any]]]) -> list[str]:
             ]
         )
     return [
-        *_aligned(rows, 2),
+        *aligned(rows, 2),
         "Stock's time over ours, both compiled or both eager. Shares are of Inductor's time.",
     ]
 
@@ -107,14 +110,18 @@ def _calls(records: list[tuple[str, str, dict[str, Any]]]) -> list[str]:
                 *(_shown(of.get("peak_bytes"), "{:.1f}", 1e6) for of in (record, others.get(STOCK, {}))),
             ]
         )
-    return [*_aligned(rows, 3), "A peer's column is its time over ours: above 1x, convops is faster.", *notes]
+    return [*aligned(rows, 3), "A peer's column is its time over ours: above 1x, convops is faster.", *notes]
 
 
 def write_json(results: Results, path: Path) -> None:
+    write_text(json.dumps(results, indent=1) + "\n", path)
+
+
+def write_text(text: str, path: Path) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.write_text(json.dumps(results, indent=1) + "\n")
-        os.replace(partial, path)  # so a run that is stopped leaves valid JSON
+        partial.write_text(text, encoding="utf-8")
+        os.replace(partial, path)  # so a run that is stopped leaves a whole file
     finally:
         partial.unlink(missing_ok=True)
 

@@ -22,14 +22,15 @@ _SAMPLE_SECONDS = 2e-3  # far above the cost of reading either kind of clock
 
 
 def _seconds(work: Work, repeats: int, device: torch.device) -> float:
-    if device.type == "cpu":
+    module = torch.get_device_module(device)
+    module.synchronize()
+    if device.type != "cuda":  # the events of MPS can hang, or come out of order
         began = time.perf_counter()
         for _ in range(repeats):
             work()
+        module.synchronize()
         return (time.perf_counter() - began) / repeats
-    module = torch.get_device_module(device)
     start, end = (module.Event(enable_timing=True) for _ in range(2))
-    module.synchronize()
     start.record()
     for _ in range(repeats):
         work()
@@ -111,6 +112,8 @@ def keep_freed_memory() -> bool:
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
+    if device.type == "mps":
+        return f"{torch.backends.mps.get_name()} (mps)"
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
