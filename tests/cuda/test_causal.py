@@ -7,6 +7,7 @@ import torch
 
 import convops
 from convops import causal_conv1d, causal_conv1d_update
+from convops.core.problem import GATES
 from convops.testing import emulate, reference
 from convops.testing.compare import assert_near
 from convops.testing.cuda.interpreter import ends_of_grids
@@ -106,6 +107,62 @@ def test_an_update_across_tiles(target, ring, tokens):
     )
 
 
+def projected(target, layout, batch, channels, length):
+    """The input, and the gates and residual by name, as slices of one tensor."""
+    x, *gates = LAYOUTS[layout](target.randn(batch, 4 * channels, length, dtype=torch.bfloat16)).chunk(4, 1)
+    return x, dict(zip(GATES, gates, strict=True))
+
+
+# An odd number of channels and of tokens puts the rows of each slice out of phase with the output's.
+LENGTHS, CHANNELS, TOKENS = [0, 1, 2, 3, 4, 300, 5, 0, 130, 64, 17], 35, 601
+OFFSETS = [0, *itertools.accumulate(LENGTHS)]
+three_paths = pytest.mark.parametrize(
+    ("layout", "width"), [("channels_last", 3), ("contiguous", 3), ("channels_last", 12)]
+)
+
+
+@three_paths
+def test_gates_and_their_gradients_across_tiles_and_seams(target, layout, width):
+    x, gates = projected(target, layout, 1, CHANNELS, TOKENS)
+    state = target.randn(len(LENGTHS), CHANNELS, width - 1)
+    kwargs = {"cu_seqlens": indices(target, OFFSETS), "initial_state": state, "return_final_state": True}
+    target.check(causal_conv1d, x, target.randn(CHANNELS, width), **gates, **kwargs)
+
+
+@three_paths
+def test_a_packed_prefill_across_tiles_whatever_its_offsets(target, layout, width):
+    (x, gates), w = projected(target, layout, 1, CHANNELS, TOKENS), target.randn(CHANNELS, width)
+    pool = target.randn(12, CHANNELS, width + 6)
+    kwargs = gates | {
+        "state_indices": indices(target, [0, 1, 2, 3, 4, 11, 11, 7, -1, 9, 10]),
+        "write_indices": indices(target, [11, 1, 2, -1, 4, 5, 6, 7, 8, 9, 10]),
+        "rewind": indices(target, [0, 7, 3, 1, 5, 2, 0, 0, 0, 7, 1]),
+    }
+    target.check(causal_conv1d_update, x, pool, w, cu_seqlens=indices(target, OFFSETS), **kwargs)
+    kwargs["write_indices"][0] = 0
+    for offsets in [[0, 300] * 6, *torch.randint(-99, TOKENS + 99, (3, 12)).tolist()]:
+        output = causal_conv1d_update(x, pool, w, cu_seqlens=indices(target, offsets), **kwargs)
+        assert output.isfinite().all()
+
+
+def test_a_large_dilated_tree_on_a_ring(target):
+    x, w, b = operands(target, "channels_last", (2, 130, 40), 3)
+    parents = (torch.rand(2, 40) * torch.arange(1, 41)).long().to(target.device) - 1
+    kwargs = {"parents": parents, "cache_seqlens": indices(target, [5, 16]), "dilation": 3}
+    target.check(causal_conv1d_update, x, target.randn(2, 130, 7), w, b, **kwargs)
+
+
+def test_a_ring_is_written_whole_if_it_moves_or_starts_afresh(target):
+    x, w, b = operands(target, "channels_last", (3, 8, 2), 3)
+    kwargs = {
+        "state_indices": indices(target, [0, 1, 2]),
+        "write_indices": indices(target, [0, 3, 2]),
+        "has_initial_state": indices(target, [1, 1, 0]).bool(),
+        "cache_seqlens": indices(target, [8, 3, 5]),
+    }
+    target.check(causal_conv1d_update, x, target.randn(4, 8, 9), w, b, **kwargs)
+
+
 def test_only_large_problems_with_long_filters_are_left_to_other_kernels():
     def family(length, width):
         x, w = torch.empty(4, 1024, length, device="meta"), torch.empty(1024, width, device="meta")
@@ -141,6 +198,19 @@ def test_the_last_gradients_past_32_bits():
     expected = reference(op, tail, last, tail, w[-1:], None, last, None, None, 1, None)
     assert_near(grad_x[:, -1:, -6:], expected[0])
     assert_near(grad_state[-1:, -1:], expected[-1])
+
+
+@pytest.mark.parametrize(
+    ("shape", "order"), [((1, 256, 2**23 + 8), (0, 2, 1)), ((1, 1, 2**31 + 4099), (0, 1, 2))], ids=str
+)
+def test_the_end_of_a_prefill_past_32_bits(shape, order):
+    x, w = torch.empty_permuted(shape, order, dtype=torch.bfloat16), torch.randn(shape[1], 2)
+    tail, pool = x[..., -40:].normal_(), torch.zeros(2, shape[1], 1)
+    output, row = reference(causal_conv1d_update, tail, pool[1:], w)
+    with ends_of_grids(8), convops.use_kernel("causal"):
+        found = causal_conv1d_update(x, pool, w, cu_seqlens=torch.tensor([0, shape[2] - 40, shape[2]]))
+    assert_near(found[..., -40:], output)
+    assert_near(pool[1:], row)
 
 
 def test_a_pool_past_32_bits():

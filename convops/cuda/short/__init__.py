@@ -8,7 +8,7 @@ taps.py             the arithmetic of both, on windows in registers
 sequences.py        which sequence a token belongs to, and which of its taps count
 by_place.py         one token at a time: the ends of sequences, and filters too long for the bulk
 seams.py            the gradients at the ends of sequences
-update.py           decoding
+update.py           decoding and serving: a pool of states, and the bulk in the same launch
 """
 
 from __future__ import annotations
@@ -36,12 +36,6 @@ def _declines(problem: Conv | WeightGrad | Backward) -> str | None:
     return unsupported_dtype(problem) or too_long(filter)
 
 
-def _declines_causal(problem: Causal | CausalBackward | CausalUpdate) -> str | None:
-    if problem.gated or getattr(problem, "serves", False):
-        return "has no gates, and serves no pool"
-    return unsupported_dtype(problem)
-
-
 def _defers(problem: Causal | CausalBackward | CausalUpdate) -> str | None:
     filter = filter_of(problem)
     large = problem.input.numel * filter.taps > _MOST_PRODUCTS_BY_PLACE
@@ -60,5 +54,5 @@ _CAUSAL = (family.CAUSAL, *family.CAUSAL_BACKWARDS, family.CAUSAL_UPDATE)
 FAMILIES = (
     # A causal op with an empty state runs as its formula, whose primitives must obey the same name.
     Family("depthwise1d", _PLAIN, plan, _declines, variants=_variants, alias="causal"),
-    Family("causal", _CAUSAL, plan, _declines_causal, _defers, _variants),
+    Family("causal", _CAUSAL, plan, unsupported_dtype, _defers, _variants),
 )

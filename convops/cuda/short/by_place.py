@@ -11,7 +11,7 @@ import triton.language as tl
 
 from convops.cuda.epilogue import activate, activate_backward
 from convops.cuda.indexing import decode
-from convops.cuda.short import sequences
+from convops.cuda.short import sequences, taps
 from convops.cuda.short.sequences import Extents
 from convops.cuda.short.taps import SLOPE, zeros
 
@@ -40,13 +40,30 @@ def read(pointer, place, mask):
 
 
 @triton.jit
+def read_token(tensor, strides, place, position, mask):
+    """As a window of one token, or of none if the tensor is absent."""
+    window = ()
+    if tensor is not None:
+        window = (read(token(tensor, strides, place, position), place, mask),)
+    return window
+
+
+@triton.jit
+def write_token(tensor, strides, place, position, value, mask):
+    tl.store(token(tensor, strides, place, position), value, mask & place.in_channels)
+
+
+@triton.jit
 def _tap(weight, strides, place, k):
     return read(weight + (place.channel * strides.channel + k * strides.tap), place, True)
 
 
 @triton.jit
-def _input_at(input, state, strides, place, position, mask, span):
-    value = read(token(input, strides.input, place, position), place, mask & (position >= 0))
+def _input_at(input, pre_gate, state, strides, place, position, mask, span):
+    """What the filter sees at a position: a gated input, or a column of the state."""
+    inputs = read_token(input, strides.input, place, position, mask & (position >= 0))
+    gates = read_token(pre_gate, strides.pre_gate, place, position, mask & (position >= 0))
+    (value,) = taps.gated(inputs, gates, input, pre_gate)
     if state is not None:
         stored = column(state, strides.initial_state, place, position + span)
         value = tl.where(position < 0, read(stored, place, mask & (position < 0)), value)
@@ -87,9 +104,14 @@ def causal_by_place(
     initial_state,
     cu_seqlens,
     seq_idx,
+    pre_gate,
+    post_gate,
+    residual,
     grad_output,
     output,
     final_state,
+    grad_post_gate,
+    grad_residual,
     extents,
     strides,
     filter_strides,
@@ -99,7 +121,7 @@ def causal_by_place(
 ):
     """With ENDS, the places are a sequence's first outputs, and the columns of its final state.
 
-    Given `grad_output`, it writes the gradients of the pre-activations in place of the outputs.
+    Given `grad_output`, it writes the pre-activations' gradients in place of the outputs, and the last two.
     """
     extents = Extents(*decode(extents, TILE.index))
     block, channel = part_and_channels(extents, TILE)
@@ -107,26 +129,36 @@ def causal_by_place(
     position, mask, span = place.position, place.mask, extents.span
 
     if final_state is not None:
-        kept = _input_at(input, initial_state, strides, place, place.length - span + position, mask, span)
+        source = place.length - span + position
+        kept = _input_at(input, pre_gate, initial_state, strides, place, source, mask, span)
         tl.store(column(final_state, strides.final_state, place, position), kept, mask & place.in_channels)
     if output is not None:
         if ENDS:
-            mask = sequences.owns_tokens(cu_seqlens, place, extents) & (position < place.length)
+            mask &= position < place.length
         z = zeros(TILE.places, TILE.channels)
         if bias is not None:
             z += read(bias + channel * filter_strides.bias, place, True)
         for back in tl.range(0, extents.taps, loop_unroll_factor=2):  # in the bulk's order, to round alike
             source = position - back * extents.dilation
             counts = sequences.tap_counts(seq_idx, strides, place, position, source)
-            value = _input_at(input, initial_state, strides, place, source, counts, span)
+            value = _input_at(input, pre_gate, initial_state, strides, place, source, counts, span)
             z += value * _tap(weight, filter_strides, place, extents.taps - 1 - back)
+        alive = sequences.tap_counts(seq_idx, strides, place, position, position)
+        gates = read_token(post_gate, strides.post_gate, place, position, mask)
         if grad_output is None:
-            y = activate(z, ACTIVATION, SLOPE)
+            residuals = read_token(residual, strides.residual, place, position, mask)
+            y = taps.after_activation(activate(z, ACTIVATION, SLOPE), gates, residuals)
         else:
-            y = read(token(grad_output, strides.grad_output, place, position), place, mask)
-            y = activate_backward(y, z, ACTIVATION, SLOPE)
-        y = tl.where(sequences.tap_counts(seq_idx, strides, place, position, position), y, 0.0)
-        tl.store(token(output, strides.output, place, position), y, mask & place.in_channels)
+            (grad,) = read_token(grad_output, strides.grad_output, place, position, mask)
+            y = activate_backward(grad if post_gate is None else grad * gates[0], z, ACTIVATION, SLOPE)
+            if grad_post_gate is not None:
+                of_gate = tl.where(alive, grad * activate(z, ACTIVATION, SLOPE), 0.0)
+                write_token(grad_post_gate, strides.grad_post_gate, place, position, of_gate, mask)
+            if grad_residual is not None:
+                write_token(
+                    grad_residual, strides.grad_residual, place, position, tl.where(alive, grad, 0.0), mask
+                )
+        write_token(output, strides.output, place, position, tl.where(alive, y, 0.0), mask)
 
         if ENDS and cu_seqlens is not None:  # the bulk has filtered what lies past its end too
             end = sequences.packed_length(cu_seqlens, extents)
@@ -154,8 +186,10 @@ def causal_gradients_by_place(
     initial_state,
     cu_seqlens,
     seq_idx,
+    pre_gate,
     grad_input,
     grad_initial_state,
+    grad_pre_gate,
     weight_parts,
     bias_parts,
     rounds,
@@ -179,7 +213,7 @@ def causal_gradients_by_place(
             target = column(grad_initial_state, strides.grad_initial_state, place, place.position)
         else:
             position, target = place.position, token(grad_input, strides.grad_input, place, place.position)
-        value = _input_at(input, initial_state, strides, place, position, place.mask, span)
+        value = _input_at(input, pre_gate, initial_state, strides, place, position, place.mask, span)
         total = zeros(TILE.places, TILE.channels)
         grad = total
         for k in range(extents.taps):
@@ -192,5 +226,10 @@ def causal_gradients_by_place(
         if bias_parts is not None:  # the last tap took the place's own output
             _add_to_part(bias_parts + sums, grad, place.in_channels, round)
         total = plus_final(total, grad_final_state, strides, place, position, span)
+        if pre_gate is not None and not ENDS:
+            alive = sequences.tap_counts(seq_idx, strides, place, position, position)
+            (factor,) = read_token(input, strides.input, place, position, alive)
+            write_token(grad_pre_gate, strides.grad_pre_gate, place, position, total * factor, place.mask)
+            total *= read_token(pre_gate, strides.pre_gate, place, position, alive)[0]
         tl.store(target, total, place.mask & place.in_channels)
         tl.debug_barrier()  # the next round reads these sums

@@ -15,18 +15,20 @@ A program is one warp, so it has no barriers, and takes its share of a block of 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import triton
 import triton.language as tl
 
 from convops.cuda.indexing import decode, locate, stack, unstack, within
 from convops.cuda.short import taps
-from convops.cuda.short.taps import REPEATED, SHIFTED, Lines
+from convops.cuda.short.taps import REPEATED, SHIFTED, GateGradients, Lines
 
 
 @dataclass(frozen=True)
 class RunTile:
+    along_tokens: ClassVar[bool] = True
+
     rows: int
     runs: int
     run: int  # tokens
@@ -136,56 +138,112 @@ def _load(tensor, line, place, length, FIRST: tl.constexpr, HALO: tl.constexpr, 
 
 
 @triton.jit
+def _window(tensor, line, place, length, FIRST: tl.constexpr, HALO: tl.constexpr, TILE: tl.constexpr):
+    """Likewise, the tokens alone, of a tensor that may be absent."""
+    window = ()
+    if tensor is not None:
+        window, _ = _load(tensor, line, place, length, FIRST, HALO, TILE)
+    return window
+
+
+@triton.jit
 def _store(tensor, line, place, length, window):
     RUN: tl.constexpr = len(window)
-    offset = locate((place.batch, place.channel), decode(line.strides, tl.int64))
-    pointer = tensor + _aligned(offset + place.start, RUN) + place.step * RUN
-    mask = place.mask & (place.start + place.step * RUN < length)
-    if RUN == 1:
-        tl.store(pointer, window[0], mask)
-    else:
-        tokens = stack([tl.reshape(token, (mask.shape[0], mask.shape[1], 1)) for token in window])
-        tl.store(pointer[:, :, None] + tl.arange(0, RUN), tokens, mask[:, :, None])
-
-
-@triton.jit
-def _filter(tensors, lines, sizes, place, terms, slope, sums, FILTER: tl.constexpr, TILE: tl.constexpr):
-    FIRST: tl.constexpr = -FILTER.offset
-    inputs, _ = _load(tensors.input, lines.input, place, sizes.input_length, FIRST, FILTER.span, TILE)
-    residuals = ()
-    if tensors.second is not None:
-        residuals, _ = _load(tensors.second, lines.second, place, sizes.length, 0, 0, TILE)
-    if tensors.marks is None:
-        results = taps.outputs(inputs, residuals, (), terms, slope, FILTER)
-    else:
-        marks, _ = _load(tensors.marks, lines.marks, place, sizes.length, 0, 0, TILE)
-        if taps.all_count(marks):
-            results = taps.outputs(inputs, residuals, (), terms, slope, FILTER)
+    if tensor is not None:
+        offset = locate((place.batch, place.channel), decode(line.strides, tl.int64))
+        pointer = tensor + _aligned(offset + place.start, RUN) + place.step * RUN
+        mask = place.mask & (place.start + place.step * RUN < length)
+        if RUN == 1:
+            tl.store(pointer, window[0], mask)
         else:
-            results = taps.outputs(inputs, residuals, marks, terms, slope, FILTER)
-    _store(tensors.result, lines.result, place, sizes.length, results)
-    return sums
+            tokens = stack([tl.reshape(token, (mask.shape[0], mask.shape[1], 1)) for token in window])
+            tl.store(pointer[:, :, None] + tl.arange(0, RUN), tokens, mask[:, :, None])
 
 
 @triton.jit
-def _gradients(tensors, lines, sizes, place, terms, slope, sums, FILTER: tl.constexpr, TILE: tl.constexpr):
+def _filter(tensors, lines, sizes, place, terms, slope, FILTER: tl.constexpr, TILE: tl.constexpr):
+    FIRST: tl.constexpr = -FILTER.offset
+    inputs = _window(tensors.input, lines.input, place, sizes.input_length, FIRST, FILTER.span, TILE)
+    pre_gates = _window(tensors.pre_gate, lines.pre_gate, place, sizes.input_length, FIRST, FILTER.span, TILE)
+    post_gates = _window(tensors.post_gate, lines.post_gate, place, sizes.length, 0, 0, TILE)
+    residuals = _window(tensors.second, lines.second, place, sizes.length, 0, 0, TILE)
+    marks = _window(tensors.marks, lines.marks, place, sizes.length, 0, 0, TILE)
+    inputs = taps.gated(inputs, pre_gates, tensors.input, tensors.pre_gate)
+    if tensors.marks is None or taps.all_count(marks):
+        results = taps.outputs(inputs, post_gates, residuals, (), terms, slope, FILTER)
+    else:
+        results = taps.outputs(inputs, post_gates, residuals, marks, terms, slope, FILTER)
+    _store(tensors.result, lines.result, place, sizes.length, results)
+
+
+@triton.jit
+def _gradients(
+    tensors, others, lines, sizes, place, terms, slope, sums, FILTER: tl.constexpr, TILE: tl.constexpr
+):
     """Runs are of inputs. Each thread recomputes the activation for its halo too."""
     FIRST: tl.constexpr = FILTER.offset - FILTER.span
     LEAD: tl.constexpr = FILTER.lead
-    inputs, _ = _load(tensors.input, lines.input, place, sizes.input_length, -LEAD, 2 * LEAD, TILE)
+    inputs = _window(tensors.input, lines.input, place, sizes.input_length, -LEAD, 2 * LEAD, TILE)
+    pre_gates = _window(tensors.pre_gate, lines.pre_gate, place, sizes.input_length, -LEAD, 2 * LEAD, TILE)
     grads, present = _load(tensors.second, lines.second, place, sizes.length, FIRST, FILTER.span, TILE)
-    if tensors.marks is None:
-        results, sums = taps.gradients(inputs, grads, present, terms, slope, sums, FILTER)
+    post_gates = _window(tensors.post_gate, lines.post_gate, place, sizes.length, FIRST, FILTER.span, TILE)
+    marks = _window(tensors.marks, lines.marks, place, sizes.length, FIRST, FILTER.span, TILE)
+    gated = taps.gated(inputs, pre_gates, tensors.input, tensors.pre_gate)
+    if tensors.marks is None or taps.all_count(marks):
+        results, of_post, sums = taps.gradients(gated, grads, post_gates, present, terms, slope, sums, FILTER)
     else:
-        marks, _ = _load(tensors.marks, lines.marks, place, sizes.length, FIRST, FILTER.span, TILE)
-        if taps.all_count(marks):
-            results, sums = taps.gradients(inputs, grads, present, terms, slope, sums, FILTER)
-        else:
-            marks = taps.dead_unless(present, marks)
-            results, sums = taps.gradients(inputs, grads, marks, terms, slope, sums, FILTER)
-    if tensors.result is not None:
-        _store(tensors.result, lines.result, place, sizes.input_length, results)
+        marked = taps.dead_unless(present, marks)
+        results, of_post, sums = taps.gradients(gated, grads, post_gates, marked, terms, slope, sums, FILTER)
+    marks = present if tensors.marks is None else marks
+    results, of_pre = taps.through_pre_gate(results, inputs[LEAD:], pre_gates[LEAD:], marks, FILTER)
+    _store(tensors.result, lines.result, place, sizes.input_length, results)
+    _store(others.pre_gate, lines.result, place, sizes.length, of_pre)
+    _store(others.post_gate, lines.result, place, sizes.length, of_post)
+    if others.residual is not None:
+        of_residuals = taps.unless_dead(grads[: len(results)], marks, FILTER)
+        _store(others.residual, lines.result, place, sizes.length, of_residuals)
     return sums
+
+
+@triton.jit
+def _compute(
+    tensors, others, lines, sizes, place, terms, slope, sums, FILTER: tl.constexpr, TILE: tl.constexpr
+):
+    if len(sums) > 0:
+        sums = _gradients(tensors, others, lines, sizes, place, terms, slope, sums, FILTER, TILE)
+    else:
+        _filter(tensors, lines, sizes, place, terms, slope, FILTER, TILE)
+    return sums
+
+
+@triton.jit
+def _first_vector(line, batch, channel, token, TILE: tl.constexpr):
+    """Where in each row the first vector starts, from `token` on."""
+    offset = locate((batch, channel), decode(line.strides, tl.int64))
+    return token + (-(offset + token) & (TILE.run - 1)).to(TILE.index)
+
+
+@triton.jit
+def filter_stretch(tensors, lines, sizes, filter, stretch, FILTER: tl.constexpr, TILE: tl.constexpr):
+    """The outputs of a `sequences.Stretch`, which has a body and edges of its own."""
+    SINGLY: tl.constexpr = TILE.singly
+    weight, bias, filter_strides = filter
+    sizes, batch = RunSizes(*decode(sizes, TILE.index)), stretch.row
+    low, high = stretch.first.to(TILE.index), stretch.last.to(TILE.index)
+    channel = stretch.block.to(TILE.index) * TILE.rows + tl.arange(0, TILE.rows)[:, None]
+    in_channels = channel < sizes.channels
+    terms = taps.load_filter(weight, bias, filter_strides, channel, in_channels, FILTER)
+    start = _first_vector(lines.result, batch, channel, tl.maximum(low, sizes.low), TILE)
+    runs = tl.maximum(tl.minimum(high, sizes.high) - start, 0) // TILE.run
+    for first in range(0, (high - low) // TILE.run, TILE.runs):
+        step = first + tl.arange(0, TILE.runs)[None, :]
+        place = Runs(batch, channel, start, step, in_channels & (step < runs))
+        _filter(tensors, lines, sizes, place, terms, taps.SLOPE, FILTER, TILE)
+    for first in range(low, high - tl.min(runs) * TILE.run, TILE.edge):
+        step = first + tl.arange(0, TILE.edge)[None, :]
+        token = step + tl.where(step < start, 0, runs * TILE.run)
+        place = Runs(batch, channel, tl.zeros_like(start), token, in_channels & (token < high))
+        _filter(tensors, lines, sizes, place, terms, taps.SLOPE, FILTER, SINGLY)
 
 
 @triton.jit
@@ -195,7 +253,12 @@ def short_channels_first(
     bias,
     second,
     marks,
+    pre_gate,
+    post_gate,
     result,
+    grad_pre_gate,
+    grad_post_gate,
+    grad_residual,
     weight_parts,
     bias_parts,
     sizes,
@@ -206,9 +269,10 @@ def short_channels_first(
     FILTER: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    COMPUTE: tl.constexpr = _gradients if GRADIENTS else _filter
     SINGLY: tl.constexpr = TILE.singly
-    sizes, tensors = RunSizes(*decode(sizes, TILE.index)), Lines(input, second, marks, result)
+    sizes = RunSizes(*decode(sizes, TILE.index))
+    tensors = Lines(input, second, marks, result, pre_gate, post_gate)
+    others = GateGradients(grad_pre_gate, grad_post_gate, grad_residual)
     channel = tl.program_id(0).to(TILE.index) * TILE.rows + tl.arange(0, TILE.rows)[:, None]
     in_channels = channel < sizes.channels
     terms = taps.load_filter(weight, bias, filter_strides, channel, in_channels, FILTER)
@@ -217,19 +281,18 @@ def short_channels_first(
     for batch in range(tl.program_id(2), sizes.batch, tl.num_programs(2)):
         start = tl.zeros(channel.shape, TILE.index)
         if TILE.edge > 0:
-            offset = locate((batch, channel), decode(lines.result.strides, tl.int64))
-            start += sizes.low + (-(offset + sizes.low) & (TILE.run - 1)).to(TILE.index)
+            start += _first_vector(lines.result, batch, channel, sizes.low, TILE)
         runs = tl.maximum(sizes.high - start, 0) // TILE.run
         for first in range(part * sizes.share, tl.minimum((part + 1) * sizes.share, sizes.runs), TILE.runs):
             step = first + tl.arange(0, TILE.runs)[None, :]
             place = Runs(batch, channel, start, step, in_channels & (step < runs))
-            sums = COMPUTE(tensors, lines, sizes, place, terms, slope, sums, FILTER, TILE)
+            sums = _compute(tensors, others, lines, sizes, place, terms, slope, sums, FILTER, TILE)
         if TILE.edge > 0:
             for first in range(part * TILE.edge, sizes.edges, parts * TILE.edge):
                 step = first + tl.arange(0, TILE.edge)[None, :]
                 token = step + tl.where(step < start, 0, runs * TILE.run)
                 mask = tl.broadcast_to(in_channels, token.shape)
                 place = Runs(batch, channel, tl.zeros_like(start), token, mask)
-                sums = COMPUTE(tensors, lines, sizes, place, terms, slope, sums, FILTER, SINGLY)
+                sums = _compute(tensors, others, lines, sizes, place, terms, slope, sums, FILTER, SINGLY)
     row = (tl.program_id(2).to(tl.int64) * parts + part) * sizes.channels + channel
     taps.store_sums(weight_parts, bias_parts, sums, row, in_channels, 1)

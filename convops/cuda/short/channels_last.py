@@ -10,18 +10,20 @@ that many 128-bit loads in flight.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import triton
 import triton.language as tl
 
 from convops.cuda.indexing import decode, within
 from convops.cuda.short import taps
-from convops.cuda.short.taps import REPEATED, Lines
+from convops.cuda.short.taps import REPEATED, GateGradients, Lines
 
 
 @dataclass(frozen=True)
 class SegmentTile:
+    along_tokens: ClassVar[bool] = False
+
     segments: int
     channels: int
     depth: int
@@ -88,28 +90,63 @@ def _load(at, COUNT: tl.constexpr):
 
 @triton.jit
 def _store(at, window):
-    pointer = at.pointer
-    for i in tl.static_range(len(window)):
-        tl.store(pointer, window[i], at.mask & (at.token + i < at.length))
-        pointer += at.stride
-    return Cursor(pointer, at.token + len(window), at.stride, at.length, at.mask)
+    if len(at) > 0:
+        pointer = at.pointer
+        for i in tl.static_range(len(window)):
+            tl.store(pointer, window[i], at.mask & (at.token + i < at.length))
+            pointer += at.stride
+        at = Cursor(pointer, at.token + len(window), at.stride, at.length, at.mask)
+    return at
 
 
 @triton.jit
-def _filter(tensors, lines, sizes, place, terms, slope, sums, FILTER: tl.constexpr, TILE: tl.constexpr):
+def _load_gated(tensors, at_input, at_gate, COUNT: tl.constexpr):
+    """The next inputs, their gates, and what the filter sees of them."""
+    at_input, inputs, _ = _load(at_input, COUNT)
+    at_gate, gates, _ = _load(at_gate, COUNT)
+    return at_input, at_gate, inputs, gates, taps.gated(inputs, gates, tensors.input, tensors.pre_gate)
+
+
+@triton.jit
+def _filter(tensors, lines, sizes, place, terms, slope, FILTER: tl.constexpr, TILE: tl.constexpr):
     at_input = _cursor(tensors.input, lines.input, place, sizes.input_length, -FILTER.offset)
+    at_pre = _cursor(tensors.pre_gate, lines.pre_gate, place, sizes.input_length, -FILTER.offset)
     at_output = _cursor(tensors.result, lines.result, place, sizes.length, 0)
+    at_post = _cursor(tensors.post_gate, lines.post_gate, place, sizes.length, 0)
     at_residual = _cursor(tensors.second, lines.second, place, sizes.length, 0)
     at_marks = _cursor(tensors.marks, lines.marks, place, sizes.length, 0)
-    at_input, history, _present = _load(at_input, FILTER.span)
+    at_input, at_pre, _x, _g, history = _load_gated(tensors, at_input, at_pre, FILTER.span)
     for _step in range(0, sizes.chunk, TILE.depth):
-        at_input, inputs, _new = _load(at_input, TILE.depth)
+        at_input, at_pre, _inputs, _gates, gated = _load_gated(tensors, at_input, at_pre, TILE.depth)
+        at_post, post_gates, _new = _load(at_post, TILE.depth)
         at_residual, residuals, _new = _load(at_residual, TILE.depth)
         at_marks, marks, _new = _load(at_marks, TILE.depth)
-        inputs = history + inputs
-        at_output = _store(at_output, taps.outputs(inputs, residuals, marks, terms, slope, FILTER))
-        history = inputs[TILE.depth :]
-    return sums
+        gated = history + gated
+        at_output = _store(at_output, taps.outputs(gated, post_gates, residuals, marks, terms, slope, FILTER))
+        history = gated[TILE.depth :]
+
+
+@triton.jit
+def filter_stretch(tensors, lines, sizes, filter, stretch, FILTER: tl.constexpr, TILE: tl.constexpr):
+    """The outputs of a `sequences.Stretch`, which the segments share evenly."""
+    weight, bias, filter_strides = filter
+    channels = SegmentSizes(*decode(sizes, TILE.index)).channels
+    first, last = stretch.first.to(TILE.index), stretch.last.to(TILE.index)
+    channel = stretch.block.to(TILE.index) * TILE.channels + tl.arange(0, TILE.channels)[None, :]
+    terms = taps.load_filter(weight, bias, filter_strides, channel, channel < channels, FILTER)
+    chunk = tl.cdiv(last - first, TILE.segments * TILE.depth) * TILE.depth
+    start = first + tl.arange(0, TILE.segments)[:, None] * chunk
+    place = Segments(stretch.row, start, start < last, channel, channel < channels)
+    _filter(
+        tensors,
+        lines,
+        SegmentSizes(channels, last, last, 0, 0, chunk),
+        place,
+        terms,
+        taps.SLOPE,
+        FILTER,
+        TILE,
+    )
 
 
 @triton.jit
@@ -122,29 +159,72 @@ def _load_grads(at_grad, at_marks, COUNT: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit
-def _gradients(tensors, lines, sizes, place, terms, slope, sums, FILTER: tl.constexpr, TILE: tl.constexpr):
-    """Walks down the inputs. To recompute an activation, it reads them a span ahead."""
-    at_input = _cursor(tensors.input, lines.input, place, sizes.input_length, -FILTER.lead)
-    at_grad = _cursor(tensors.second, lines.second, place, sizes.length, FILTER.offset - FILTER.span)
-    at_marks = _cursor(tensors.marks, lines.marks, place, sizes.length, FILTER.offset - FILTER.span)
-    at_result = _cursor(tensors.result, lines.result, place, sizes.input_length, 0)
-    at_input, inputs, _present = _load(at_input, 2 * FILTER.lead)
+def _back_from_outputs(at, grads, post_gates, gated, marks, terms, slope, FILTER: tl.constexpr):
+    """The gradients of some pre-activations. Those of the post gates and the residuals go to two cursors."""
+    at_post = _store(at[0], taps.post_gate_gradients(grads, gated, marks, terms, slope, FILTER))
+    at_residual = _store(at[1], taps.unless_dead(grads, marks, FILTER))
+    grads = taps.through_activation(grads, post_gates, gated, marks, terms, slope, FILTER)
+    return (at_post, at_residual), grads
+
+
+@triton.jit
+def _gradients(
+    tensors, others, lines, sizes, place, terms, slope, sums, FILTER: tl.constexpr, TILE: tl.constexpr
+):
+    """Walks down the inputs, with the outputs a span ahead. To recompute those, it reads the inputs ahead."""
+    FIRST: tl.constexpr = FILTER.offset - FILTER.span
+    LEAD: tl.constexpr = FILTER.lead
+    at_input = _cursor(tensors.input, lines.input, place, sizes.input_length, -LEAD)
+    at_pre = _cursor(tensors.pre_gate, lines.pre_gate, place, sizes.input_length, -LEAD)
+    at_grad = _cursor(tensors.second, lines.second, place, sizes.length, FIRST)
+    at_post = _cursor(tensors.post_gate, lines.post_gate, place, sizes.length, FIRST)
+    at_marks = _cursor(tensors.marks, lines.marks, place, sizes.length, FIRST)
+    to_input = _cursor(tensors.result, lines.result, place, sizes.input_length, 0)
+    to_pre = _cursor(others.pre_gate, lines.result, place, sizes.input_length, 0)
+    end = tl.minimum(place.start + sizes.chunk, sizes.length)  # later outputs are the next segment's
+    to_post = _cursor(others.post_gate, lines.result, place, end, 0)
+    to_outputs = (to_post, _cursor(others.residual, lines.result, place, end, 0))
+
+    at_input, at_pre, inputs, pre_gates, gated = _load_gated(tensors, at_input, at_pre, 2 * LEAD)
     at_grad, at_marks, grads, marks = _load_grads(at_grad, at_marks, FILTER.span, TILE)
-    grads = taps.through_activation(grads, inputs, marks, terms, slope, FILTER)
-    inputs = inputs[FILTER.lead :]
-    # An activation leaves no registers to hide the loads with, so they go ahead to shared memory.
-    for _step in tl.range(0, sizes.chunk, TILE.depth, num_stages=1 if FILTER.activation is None else 3):
-        at_input, new_inputs, _new = _load(at_input, TILE.depth)
+    at_post, first_gates, _present = _load(at_post, FILTER.span)
+    to_outputs, grads = _back_from_outputs(to_outputs, grads, first_gates, gated, marks, terms, slope, FILTER)
+    inputs, pre_gates, gated = inputs[LEAD:], pre_gates[LEAD:], gated[LEAD:]
+    # Recomputing leaves no registers to hide the loads with, so they go ahead to shared memory.
+    STAGES: tl.constexpr = 1 if FILTER.activation is None and not FILTER.post_gate else 3
+    for _step in tl.range(0, sizes.chunk, TILE.depth, num_stages=STAGES):
+        at_input, at_pre, new_inputs, new_gates, new_gated = _load_gated(
+            tensors, at_input, at_pre, TILE.depth
+        )
         at_grad, at_marks, new_grads, new_marks = _load_grads(at_grad, at_marks, TILE.depth, TILE)
+        at_post, post_gates, _new = _load(at_post, TILE.depth)
+        inputs, pre_gates = inputs + new_inputs, pre_gates + new_gates
         # Token by token, so that each register of the windows is free before its successor is computed.
-        for i in tl.static_range(len(new_inputs)):
-            inputs += (new_inputs[i],)
-            marks += (new_marks[i],)
-            grads += taps.through_activation((new_grads[i],), inputs, (new_marks[i],), terms, slope, FILTER)
+        for i in tl.static_range(len(new_gated)):
+            gated, marks = gated + new_gated[i : i + 1], marks + new_marks[i : i + 1]
+            to_outputs, grad = _back_from_outputs(
+                to_outputs,
+                (new_grads[i],),
+                post_gates[i : i + 1],
+                gated,
+                (new_marks[i],),
+                terms,
+                slope,
+                FILTER,
+            )
+            grads += grad
             if tensors.result is not None:
-                at_result = _store(at_result, taps.input_gradients(grads, marks, terms, FILTER))
-            sums = taps.add_to_sums(sums, inputs[:1], grads, marks, FILTER)
-            inputs, grads, marks = inputs[1:], grads[1:], marks[1:]
+                of_gated = taps.input_gradients(grads, marks, terms, FILTER)
+                of_input, of_gate = taps.through_pre_gate(of_gated, inputs, pre_gates, marks, FILTER)
+                to_input, to_pre = _store(to_input, of_input), _store(to_pre, of_gate)
+            sums = taps.add_to_sums(sums, gated[:1], grads, marks, FILTER)
+            inputs, pre_gates, gated, grads, marks = (
+                inputs[1:],
+                pre_gates[1:],
+                gated[1:],
+                grads[1:],
+                marks[1:],
+            )
     return sums
 
 
@@ -155,7 +235,12 @@ def short_channels_last(
     bias,
     second,
     marks,
+    pre_gate,
+    post_gate,
     result,
+    grad_pre_gate,
+    grad_post_gate,
+    grad_residual,
     weight_parts,
     bias_parts,
     sizes,
@@ -166,8 +251,9 @@ def short_channels_last(
     FILTER: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    COMPUTE: tl.constexpr = _gradients if GRADIENTS else _filter
-    sizes, tensors = SegmentSizes(*decode(sizes, TILE.index)), Lines(input, second, marks, result)
+    sizes = SegmentSizes(*decode(sizes, TILE.index))
+    tensors = Lines(input, second, marks, result, pre_gate, post_gate)
+    others = GateGradients(grad_pre_gate, grad_post_gate, grad_residual)
     channel = tl.program_id(0).to(TILE.index) * TILE.channels + tl.arange(0, TILE.channels)[None, :]
     in_channels = channel < sizes.channels
     terms = taps.load_filter(weight, bias, filter_strides, channel, in_channels, FILTER)
@@ -177,6 +263,9 @@ def short_channels_last(
         segment = first + tl.arange(0, TILE.segments)[:, None]
         row, start = segment // sizes.per_row, segment % sizes.per_row * sizes.chunk
         place = Segments(row, start, segment < sizes.segments, channel, in_channels)
-        sums = COMPUTE(tensors, lines, sizes, place, terms, slope, sums, FILTER, TILE)
+        if GRADIENTS:
+            sums = _gradients(tensors, others, lines, sizes, place, terms, slope, sums, FILTER, TILE)
+        else:
+            _filter(tensors, lines, sizes, place, terms, slope, FILTER, TILE)
     part = group.to(tl.int64) * sizes.channels + channel
     taps.store_sums(weight_parts, bias_parts, sums, part, in_channels, 0)

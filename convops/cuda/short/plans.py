@@ -6,12 +6,14 @@ and in the forward `cu_seqlens` too, cost the bulk nothing. Where a wrong tap co
 anywhere under `seq_idx`, a small launch first *marks* the taps that count. A causal filter that is too long
 for the bulk goes place by place.
 
+An update is one launch, in which some programs do the seams and the others only the rest of each sequence.
+So is a gated forward that has seams.
+
 Kernels get their tensors by name, so a new operand of an op needs only a parameter and its strides.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from typing import Any
 
@@ -23,7 +25,7 @@ from convops.core.activations import DEFAULT_SLOPE
 from convops.core.problem import Backward, Causal, CausalBackward, CausalUpdate, Conv, Spec, WeightGrad
 from convops.cuda.launch import KernelLaunch
 from convops.cuda.limits import MULTIPROCESSORS, largest_index
-from convops.cuda.scalars import Scalars, encode, fixed, index_type, varying
+from convops.cuda.scalars import Scalars, constant, encode, fixed, index_type, varying
 from convops.cuda.schedule import Schedule
 from convops.cuda.short import by_place, seams, sequences, tiling, update
 from convops.cuda.short.sequences import PlaceStrides, PlaceTile
@@ -34,6 +36,9 @@ Served = Conv | WeightGrad | Backward | Causal | CausalBackward | CausalUpdate
 # The window, the filter and its gradient stay in registers, and their loops are unrolled.
 MAX_TAPS, MAX_SPAN = 8, 9
 
+# One program takes so many tokens of an update one by one: a few drafts, which do not pay for the bulk.
+_FEW_TOKENS = 16
+
 
 def too_long(filter: Filter) -> str | None:
     if filter.taps > MAX_TAPS or filter.span > MAX_SPAN:
@@ -43,7 +48,11 @@ def too_long(filter: Filter) -> str | None:
 
 def filter_of(problem: Served) -> Filter:
     if isinstance(problem, Causal | CausalBackward | CausalUpdate):
-        return Filter(problem.weight.shape[1], problem.dilation, problem.span, problem.activation)
+        gates = {
+            "post_gate": bool(problem.post_gate),
+            "residual_last": bool(getattr(problem, "residual", None)),
+        }
+        return Filter(problem.weight.shape[1], problem.dilation, problem.span, problem.activation, **gates)
     (dilation,), (offset,) = problem.dilation, problem.offset
     if isinstance(problem, WeightGrad):
         return Filter(problem.grad_weight.shape[2], dilation, offset)
@@ -57,7 +66,7 @@ def plan(problem: Served, scale: float = 1.0) -> Schedule:
     """`scale` is the work of one program of the bulk, relative to the default."""
     schedule = Schedule(problem)
     if isinstance(problem, CausalUpdate):
-        _update(schedule, problem)
+        _update(schedule, problem, scale)
     elif isinstance(problem, Causal):
         _causal(schedule, problem, scale)
     elif not isinstance(problem, CausalBackward):
@@ -70,6 +79,9 @@ def plan(problem: Served, scale: float = 1.0) -> Schedule:
 
 
 def _causal(schedule: Schedule, problem: Causal, scale: float) -> None:
+    has_seams = problem.initial_state or problem.final_state or problem.cu_seqlens
+    if problem.gated and has_seams and not problem.seq_idx:
+        return _update(schedule, problem, scale)
     places = _Places(schedule, problem)
     if short := not too_long(places.filter):
         if problem.seq_idx:
@@ -94,7 +106,7 @@ def _short_causal_backward(schedule: Schedule, problem: CausalBackward, scale: f
 
 def _long_causal_backward(schedule: Schedule, problem: CausalBackward) -> None:
     places, grad = _Places(schedule, problem), "grad_output"
-    if problem.activation:
+    if problem.activation or problem.post_gate or problem.grad_residual:
         # Recomputing it for every tap would take the square of the width, so it goes through memory.
         grad = "grad_preactivation"
         schedule.allocate(grad, problem.grad_input._replace(dtype=torch.float32))
@@ -113,33 +125,39 @@ def _filter_strides(schedule: Schedule) -> FilterStrides:
     return FilterStrides(channel, tap, bias.strides[0] if bias else 0)
 
 
-def _bulk(schedule: Schedule, problem: Served, scale: float, more_parts: int = 0) -> int:
-    """Returns how many partial sums it fills. `more_parts` are left for later launches."""
+def _tiled(schedule: Schedule, problem: Served, scale: float, in_stretches: bool = False) -> tiling.Bulk:
+    """The bulk follows the layout of its result. Copies stand in for the tensors that lie across it."""
     specs, gradients = schedule.specs, "grad_output" in schedule.specs
     second, result = ("grad_output", "grad_input") if gradients else ("residual", "output")
     anchor = specs.get(result, problem.input)
     inner = 1 if anchor.shape[1] > 1 and anchor.strides[1] == 1 else 2
-    for name in ("input", second):
+    for name in ("input", second, "pre_gate", "post_gate", "grad_pre_gate", "grad_post_gate"):
         if (spec := specs.get(name)) and spec.squeezed.strides[inner] > 1:
             schedule.copy(name, layout.dense(spec.shape, spec.dtype, channels_last=inner == 1))
 
-    lines = Lines(specs["input"], specs.get(second), specs.get("marks"), specs.get(result, specs["input"]))
-    task = tiling.Task(filter_of(problem), gradients, lines)
-    tiled = (tiling.along_channels if inner == 1 else tiling.along_tokens)(task, scale)
+    names = ("input", second, "marks", result if result in specs else "input", "pre_gate", "post_gate")
+    task = tiling.Task(filter_of(problem), gradients, Lines(*map(specs.get, names)), in_stretches)
+    return (tiling.along_channels if inner == 1 else tiling.along_tokens)(task, scale)
+
+
+def _bulk(schedule: Schedule, problem: Served, scale: float, more_parts: int = 0) -> int:
+    """Returns how many partial sums it fills. `more_parts` are left for later launches."""
+    tiled, gradients = _tiled(schedule, problem, scale), "grad_output" in schedule.specs
     arguments = {
         "sizes": tiled.sizes,
         "lines": tiled.lines,
         "filter_strides": _filter_strides(schedule),
         "slope": float(getattr(problem, "negative_slope", DEFAULT_SLOPE)),
         "GRADIENTS": gradients,
-        "FILTER": task.filter,
+        "FILTER": filter_of(problem),
         "TILE": tiled.tile,
     }
     parts = math.prod(tiled.grid[1:])
     schedule.partial_sums("weight_parts", "grad_weight", parts + more_parts)
     # Given no limit, ptxas spills from the channels-last gradients to fit in another program.
-    options = {"maxnreg": 255} if inner == 1 and gradients else {}
+    options = {"maxnreg": 255} if gradients and not tiled.tile.along_tokens else {}
     launch = KernelLaunch(tiled.kernel, tiled.grid, arguments, tiled.warps, num_stages=1, **options)
+    second, result = ("grad_output", "grad_input") if gradients else ("residual", "output")
     schedule.add(launch, second=second, result=result)
     return parts
 
@@ -188,7 +206,10 @@ class _Places:
         # As wide as a token, so that a vector of each covers the same tokens.
         dtype = torch.int16 if self.problem.input.dtype.itemsize == 2 else torch.int32
         self.schedule.allocate("marks", Spec(self.problem.input.shape, (self.length, 0, 1), dtype))
-        tile, taps = PlaceTile(256, 1, self.index), dataclasses.replace(self.filter, activation=None)
+        tile, taps = (
+            PlaceTile(256, 1, self.index),
+            Filter(self.filter.taps, self.filter.dilation, self.filter.span),
+        )
         blocks = cdiv(self.rows * self.length, tile.places)
         self._add(sequences.mark_tokens, tile, blocks, 0, {}, FILTER=taps, DEAD_HEADS=dead_heads)
 
@@ -209,23 +230,48 @@ class _Places:
         self._add(seams.causal_seam_gradients, tile, self.sequences, first_part, {}, FILTER=self.filter)
 
 
-def _update(schedule: Schedule, problem: CausalUpdate) -> None:
-    (batch, channels, tokens), (rows, _, size) = problem.input.shape, problem.state.shape
+def _update(schedule: Schedule, problem: Causal | CausalUpdate, scale: float) -> None:
+    """A forward's initial state is a pool that is only read, with a row for each sequence."""
+    (batch, channels, tokens), offsets, filter = problem.input.shape, problem.cu_seqlens, filter_of(problem)
+    specs, state = schedule.specs, "state" if isinstance(problem, CausalUpdate) else "initial_state"
+    count = offsets.shape[0] - 1 if offsets else batch
+    rows, _, size = specs[state].shape if state in specs else (count, channels, filter.span)
+
+    splits = offsets is not None or tokens > max(_FEW_TOKENS, filter.span)
+    fits = splits and not too_long(filter) and "parents" not in specs
+    bulk = _tiled(schedule, problem, scale, in_stretches=True) if fits else None
     # A step is bound by latency, so a thread has a single channel and the programs are many.
-    block = min(128, next_power_of_2(channels))
-    at_once = 1 if tokens == 1 else 4
-    specs = map(schedule.specs.get, update.UpdateStrides._fields)
+    warps = bulk.warps if bulk else 4
+    block, at_once = min(32 * warps, next_power_of_2(channels)), 1 if tokens == 1 and not splits else 4
+    heads = (count + (offsets is not None)) * cdiv(channels, block)
+    width, stretch = (bulk.channels, bulk.tokens) if bulk else (block, _FEW_TOKENS)
+    slots = count + tokens // stretch + 1 if offsets else batch * cdiv(tokens, stretch) * splits
+    split = update.UpdateSplit(
+        count, tokens, offsets.strides[0] if offsets else 0, filter.span, heads, stretch
+    )
+    index = index_type(max(slots, 1) * stretch, filter.span, offsets.extent if offsets else 0)
+
+    def steps(name: str) -> update.Steps:
+        spec = specs.get(state if name == "state" else name)
+        return update.Steps(*spec.strides) if spec else constant(update.Steps())
+
+    columns = at_once if "cache_seqlens" in specs else 4
     arguments = {
         "rows": rows,
         "tokens": tokens,
         "channels": channels,
         "size": size,
         "dilation": problem.dilation,
-        "strides": update.UpdateStrides(*(update.Steps(*spec.strides if spec else ()) for spec in specs)),
+        "strides": update.UpdateTensors(*map(steps, update.UpdateTensors._fields)),
         "filter_strides": _filter_strides(schedule),
-        "TAPS": problem.weight.shape[1],
+        "split": encode(split) if splits else None,
+        "bulk_sizes": bulk.sizes if bulk else None,
+        "lines": bulk.lines if bulk else None,
+        "TAPS": filter.taps,
         "ACTIVATION": problem.activation,
-        "TILE": update.UpdateTile(block, at_once, at_once if problem.cache_seqlens else 4),
+        "TILE": update.UpdateTile(block, at_once, columns, width, index, in_place=state == "state"),
+        "FILTER": filter if bulk else None,
+        "BULK": bulk.tile if bulk else None,
     }
-    grid = (batch * cdiv(channels, block),)
-    schedule.add(KernelLaunch(update.causal_update, grid, arguments, num_stages=1))
+    grid = (heads + slots * cdiv(channels, width),)
+    schedule.add(KernelLaunch(update.causal_update, grid, arguments, warps, num_stages=1), state=state)

@@ -1,9 +1,9 @@
 # mypy: ignore-errors
 """Which sequence a token belongs to, and which of its taps count.
 
-`cu_seqlens` may end before the row does. The tokens after that lie past the end of the last sequence.
-It may also hold anything: every start and length is clamped into the row, and every token has one
-owner whatever the offsets are, so wrong ones cause neither a stray access nor a race.
+`cu_seqlens` may end before the row does. The tokens after that make up one more sequence, which is dead.
+It may also hold anything: `_bisect` cuts the row into sequences that neither overlap nor leave a gap
+whatever the offsets are, so wrong ones cause no stray access, no race and no unwritten result.
 """
 
 from dataclasses import dataclass
@@ -47,6 +47,12 @@ class PlaceStrides(NamedTuple):
     grad_final_state: Scalars
     grad_input: Scalars
     grad_initial_state: Scalars
+    pre_gate: Scalars
+    post_gate: Scalars
+    residual: Scalars
+    grad_pre_gate: Scalars
+    grad_post_gate: Scalars
+    grad_residual: Scalars
 
 
 class Place(NamedTuple):
@@ -65,65 +71,93 @@ class Place(NamedTuple):
     in_channels: tl.tensor
 
 
+class Sequence(NamedTuple):
+    number: tl.tensor
+    row: tl.tensor  # of the batch
+    start: tl.tensor
+    length: tl.tensor
+
+
+class Stretch(NamedTuple):
+    """The tokens from `first` up to `last` of a row, in one block of channels."""
+
+    row: tl.tensor
+    block: tl.tensor
+    first: tl.tensor
+    last: tl.tensor
+
+
 @triton.jit
-def _offset(cu_seqlens, index, extents):
-    offset = tl.load(cu_seqlens + tl.minimum(index, extents.sequences) * extents.offset_stride)
-    return tl.minimum(tl.maximum(offset, 0), extents.length).to(extents.length.dtype)
+def _bisect(cu_seqlens, extents, key, gap):
+    """The last sequence whose start + number · gap is at most `key`, or without a gap, whose number is.
+
+    Each offset is clamped between those met on the way to it. That way is the same for every key, so all
+    searches agree on the offsets, and find them rising.
+    """
+    number, start, count = tl.zeros_like(key), tl.zeros_like(key), extents.sequences + 1
+    end = start + extents.length
+    while count > 1:
+        middle = number + count // 2
+        offset = tl.load(cu_seqlens + middle * extents.offset_stride)
+        offset = tl.minimum(tl.maximum(offset, start), end).to(key.dtype)
+        passed = (middle if gap is None else offset + middle * gap) <= key
+        number = tl.where(passed, middle, number)
+        start, end = tl.where(passed, offset, start), tl.where(passed, end, offset)
+        count -= count // 2
+    return Sequence(number, tl.zeros_like(key), start, end - start)
+
+
+@triton.jit
+def numbered(cu_seqlens, number, extents):
+    if cu_seqlens is None:
+        return Sequence(number, number, tl.zeros_like(number), tl.zeros_like(number) + extents.length)
+    else:
+        return _bisect(cu_seqlens, extents, number, None)
 
 
 @triton.jit
 def packed_length(cu_seqlens, extents):
-    return _offset(cu_seqlens, extents.sequences, extents)
+    """Where the dead sequence starts. A row that is full needs no search."""
+    end = extents.length
+    if tl.load(cu_seqlens + extents.sequences * extents.offset_stride) < end:
+        end = _bisect(cu_seqlens, extents, extents.sequences, None).start
+    return end
 
 
 @triton.jit
-def _owner(cu_seqlens, token, extents):
-    """The last sequence that starts at or before a token, by bisection."""
-    sequence, count = tl.zeros_like(token), extents.sequences
-    while count > 1:
-        middle = sequence + count // 2
-        sequence = tl.where(_offset(cu_seqlens, middle, extents) <= token, middle, sequence)
-        count -= count // 2
-    return sequence
+def in_slot(cu_seqlens, slot, extents, size):
+    """A sequence, and the start of one of the cells of `size` tokens into which its row is cut.
+
+    Packed, each cell has a slot, and one more for each sequence that starts in it. So the host can count the
+    slots, and a slot's cell is its own number less its sequence's.
+    """
+    if cu_seqlens is None:
+        cells = tl.cdiv(extents.length, size)
+        return numbered(None, slot // cells, extents), slot % cells * size
+    else:
+        sequence = _bisect(cu_seqlens, extents, slot * size + (size - 1), size)
+        return sequence, (slot - sequence.number) * size
 
 
 @triton.jit
 def place_of_token(cu_seqlens, index, channel, extents):
-    """Of the tokens of the batch, numbered row by row."""
+    """Of the tokens of the batch, numbered row by row. A dead one lies past the end of its sequence."""
     row, token = index // extents.length, index % extents.length
     if cu_seqlens is None:
-        sequence, start, end = row, tl.zeros_like(row), tl.zeros_like(row) + extents.length
+        number, start, length = row, tl.zeros_like(row), tl.zeros_like(row) + extents.length
     else:
-        sequence = _owner(cu_seqlens, token, extents)
-        start = tl.minimum(_offset(cu_seqlens, sequence, extents), token)
-        end = tl.maximum(_offset(cu_seqlens, sequence + 1, extents), token + 1)
-        end = tl.minimum(end, packed_length(cu_seqlens, extents))
+        number, _, start, length = _bisect(cu_seqlens, extents, token, 0)
+        length = tl.where(number < extents.sequences, length, 0)
     mask = row < extents.rows
-    return Place(row, sequence, start, end - start, token - start, mask, channel, channel < extents.channels)
+    return Place(row, number, start, length, token - start, mask, channel, channel < extents.channels)
 
 
 @triton.jit
 def place_in_sequence(cu_seqlens, index, channel, extents, slots):
     """Of the first `slots` positions of each sequence, numbered likewise. They may lie past its end."""
-    sequence, zero = index // slots, tl.zeros_like(index)
-    if cu_seqlens is None:
-        row, start, length = sequence, zero, zero + extents.length
-    else:
-        row, start = zero, _offset(cu_seqlens, sequence, extents)
-        end = tl.minimum(_offset(cu_seqlens, sequence + 1, extents), packed_length(cu_seqlens, extents))
-        length = tl.maximum(end - start, 0)
-    mask = sequence < extents.sequences
-    return Place(row, sequence, start, length, index % slots, mask, channel, channel < extents.channels)
-
-
-@triton.jit
-def owns_tokens(cu_seqlens, place, extents):
-    """Whether a sequence may write its tokens. Owners never fall along a row, so it tests only the ends."""
-    mask = place.mask
-    if cu_seqlens is not None:
-        mask &= _owner(cu_seqlens, place.start, extents) == place.sequence
-        mask &= _owner(cu_seqlens, place.start + place.length - 1, extents) == place.sequence
-    return mask
+    number, row, start, length = numbered(cu_seqlens, index // slots, extents)
+    mask = index // slots < extents.sequences
+    return Place(row, number, start, length, index % slots, mask, channel, channel < extents.channels)
 
 
 @triton.jit

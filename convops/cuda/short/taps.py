@@ -2,7 +2,9 @@
 """The arithmetic of a short filter, which both layouts share.
 
 A window is a tuple of tiles, one for each of some consecutive tokens. A thread holds the same
-element of every tile, so moving along the filter only names other registers.
+element of every tile, so moving along the filter only names other registers. The window of an absent
+tensor is empty. Triton 3.6 flattens the tuples of a call, so within a kernel it confuses two calls of a
+function that differ only in where one window ends and the next begins.
 
 Each output token may have a mark, which says which of its taps count: a boolean for all of them, or
 an integer with bit k set if tap k does not. A token whose last tap does not count is dead: it gives
@@ -37,6 +39,8 @@ class Filter:
     offset: int
     activation: str | None = None
     flipped: bool = False  # w[k] is the weight's tap taps − 1 − k
+    post_gate: bool = False  # whether one multiplies y
+    residual_last: bool = False  # whether a residual comes after all that, rather than before the activation
 
     @property
     def span(self) -> int:
@@ -45,7 +49,7 @@ class Filter:
     @property
     def lead(self) -> int:
         """The halo of inputs, on each side, from which the gradients recompute the activation."""
-        return self.span if self.activation else 0
+        return self.span if self.activation or self.post_gate else 0
 
     @property
     def sums_bias(self) -> bool:
@@ -65,7 +69,15 @@ class Lines(NamedTuple):
     input: Any
     second: Any  # the residual, or grad_output
     marks: Any  # as large as the output, with a channel stride of 0
-    result: Any  # the output, or grad_input
+    result: Any  # the output, or grad_input. The other gradients of tokens lie as it does.
+    pre_gate: Any
+    post_gate: Any
+
+
+class GateGradients(NamedTuple):
+    pre_gate: Any
+    post_gate: Any
+    residual: Any
 
 
 class Line(NamedTuple):
@@ -95,6 +107,32 @@ def load_filter(weight, bias, strides, channel, mask, FILTER: tl.constexpr):
 
 
 @triton.jit
+def gated(inputs, gates, input, pre_gate):
+    """What the filter sees and a state holds: the products of two windows, rounded as the input is."""
+    results = inputs
+    if pre_gate is not None:
+        DTYPE: tl.constexpr = input.dtype.element_ty
+        # Where both came in 16 bits, their product in 16 bits is the same, and spares three conversions.
+        FACTOR: tl.constexpr = DTYPE if pre_gate.dtype == input.dtype else tl.float32
+        results = ()
+        for i in tl.static_range(len(inputs)):
+            results += ((inputs[i].to(FACTOR) * gates[i].to(FACTOR)).to(DTYPE).to(tl.float32),)
+    return results
+
+
+@triton.jit
+def after_activation(y, post_gate, residual):
+    """Each of the last two is a window of one token, or empty. Every kernel ends so, to round alike."""
+    if len(post_gate) > 0 and len(residual) > 0:
+        y = tl.fma(y, post_gate[0], residual[0])
+    elif len(post_gate) > 0:
+        y *= post_gate[0]
+    elif len(residual) > 0:
+        y += residual[0]
+    return y
+
+
+@triton.jit
 def _counts(mark, TAP: tl.constexpr):
     if mark.dtype.is_int1():
         return mark
@@ -120,6 +158,18 @@ def dead_unless(present, marks):
 
 
 @triton.jit
+def unless_dead(values, marks, FILTER: tl.constexpr):
+    """With 0 for the tokens that integer marks call dead. Those that booleans do are never stored."""
+    results = ()
+    for o in tl.static_range(len(values)):
+        value = values[o]
+        if not marks[o].dtype.is_int1():
+            value = tl.where(_counts(marks[o], FILTER.taps - 1), value, 0.0)
+        results += (value,)
+    return results
+
+
+@triton.jit
 def _add_tap(total, a, b, marks, TAP: tl.constexpr):
     """For a tap before the last. `marks` holds the output's mark, or nothing."""
     if len(marks) == 0 or marks[0].dtype.is_int1():  # what lies outside a row is loaded as 0
@@ -141,17 +191,21 @@ def _pre_activation(window, terms, marks, FILTER: tl.constexpr, ZERO_IF_DEAD: tl
 
 
 @triton.jit
-def outputs(inputs, residuals, marks, terms, slope, FILTER: tl.constexpr):
-    """The outputs of a window of inputs, which is longer by the span. The next two windows may be empty."""
+def outputs(inputs, post_gates, residuals, marks, terms, slope, FILTER: tl.constexpr):
+    """The outputs of a window of inputs, which is longer by the span. The next three windows may be empty."""
     ACTIVATION: tl.constexpr = FILTER.activation
+    KEEPS_ZERO: tl.constexpr = (ACTIVATION is None or ACTIVATION == "silu") and len(
+        post_gates + residuals
+    ) == 0
     # A select at the very end is moved past the rounding, where it takes the packed results apart again.
-    EARLY: tl.constexpr = len(marks) > 0 and (ACTIVATION is None or ACTIVATION == "silu")
+    EARLY: tl.constexpr = len(marks) > 0 and KEEPS_ZERO
     results = ()
     for o in tl.static_range(len(inputs) - FILTER.span):
         z = _pre_activation(inputs[o : o + FILTER.span + 1], terms, marks[o : o + 1], FILTER, EARLY)
-        if len(residuals) > 0:
-            z += residuals[o]
-        y = activate(z, ACTIVATION, slope)
+        residual = residuals[o : o + 1]
+        if len(residual) > 0 and not FILTER.residual_last:
+            z, residual = z + residual[0], ()
+        y = after_activation(activate(z, ACTIVATION, slope), post_gates[o : o + 1], residual)
         if len(marks) > 0 and not EARLY:
             y = tl.where(_counts(marks[o], FILTER.taps - 1), y, 0.0)
         results += (y,)
@@ -159,12 +213,24 @@ def outputs(inputs, residuals, marks, terms, slope, FILTER: tl.constexpr):
 
 
 @triton.jit
-def through_activation(grads, inputs, marks, terms, slope, FILTER: tl.constexpr):
+def post_gate_gradients(grads, inputs, marks, terms, slope, FILTER: tl.constexpr):
+    """Empty without that gate. The compiler shares the pre-activations with `through_activation`."""
+    ACTIVATION: tl.constexpr = FILTER.activation
+    results = ()
+    if FILTER.post_gate:
+        for o in tl.static_range(len(grads)):
+            z = _pre_activation(inputs[o : o + FILTER.span + 1], terms, (marks[o],), FILTER)
+            results += (grads[o] * activate(z, ACTIVATION, slope),)
+    return unless_dead(results, marks, FILTER)
+
+
+@triton.jit
+def through_activation(grads, post_gates, inputs, marks, terms, slope, FILTER: tl.constexpr):
     """The gradients of some pre-activations, which are recomputed, from those of their outputs. 0 if dead."""
     ACTIVATION: tl.constexpr = FILTER.activation
     results = ()
     for o in tl.static_range(len(grads)):
-        grad = grads[o]
+        grad = grads[o] * post_gates[o] if FILTER.post_gate else grads[o]
         if ACTIVATION is not None:
             z = _pre_activation(inputs[o : o + FILTER.span + 1], terms, (marks[o],), FILTER)
             grad = activate_backward(grad, z, ACTIVATION, slope)
@@ -189,6 +255,19 @@ def input_gradients(grads, marks, terms, FILTER: tl.constexpr):
             total = _add_tap(total, grads[i + FILTER.span - k * FILTER.dilation], terms[k], (mark,), k)
         results += (total,)
     return results
+
+
+@triton.jit
+def through_pre_gate(grads, inputs, gates, marks, FILTER: tl.constexpr):
+    """The gradients of some inputs and of their gates, if they have any, from those of the gated inputs."""
+    if len(gates) == 0:
+        return grads, ()
+    else:
+        of_inputs, of_gates = (), ()
+        for i in tl.static_range(len(grads)):
+            of_inputs += (grads[i] * gates[i],)
+            of_gates += (grads[i] * inputs[i],)
+        return unless_dead(of_inputs, marks, FILTER), unless_dead(of_gates, marks, FILTER)
 
 
 @triton.jit
@@ -223,11 +302,14 @@ def add_to_sums(sums, inputs, grads, marks, FILTER: tl.constexpr):
 
 
 @triton.jit
-def gradients(inputs, grads, marks, terms, slope, sums, FILTER: tl.constexpr):
-    """The gradients of some inputs, and the new sums. For an activation, `inputs` has a halo each side."""
-    grads = through_activation(grads, inputs, marks, terms, slope, FILTER)
+def gradients(inputs, grads, post_gates, marks, terms, slope, sums, FILTER: tl.constexpr):
+    """The gradients of some gated inputs, which come with their leads, and of post gates; the new sums."""
+    of_post_gates = post_gate_gradients(
+        grads[: len(grads) - FILTER.span], inputs, marks, terms, slope, FILTER
+    )
+    grads = through_activation(grads, post_gates, inputs, marks, terms, slope, FILTER)
     sums = add_to_sums(sums, inputs[FILTER.lead : len(inputs) - FILTER.lead], grads, marks, FILTER)
-    return input_gradients(grads, marks, terms, FILTER), sums
+    return input_gradients(grads, marks, terms, FILTER), of_post_gates, sums
 
 
 @triton.jit

@@ -23,6 +23,7 @@ class Task(NamedTuple):
     filter: Filter
     gradients: bool
     specs: Lines  # the kernel follows the layout and alignment of `result`, which is the input if it has none
+    in_stretches: bool = False  # whether programs take `sequences.Stretch`es, which start and end anywhere
 
     @property
     def lengths(self) -> tuple[int, int]:
@@ -40,7 +41,7 @@ class Task(NamedTuple):
 
     @property
     def has_one_operand(self) -> bool:
-        return not (self.specs.second or self.specs.marks)
+        return not (self.specs.second or self.specs.marks or self.specs.pre_gate or self.specs.post_gate)
 
     @property
     def index(self) -> tl.dtype:
@@ -56,6 +57,8 @@ class Bulk(NamedTuple):
     lines: Lines
     tile: Any
     warps: int
+    channels: int  # of one program
+    tokens: int  # likewise, in one row
 
 
 def _outer_strides(spec: Spec | None, inner: int) -> tuple[int, int]:
@@ -76,7 +79,7 @@ def _channels_per_thread(task: Task, vector: int, depth: int) -> int:
     taps, span = task.filter.taps, task.filter.span
     registers = taps + 1 + span + depth
     if task.gradients:
-        registers += taps + 1 + task.filter.lead
+        registers += taps + 1 + task.filter.lead * (3 if task.specs.pre_gate else 1)
     most = 2 ** int(math.log2(168 // registers))  # of 255, which leaves enough for addresses and temporaries
     return min(max(vector, 2), most)
 
@@ -90,7 +93,8 @@ def along_channels(task: Task, scale: float) -> Bulk:
         return Line(encode(_outer_strides(spec, 1), multiple), access)
 
     # Each token in flight takes registers and a predicate. Under a span, the window would be copied.
-    depth = max(8 if task.has_one_operand else 4, task.filter.span)
+    many = task.gradients and (task.specs.pre_gate or task.specs.post_gate)
+    depth = max(8 if task.has_one_operand else 2 if many else 4, task.filter.span)
     per_thread = _channels_per_thread(task, vector, depth)
     width = min(32 * per_thread, next_power_of_2(channels))
     while width > 8 * per_thread and -channels % width > channels // 8:
@@ -106,7 +110,8 @@ def along_channels(task: Task, scale: float) -> Bulk:
     groups = min(cdiv(batch * per_row, tile.segments * (work // chunk)), _MAX_GRID)
     sizes = channels_last.SegmentSizes(channels, *task.lengths, batch * per_row, per_row, chunk)
     scalars, lines = (varying(channels, vector), *encode(sizes[1:])), Lines(*map(line, task.specs))
-    return Bulk(channels_last.short_channels_last, (blocks, groups), scalars, lines, tile, warps)
+    kernel = channels_last.short_channels_last
+    return Bulk(kernel, (blocks, groups), scalars, lines, tile, warps, width, tile.segments * chunk)
 
 
 def _row(spec: Spec | None, task: Task) -> Line:
@@ -121,9 +126,10 @@ def _body(task: Task, lines: Lines) -> tuple[int, int]:
     offset, span, lead, run = task.filter.offset, task.filter.span, task.filter.lead, task.vector
     # How far each tensor's window starts after the start of the run, and ends after its end.
     if task.gradients:
-        windows = Lines((-lead, lead), (offset - span, offset), (offset - span, offset), (0, 0))
+        inputs, outputs = (-lead, lead), (offset - span, offset)
     else:
-        windows = Lines((-offset, span - offset), (0, 0), (0, 0), (0, 0))
+        inputs, outputs = (-offset, span - offset), (0, 0)
+    windows = Lines(inputs, outputs, outputs, (0, 0), inputs, outputs)
     low, high = 0, task.positions
     for spec, line, (first, last) in zip(task.specs, lines, windows, strict=True):
         if spec is not None:
@@ -139,13 +145,15 @@ def along_tokens(task: Task, scale: float) -> Bulk:
     (batch, channels, _), run = task.specs.input.shape, task.vector
     lines = Lines(*(_row(spec, task) for spec in task.specs))
     whole = _common_factor(task, 2, *task.lengths, *_outer_strides(task.specs.result, 2)) == run
+    whole &= not task.in_stretches
     low, high = (0, task.positions) if whole else _body(task, lines)
     most = max(high - low, 0) // run
     fewest = most if whole else max(high - low - run + 1, 0) // run
     stacked = 16 if task.has_one_operand else 8  # one operand alone needs more rows in flight
     # Two runs for each thread of a warp, or one on AMD: in one row, unless that leaves a sixth of them idle.
     one_row, several = 64 * channels * cdiv(most, 64), 8 * stacked * cdiv(channels, stacked) * cdiv(most, 8)
-    rows, runs = (1, 64) if most >= 64 and 5 * one_row <= 6 * several else (stacked, 8)
+    long = most >= 64 and 5 * one_row <= 6 * several and not task.in_stretches
+    rows, runs = (1, 64) if long else (stacked, 8)
     edge = 0 if whole else runs if task.gradients else min(runs, 32)
     tile = channels_first.RunTile(rows, runs, run, edge, task.index)
 
@@ -156,4 +164,4 @@ def along_tokens(task: Task, scale: float) -> Bulk:
     grid = (blocks, cdiv(steps * runs, share), min(cdiv(batch, max(1, work // steps)), _MAX_GRID))
     edges = task.positions - fewest * run
     sizes = channels_first.RunSizes(batch, channels, *task.lengths, low, high, most, share, edges)
-    return Bulk(channels_first.short_channels_first, grid, encode(sizes), lines, tile, 1)
+    return Bulk(channels_first.short_channels_first, grid, encode(sizes), lines, tile, 1, rows, share * run)
