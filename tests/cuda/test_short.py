@@ -10,6 +10,7 @@ from convops.testing import reference
 from convops.testing.compare import assert_near
 from convops.testing.cuda import Compiler
 from convops.testing.layouts import LAYOUTS
+from convops.tools.inspection.calls import MIXERS
 from tests.targets import TARGETS
 
 ops = torch.ops.convops
@@ -138,5 +139,20 @@ def test_a_backward_is_one_pass_and_one_sum(layout, activation):
     for call in (
         lambda: convops.conv1d(x, w, b, padding=2, groups=64, activation=activation),
         lambda: causal_conv1d(x, w, b, activation=activation),
+        lambda: causal_conv1d(x, w, b, activation=activation, pre_gate=x, post_gate=x, residual=x),
     ):
         assert launches(call) == ([bulk], [bulk, "sum_parts"])
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("width", [3, 12])
+def test_a_gated_forward_with_states_is_one_launch(layout, width):
+    x, w, offsets = LAYOUTS[layout](meta(1, 64, 512)), meta(64, width), meta(4, dtype=torch.int32)
+    kwargs = {"cu_seqlens": offsets, "initial_state": meta(3, 64, width - 1), "return_final_state": True}
+    assert launches(lambda: causal_conv1d(x, w, pre_gate=x, **kwargs)) == (["causal_update"], [])
+
+
+@pytest.mark.parametrize("row", [row for row in MIXERS if row.indices], ids=lambda row: row.name)
+def test_whatever_a_server_calls_is_one_launch_that_reads_no_value(row):
+    op, args, kwargs = row.call("meta", torch.bfloat16)
+    assert launches(lambda: op(*args, **kwargs)) == (["causal_update"], [])

@@ -15,11 +15,14 @@ from convops.core.family import ADJOINT, BACKWARD, CAUSAL, CAUSAL_BACKWARD, FORW
 from convops.cuda.families import FAMILIES
 from convops.testing.cuda import Compiler
 from convops.tools.bench import workloads
+from convops.tools.inspection.calls import MIXERS
 from convops.tools.inspection.reports import causal_call, inspect_call, inspect_workload
 
 ROWS = {row.name: row for row in workloads.load()}
+GATED = {row.name: row for row in MIXERS}
 SLACK = 1.1  # another release of Triton or ptxas moves a count by a few percent
 ACTIVATIONS = ("input", "output", "grad_output", "grad_input")
+ACTIVATIONS += ("pre_gate", "post_gate", "grad_pre_gate", "grad_post_gate")
 
 
 def changed(name, **fields):
@@ -47,13 +50,10 @@ def by_name(value):
     return getattr(value, "name", None)
 
 
-def reaching(family, op, target):
-    """The first workload that takes this family's kernel for the op, or else a decoding step."""
-    for row in ROWS.values():
+def reaching(family, op):
+    """The workloads that take this family's kernel for the op."""
+    for row in (*ROWS.values(), *MIXERS):
         yield from (r for r in reports(row) if (r.family, r.op) == (family, op) and r.minimum_bytes > 2**24)
-    step = (meta(64, 4096), meta(64, 3, 4096).mT, meta(4096, 4), meta(4096))
-    found = inspect_call(convops.causal_conv1d_update, step, {"activation": "silu"}, target)
-    yield from (r for r in found if (r.family, r.op) == (family, op))
 
 
 OTHER_GPUS = [pytest.param(gpu, marks=pytest.mark.slow) for gpu in ("sm_80", "sm_100", "sm_120", "gfx942")]
@@ -64,7 +64,7 @@ OTHER_GPUS = [pytest.param(gpu, marks=pytest.mark.slow) for gpu in ("sm_80", "sm
     ("family", "op"), [(f.name, op) for f in FAMILIES if f.kind == "native" for op in f.ops]
 )
 def test_every_family_compiles_within_each_targets_limits(family, op, gpu):
-    report = next(reaching(family, op, gpu), None)
+    report = next(reaching(family, op), None)
     assert report, "no workload reaches this family: add one"
     # Compiling raises for too much shared memory, or too large a grid.
     launches = dataclasses.replace(report, target=gpu).launches
@@ -140,6 +140,31 @@ def test_a_slice_of_a_wider_tensor_keeps_its_budget_in_the_causal_op():
     assert (forward.op, backward.op) == (CAUSAL, CAUSAL_BACKWARD)
     assert forward.instructions_per_output <= SLACK * (11 + SILU)
     assert forward.share_at(128, *ACTIVATIONS) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("name", "plain"),
+    [("lfm2_gated", ROWS["lfm2"]), ("lfm2_gated_channels_first", changed("lfm2", layout="channels_first"))],
+    ids=by_name,
+)
+@pytest.mark.slow
+def test_two_gates_cost_a_forward_at_most_six_instructions_and_no_pass(name, plain):
+    forward, backward = reports(GATED[name])
+    assert forward.instructions_per_output <= report_of(plain, CAUSAL).instructions_per_output + 6
+    for report in (forward, backward):
+        assert not any(launch.code.spilled for launch in report.launches), report.op
+        assert report.share_at(128, *ACTIVATIONS) * report.requested(*ACTIVATIONS) > 0.97, report.op
+        assert report.distinct() < 1.05, report.op
+        assert report.instructions_per_output < report.budget / 2, report.op
+        assert report.main.bytes_in_flight >= 16 * 1024, report.op
+
+
+@pytest.mark.slow
+def test_a_packed_prefill_on_a_pool_costs_little_more_than_the_forward():
+    (prefill,), forward = reports(GATED["lfm2_prefill"]), report_of(GATED["lfm2_gated"], CAUSAL)
+    assert prefill.instructions_per_output <= SLACK * 1.2 * forward.instructions_per_output
+    assert prefill.share_at(128, *ACTIVATIONS) > 0.97
+    assert not prefill.main.code.spilled
 
 
 # A product is at least 8 wide and 16 deep, so groups of 4 channels cannot fill half of one.

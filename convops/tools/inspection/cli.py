@@ -18,6 +18,7 @@ from convops.tools import machine
 from convops.tools.bench import workloads
 from convops.tools.bench.report import write_json
 from convops.tools.bench.workloads import Workload, WorkloadError
+from convops.tools.inspection.calls import MIXERS, Mixer
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _CHIEF_TARGETS = ("sm_80", "sm_90", "sm_100", "sm_120", "gfx942")
@@ -43,9 +44,10 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _rows(options: argparse.Namespace) -> list[Workload]:
+def _rows(options: argparse.Namespace) -> list[Workload | Mixer]:
+    rows: list[Workload | Mixer]
     if options.shape is None:
-        rows = workloads.load(options.workloads)
+        rows = [*workloads.load(options.workloads), *(MIXERS if options.workloads is None else ())]
     else:
         try:
             rows = [workloads.from_row(json.loads(options.shape))]
@@ -58,7 +60,7 @@ def _rows(options: argparse.Namespace) -> list[Workload]:
     return [row for row in rows if any(fnmatch.fnmatch(row.name, p) for p in options.rows or ["*"])]
 
 
-def _records(row: Workload, target: str, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
+def _records(row: Workload | Mixer, target: str, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
     from convops.tools.inspection import peers, reports, table
 
     for report in reports.inspect_workload(row, target, _DTYPES[options.dtype], options.kernel):

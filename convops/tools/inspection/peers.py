@@ -72,7 +72,8 @@ def _fla_forward(module: Any, tile: dict[str, int], warps: int, p: Any, *tensors
 
 def _fla_backward(module: Any, tile: dict[str, int], warps: int, p: Any, *tensors: Any) -> None:
     """Its Triton backward leaves the sum of its partial gradients to ATen, so that is not counted."""
-    dy, _, x, weight, bias, *_, dx, dw, db, _ = tensors
+    dy, _, x, weight, bias, *_ = tensors
+    dx, dw, db, *_ = tensors[len(p.OPERANDS) :]
     grid, gluon = _fla_grid(x, tile["BD"]), "BC" in tile
     values = _fla_values(p, x, weight, bias, dy=dy, dx=dx, NP=grid[1] * grid[2], **tile)
     for name, result in (("dw", dw), ("db", db)):
@@ -90,6 +91,7 @@ def _fla_backward(module: Any, tile: dict[str, int], warps: int, p: Any, *tensor
 def _fla(op: str, p: Any, target: str) -> Iterator[tuple[str, list[Launch]]]:
     if (
         op not in (family.CAUSAL, family.CAUSAL_BACKWARD)
+        or p.gated
         or p.dilation > 1
         or p.activation not in (None, "silu")
     ):

@@ -21,18 +21,18 @@ from convops.dispatch import selection
 from convops.testing.cuda import Compiler
 from convops.testing.cuda.memory import base_address
 from convops.tools.bench.workloads import Workload
+from convops.tools.inspection.calls import Mixer
 from convops.tools.inspection.cards import CARDS
 from convops.tools.inspection.launches import Bytes, LaunchReport
 from convops.tools.inspection.traffic import Region
 
 
 def _index_values(name: str, spec: Spec, p: Any) -> Any:
-    """The bytes of a typical index tensor: sequences of equal length, and a state row for each batch row."""
-    values = torch.zeros(spec.extent, dtype=spec.dtype)
-    if name in ("cu_seqlens", "state_indices"):
-        ramp = torch.arange(spec.numel)
-        ramp = ramp * p.input.shape[2] // (spec.numel - 1) if name == "cu_seqlens" else ramp
-        values.as_strided(spec.shape, spec.strides).copy_(ramp)
+    """The bytes of a typical index tensor: sequences of mixed lengths, each with a state row of its own."""
+    values, ramp = torch.zeros(spec.extent, dtype=spec.dtype), torch.arange(spec.shape[-1])
+    typical = {"state_indices": ramp, "write_indices": ramp, "has_initial_state": True, "parents": ramp - 1}
+    typical["cu_seqlens"] = (ramp / max(len(ramp) - 1, 1)) ** 1.5 * p.input.shape[2]
+    values.as_strided(spec.shape, spec.strides)[...] = typical.get(name, 0)
     return values.numpy()
 
 
@@ -228,10 +228,13 @@ def causal_call(row: Workload, dtype: torch.dtype) -> tuple[Callable[..., Any], 
 
 
 def inspect_workload(
-    row: Workload, target: str = "sm_90", dtype: torch.dtype = torch.bfloat16, kernel: str | None = None
+    row: Workload | Mixer,
+    target: str = "sm_90",
+    dtype: torch.dtype = torch.bfloat16,
+    kernel: str | None = None,
 ) -> list[Report]:
     """The reports of a row and then, if it is causal and no one family is forced, of its causal op."""
     reports = inspect_call(*row.call("meta", dtype), target, kernel)
-    if kernel in (None, selection.NATIVE) and (call := causal_call(row, dtype)):
+    if isinstance(row, Workload) and kernel in (None, selection.NATIVE) and (call := causal_call(row, dtype)):
         reports += inspect_call(*call, target)
     return reports
