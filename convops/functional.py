@@ -364,11 +364,6 @@ def _update_op(name: str, tensors: Values, scalars: Values) -> Tensor:
     )
 
 
-def _bind_update(name: str, tensors: Values, scalars: Values) -> Run:
-    primitive = shortcut.bind(family.CAUSAL_UPDATE, composite.step_operands(*tensors), scalars)
-    return functools.partial(composite.step, primitive)
-
-
 def causal_conv1d_update(
     input: Tensor,
     state: Tensor,
@@ -409,27 +404,13 @@ def causal_conv1d_update(
     """
     name = "causal_conv1d_update"
     tensors: Values = (input, state, weight, bias, state_indices, cache_seqlens)
-    is_gated = not (pre_gate is None and post_gate is None and residual is None)
-    is_drafted = not (rewind is None and parents is None)
-    # A step is all overhead, to which even an absent tensor adds.
-    if (
-        is_gated
-        or is_drafted
-        or not (cu_seqlens is None and has_initial_state is None and write_indices is None)
-    ):
-        tensors += (
-            pre_gate,
-            post_gate,
-            residual,
-            cu_seqlens,
-            has_initial_state,
-            write_indices,
-            rewind,
-            parents,
-        )
-    return shortcut.call(
-        name, tensors, (_int(name, "dilation", dilation), activation), _update_op, _bind_update
-    )
+    is_ungated = pre_gate is None and post_gate is None and residual is None
+    is_unserved = cu_seqlens is None and has_initial_state is None and write_indices is None
+    if not (is_ungated and is_unserved and rewind is None and parents is None):
+        tensors += (pre_gate, post_gate, residual)
+        tensors += (cu_seqlens, has_initial_state, write_indices, rewind, parents)
+    scalars = (_int(name, "dilation", dilation), activation)
+    return shortcut.call(name, tensors, scalars, _update_op, composite.bind_step)
 
 
 def fft_conv1d(

@@ -36,7 +36,7 @@ def _implement(name: str, key: str, kernel: Callable[..., Any], with_keyset: boo
 
 def _at_autograd(name: str, op: Op, keys: Keys, *args: Any) -> Any:
     def below(*tensors: Any) -> Any:
-        return torch_private.below_autograd(op, keys, joined(name, tensors, scalars))
+        return torch_private.below_autograd(op, keys, joined(name, tensors, scalars)[: len(args)])
 
     tensors, scalars = split(name, args)
     return autograd.RULES[name](below, tensors, signature.frozen(scalars))(*tensors)

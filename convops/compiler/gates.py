@@ -25,9 +25,8 @@ def _is_causal(site: Site) -> bool:
     input, call = tensor(site.call["input"]), site.call
     if site.name != "conv1d" or input.dim() != 3 or call.get("padding_mode", "zeros") != "zeros":
         return False
-    if call.get("activation") and (
-        call.get("residual") or call.get("negative_slope", DEFAULT_SLOPE) != DEFAULT_SLOPE
-    ):
+    is_other_slope = call.get("negative_slope", DEFAULT_SLOPE) != DEFAULT_SLOPE
+    if call.get("activation") and (call.get("residual") or is_other_slope):
         return False
     (stride,), (offset,), (dilation,), groups = calls.resolve(site.name, value(call))[1].shared
     span = geometry.span(tensor(call["weight"]).shape[2], dilation)
@@ -37,7 +36,7 @@ def _is_causal(site: Site) -> bool:
 
 def _passes_on(node: Node, source: Any) -> bool | None:
     """If a node gives the values of `source`, whether it swaps the last two dimensions. Otherwise None."""
-    if not (node.args and node.args[0] is source and is_tensor(node) and is_tensor(source)):
+    if node.args[:1] != (source,) or not (is_tensor(node) and is_tensor(source)):
         return None
     name, given = spelling(node), value(node.args[1:])
     if name in _CASTS:
@@ -80,7 +79,8 @@ def _with_pre_gate(site: Site) -> tuple[dict[Node, str], dict[str, Any]] | None:
 
 def _followers(site: Site) -> Iterator[tuple[dict[Node, str], dict[str, Any]]]:
     """Each step that the causal op can take next, with the nodes that lead to it, in the op's own order."""
-    last, flipped, between, gates = site.last, False, [], site.gates
+    last, flipped, between = site.last, False, []
+    gates: dict[str, Any] = site.gates
     is_activated = site.call.get("activation") is not None
     while "residual" not in gates and (user := sites.only_user(last)):
         if not is_tensor(user) or tensor(user).dtype != tensor(site.node).dtype:

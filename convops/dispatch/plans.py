@@ -33,12 +33,12 @@ class Plan:
     families: Sequence[Family]
     default: Choice
     measured: Choice | None = None
+    latest: tuple[Choice, Run] | None = None  # what last ran without an emulator, and its executor
 
 
 def _announce_write(operands: Sequence[Any]) -> None:
     """So that a backward which saved the state notices."""
-    _, state, *_ = operands
-    increment_version(state)
+    increment_version(operands[1])
 
 
 @functools.lru_cache(signature.CACHE_SIZE)
@@ -79,7 +79,11 @@ def backend_for(device_type: str, emulator: Emulator | None) -> Backend | None:
 
 
 def _execute(plan: Plan, choice: Choice, operands: tuple[Any, ...], emulator: Emulator | None) -> Any:
-    execute = execution.executor(plan.problem, choice, emulator)
+    if emulator is None and (latest := plan.latest) and latest[0] is choice:
+        execute = latest[1]
+    else:
+        execute = execution.executor(plan.problem, choice, emulator)
+        plan.latest = (choice, execute) if emulator is None else None
     if choice.family.kind == "native":
         return execute(*operands)
     with torch_private.autocast_disabled():

@@ -129,23 +129,42 @@ def causal_conv1d(
     return shortcut.call(family.CAUSAL, operands, (dilation, call.activation, return_final_state))
 
 
-_UNGATED_AND_UNSERVED = (None,) * len(GATES + SERVING)
+_PER_TOKEN = [CausalUpdate.OPERANDS.index(name) for name in ("input", *GATES)]
 
 
-def step_operands(
-    input: Tensor, state: Tensor, weight: Tensor, bias: Any, rows: Any, positions: Any, *more: Any
-) -> Values:
-    """The tensors of an update, as its primitive takes them. A plain step may leave out all of `more`."""
-    if input.dim() == 2:
-        input = input.unsqueeze(2)
-        if more:
-            more = (*[t if t is None else t.unsqueeze(-1) for t in more[: len(GATES)]], *more[len(GATES) :])
-    return (input, state, as_matrix(weight), bias, rows, positions) + (more or _UNGATED_AND_UNSERVED)
+def _with_absent(tensors: Values) -> Values:
+    """A step is all overhead, to which even a None adds, so a plain one leaves out its last tensors."""
+    return tensors + (None,) * (len(CausalUpdate.OPERANDS) - len(tensors))
 
 
-def step(primitive: Run, input: Tensor, *others: Any) -> Tensor:
-    output = primitive(*step_operands(input, *others))
-    return output.squeeze(2) if input.dim() == 2 else output
+def _as_operands(like: Values) -> Callable[[Values], list[Any]]:
+    """From the tensors of an update like this one, to those of its primitive."""
+    given = _with_absent(like)
+    tokens = [at for at in _PER_TOKEN if given[0].dim() == 2 and given[at] is not None]
+    absent, is_a_layers = given[len(like) :], given[2].dim() == 3
+
+    def as_operands(tensors: Values) -> list[Any]:
+        operands = [*tensors, *absent]
+        for at in tokens:
+            operands[at] = operands[at].unsqueeze(-1)
+        if is_a_layers:
+            operands[2] = operands[2].squeeze(1)
+        return operands
+
+    return as_operands
+
+
+def _step(name: str, tensors: Values, scalars: Values) -> Tensor:
+    output = shortcut.call(family.CAUSAL_UPDATE, tuple(_as_operands(tensors)(tensors)), scalars)
+    return output.squeeze(2) if tensors[0].dim() == 2 else output
+
+
+def bind_step(name: str, like: Values, scalars: Values) -> Run:
+    as_operands = _as_operands(like)
+    primitive = shortcut.bind(family.CAUSAL_UPDATE, tuple(as_operands(like)), scalars)
+    if like[0].dim() == 2:
+        return lambda *tensors: primitive(*as_operands(tensors)).squeeze(2)
+    return lambda *tensors: primitive(*as_operands(tensors))
 
 
 def causal_conv1d_update(
@@ -156,16 +175,19 @@ def causal_conv1d_update(
     *,
     dilation: int = 1,
     activation: str | None = None,
-    **optional: Tensor | None,
+    state_indices: Tensor | None = None,
+    cache_seqlens: Tensor | None = None,
+    **more: Tensor | None,
 ) -> Tensor:
-    tensors = (input, state, weight, bias, *map(optional.get, CausalUpdate.OPERANDS[4:]))
-    scalars = (dilation, activation)
+    tensors: Values = (input, state, weight, bias, state_indices, cache_seqlens)
+    if more:
+        tensors += tuple(map(more.get, GATES + SERVING))
     try:
-        return step(lambda *operands: shortcut.call(family.CAUSAL_UPDATE, operands, scalars), *tensors)
+        return shortcut.call("causal_conv1d_update", tensors, (dilation, activation), _step, bind_step)
     except (RuntimeError, AttributeError) as error:
         refusal = error
     # A step is mostly overhead, so only a failed call is checked again, for an error in its own terms.
-    causal.resolve_update(signatures(tensors), *scalars)
+    causal.resolve_update(signatures(_with_absent(tensors)), dilation, activation)
     raise refusal
 
 

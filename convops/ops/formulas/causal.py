@@ -249,10 +249,9 @@ def backward(
         grad_output, input, pre_gate, post_gate = _without_dead_tokens(
             *packing, grad_output, input, pre_gate, post_gate
         )
-    flags = {"has_final_state": grad_final_state is not None, "wide": name is not None or has_gate}
-    tape, filter, x = _set_up(
-        gated_input(input, pre_gate), weight, initial_state, *packing, dilation, **flags
-    )
+    u, has_final_state = gated_input(input, pre_gate), grad_final_state is not None
+    wide = name is not None or has_gate
+    tape, filter, x = _set_up(u, weight, initial_state, *packing, dilation, has_final_state, wide)
     grad, grad_post_gate = grad_output.to(x.dtype), None
     if name is not None or post_gate is not None:
         z = tape.of_tokens(filter.forward(x, bias, None))
