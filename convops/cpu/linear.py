@@ -2,23 +2,29 @@
 
 oneDNN repacks the weight at every call, which is most of the work where positions are few: a step of a
 stream, or squeeze-and-excitation. Nor has it a quick kernel for the wide filters of a patch embedding.
+BLAS is slow on a few rows too, so those go to a kernel of our own where one can be built.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convops.core import activations, geometry, layout
-from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, Launch
+from convops.core import activations, geometry, layout, settings
+from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, KernelUnavailable, Launch
 from convops.core.problem import Conv, Ints, Relation, Spec, WeightGrad
+from convops.cpu import products
 from convops.fallback import aten
 
+Multiply = Callable[[Tensor, Tensor], Tensor]
+
+_BLAS = ({torch.float32}, {torch.float64})
 _MANY_TAPS = 64
 # By the elements of one group's filters: the most positions, in the whole batch, that count as few.
 _FEW_POSITIONS = {2**18: 32, 2**15: 12}
@@ -30,11 +36,11 @@ def _is_single(problem: Relation) -> bool:
 
 
 def is_tiled(problem: Relation) -> bool:
-    """Whether it is dense, and its windows are patches that lie side by side from the input's start."""
+    """Whether it is one product of BLAS, of patches that lie side by side from the input's start."""
     x, w, y = (spec.shape[2:] for spec in problem.xwy)
     dims = zip(x, w, y, problem.stride, problem.dilation, strict=True)
     tiles = all(n * k <= length and (s == k or n == 1) and (d == 1 or k == 1) for length, k, n, s, d in dims)
-    return tiles and problem.groups == 1 and not any(problem.offset)
+    return tiles and problem.groups == 1 and not any(problem.offset) and problem.dtypes in _BLAS
 
 
 def has_few_positions(problem: Relation) -> bool:
@@ -46,10 +52,14 @@ def has_few_positions(problem: Relation) -> bool:
     return is_large and y.numel <= max(counts, default=1) * y.shape[1]
 
 
+def _suits_kernel(problem: Conv | WeightGrad) -> bool:
+    return isinstance(problem, Conv) and has_few_positions(problem) and products.takes(problem)
+
+
 def _declines(problem: Conv | WeightGrad) -> str | None:
-    if problem.dtypes not in ({torch.float32}, {torch.float64}):
-        return "it takes float32 or float64, unmixed"
-    return None
+    if problem.dtypes in _BLAS or _suits_kernel(problem):
+        return None
+    return "it takes float32 or float64, unmixed, and 16 bits only with few positions"
 
 
 def _defers(problem: Conv | WeightGrad) -> str | None:
@@ -95,8 +105,8 @@ class _Product:
     itself or, if a window reaches outside it, of a frame of zeros with x inside.
     """
 
-    def __init__(self, p: Conv | WeightGrad) -> None:
-        self.problem, (x, w, y) = p, p.xwy
+    def __init__(self, p: Conv | WeightGrad, kernel: Multiply | None) -> None:
+        self.problem, self.kernel, (x, w, y) = p, kernel, p.xwy
         self.channels_last, self.taps = layout.is_channels_last(w), w.shape[2:]
         before = [max(offset, 0) for offset in p.offset]
         dims = zip(x.shape[2:], y.shape[2:], self.taps, p.stride, p.offset, p.dilation, before, strict=True)
@@ -112,13 +122,13 @@ class _Product:
         taps = [(k, d * step) for k, d, step in zip(self.taps, p.dilation, steps, strict=True)]
         row = [*taps, (w.shape[1], channel)] if self.channels_last else [(w.shape[1], channel), *taps]
         groups = (p.groups, w.shape[1] * channel)
-        self.windows = tuple(zip(groups, (x.shape[0], batch), *positions, *row, strict=True))
+        self.shape, self.strides = zip(groups, (x.shape[0], batch), *positions, *row, strict=True)
         self.rows = (p.groups, y.numel // y.shape[1], -1)
         self.filters = (p.groups, w.shape[0] // p.groups, -1)
 
     def _windows(self, frame: Tensor) -> Tensor:
         """(groups, batch, *positions, *a filter's dimensions)"""
-        return frame.as_strided(*self.windows, frame.storage_offset() + self.start)
+        return frame.as_strided(self.shape, self.strides, frame.storage_offset() + self.start)
 
     def _of_x(self, x: Tensor) -> Tensor:
         frame = x
@@ -131,9 +141,15 @@ class _Product:
         return y.movedim(1, -1).reshape(self.rows[1], self.rows[0], -1).transpose(0, 1)
 
     def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-        rows, filters = self._of_x(x), _filters(w).view(self.filters).mT
-        y = rows @ filters if bias is None else torch.baddbmm(bias.view(len(rows), 1, -1), rows, filters)
-        return y.transpose(0, 1).reshape(*self.windows[0][1 : 2 + len(self.taps)], -1).movedim(-1, 1)
+        rows, filters = self._of_x(x), _filters(w).view(self.filters)
+        if self.kernel is not None:
+            y = self.kernel(rows, filters)
+            y = y if bias is None else y.add_(bias.view(len(rows), 1, -1))
+        elif bias is None:
+            y = rows @ filters.mT
+        else:
+            y = torch.baddbmm(bias.view(len(rows), 1, -1), rows, filters.mT)
+        return y.transpose(0, 1).reshape(*self.shape[1 : 2 + len(self.taps)], -1).movedim(-1, 1)
 
     def weight_grad(self, x: Tensor, y: Tensor) -> Tensor:
         w = self.problem.xwy[1]
@@ -148,13 +164,13 @@ class _Product:
         return [(..., *part, *[slice(None)] * self.channels_last) for part in itertools.product(*parts)]
 
     def plan_adjoint(self) -> Launch:
-        first, *others = self._layers()
-        fills = not others and math.prod(self.windows[0]) == self.frame.numel
+        (first, *others), multiply = self._layers(), self.kernel or torch.bmm
+        fills = not others and math.prod(self.shape) == self.frame.numel
 
         def adjoint(y: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-            frame = layout.allocate(self.frame, y.device)
+            terms = multiply(self._of_y(y), _filters(w).view(self.filters)).view(self.shape)
+            frame = terms.new_empty_strided(*self.frame[:2])
             windows = self._windows(frame if fills else frame.zero_())
-            terms = (self._of_y(y) @ _filters(w).view(self.filters)).view(windows.shape)
             windows[first].copy_(terms[first])
             for layer in others:
                 windows[layer].add_(terms[layer])
@@ -164,8 +180,8 @@ class _Product:
         return adjoint
 
 
-def _of_windows(p: Conv | WeightGrad) -> Launch:
-    product = _Product(p)
+def _of_windows(p: Conv | WeightGrad, kernel: Multiply | None) -> Launch:
+    product = _Product(p, kernel)
     if isinstance(p, WeightGrad):
         return product.weight_grad
     return product.plan_adjoint() if p.transposed else product.forward
@@ -195,14 +211,27 @@ def is_exact() -> bool:
     return torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
 
 
+def _kernel(p: Conv | WeightGrad) -> Multiply | None:
+    active, y = settings.current(), p.xwy[2]
+    is_one_row = y.numel == y.shape[1] and p.dtypes in _BLAS  # which BLAS does at the speed of memory
+    if not isinstance(p, Conv) or not _suits_kernel(p) or is_one_row or active.kernel == "aten":
+        return None
+    try:
+        return products.plan(p)
+    except KernelUnavailable:
+        if active.strict:
+            raise
+        return None
+
+
 def _plan(p: Conv | WeightGrad) -> Launch:
-    product, convolution = (
-        (_of_positions if _is_single(p) else _of_windows)(p),
-        aten.family(aten.Policy()).plan(p),
-    )
+    kernel, convolution = _kernel(p), aten.family(aten.Policy()).plan(p)
+    if kernel is None and p.dtypes not in _BLAS:
+        return convolution
+    product = _of_positions(p) if kernel is None and _is_single(p) else _of_windows(p, kernel)
 
     def launch(*operands: Any) -> Any:
-        if not is_exact():
+        if kernel is None and not is_exact():
             return convolution(*operands)
         if isinstance(p, WeightGrad):
             return (product(*operands),)

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 import convops
 from convops.core.activations import ACTIVATIONS
 from convops.core.problem import GATES
-from convops.cpu import launch, lines, tiles
+from convops.cpu import launch, linear, lines, tiles
 from convops.ops import shortcut
 from convops.testing import fuzz
 from convops.testing.compare import assert_matches_reference
@@ -121,6 +121,22 @@ def causal(draw):
 
 def update(draw):
     fuzz.check(draw, NATIVE, [fuzz.update])
+
+
+def product(draw):
+    """Any convolution, as a matrix product."""
+    rank, groups = draw.randint(1, 3), draw.choice([1, 1, 2])
+    taps, stride, dilation = ([draw.randint(1, most) for _ in range(rank)] for most in (4, 3, 2))
+    offset, size = [draw.randint(-2, 4) for _ in taps], [draw.randint(1, 4) for _ in taps]
+    inputs, outputs, batch = draw.choice([2, 3, 70]), draw.choice([1, 4, 11]), draw.randint(1, 3)
+    x, y = (batch, groups * inputs, *[draw.randint(1, 9) for _ in taps]), (batch, groups * outputs, *size)
+    tensors = (
+        draw.choice(list(LAYOUTS.values()))(torch.randn(shape))
+        for shape in (x, (y[1], inputs, *taps), y[1], y)
+    )
+    args = (*tensors, size, stride, offset, dilation, groups, draw.random() < 0.5, None, 0.0)
+    with mock.patch.object(linear, "has_few_positions", lambda _: True), convops.use_kernel("linear"):
+        assert_matches_reference(torch.ops.convops.conv_forward.default, args, scale=1.0)
 
 
 def sweep(kind, count):
@@ -244,6 +260,7 @@ def decode(columns, taps, layout, dtypes):
 def sweep_each_source():
     for kind in (convolution, causal, update):
         sweep(kind, 50)
+    sweep(product, 10)
     sweep_variant((5, 2), torch.bfloat16, "channels_last", 10)
     in_registers(3, torch.bfloat16, "contiguous", GATES, "silu", count=4)
     decode(3, 4, "contiguous", (torch.float16, torch.float32))

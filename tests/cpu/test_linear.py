@@ -1,13 +1,15 @@
-import random
-
 import pytest
 import torch
 
 import convops
+from convops.core import settings
+from convops.core.family import KernelUnavailable
+from convops.cpu import products
 from convops.testing import reference
 from convops.testing.compare import assert_matches_reference, assert_near
 from convops.testing.layouts import LAYOUTS
 from tests.compiler.graphs import Rewriting
+from tests.cpu import sweep
 
 
 def test_single_positions_are_a_matrix_product_unless_those_may_round(monkeypatch):
@@ -42,24 +44,26 @@ def test_only_large_patches_leave_onednn(patch, family):
     assert convops.explain(convops.conv2d, x, w, stride=patch).steps[0].family == family
 
 
-def test_any_convolution_is_a_matrix_product():
-    for seed in range(60):
-        draw = random.Random(seed)
-        rank, groups = draw.randint(1, 3), draw.choice([1, 1, 2])
-        taps, stride, dilation = ([draw.randint(1, most) for _ in range(rank)] for most in (4, 3, 2))
-        offset, size = [draw.randint(-2, 4) for _ in taps], [draw.randint(1, 4) for _ in taps]
-        inputs, outputs, batch = (draw.randint(1, 3) for _ in range(3))
-        shapes = (
-            (batch, groups * inputs, *[draw.randint(1, 9) for _ in taps]),
-            (groups * outputs, inputs, *taps),
-        )
-        x, w, bias, residual = (
-            draw.choice(list(LAYOUTS.values()))(torch.randn(shape, dtype=torch.float64))
-            for shape in (*shapes, groups * outputs, (batch, groups * outputs, *size))
-        )
-        args = (x, w, bias, residual, size, stride, offset, dilation, groups, draw.random() < 0.5, "elu", 0.0)
-        with convops.use_kernel("linear"):
-            assert_matches_reference(torch.ops.convops.conv_forward.default, args)
+@pytest.mark.parametrize("has_kernel", [True, False])
+def test_any_convolution_is_a_matrix_product(has_kernel, monkeypatch, restart):
+    monkeypatch.setattr(products, "takes", lambda _: has_kernel)
+    sweep.sweep(sweep.product, 40)
+
+
+def test_few_positions_take_16_bit_weights_and_filters_of_several_panels():
+    x, w = torch.randn(2, 41, 3).bfloat16(), torch.randn(41, 300, 8).bfloat16()
+    assert convops.explain(convops.conv_transpose1d, x, w, stride=4).steps[0].family == "linear"
+    options = {"stride": 4, "activation": "elu"}
+    assert_matches_reference(convops.conv_transpose1d, (x, w, torch.randn(300)), options, gradients=False)
+
+
+def test_without_a_compiler_few_positions_go_to_blas(monkeypatch, restart):
+    monkeypatch.setenv("CXX", "absent-compiler")
+    args = torch.randn(1, 128, 6), torch.randn(128, 128, 4)
+    with pytest.raises(KernelUnavailable):
+        convops.conv1d(*args)
+    with settings.changed(strict=False):
+        assert_matches_reference(convops.conv1d, args)
 
 
 @pytest.mark.parametrize(("length", "family"), [(4, "linear"), (400, "aten")])
