@@ -340,7 +340,7 @@ class _Streamed(_Layer):
     def _set_stream_options(self, padding: Padding, start: str) -> None:
         _check_name(self, "start", start, STARTS)
         if not isinstance(padding, str):  # torch.nn would add an amount for time
-            items = padding if isinstance(padding, Sequence) else [padding] * (len(self.kernel_size) - 1)
+            items: Any = padding if isinstance(padding, Sequence) else [padding] * (len(self.kernel_size) - 1)
             self.padding = tuple(tuple(item) if _is_pair(item) else item for item in items)
         self.start, self._convops_slots = start, streaming.Open()
 
@@ -410,7 +410,7 @@ class _StreamConvTranspose(_Streamed, _ConvTranspose):
         activation: str | None = None,
     ) -> None:
         sizes = (in_channels, out_channels, kernel_size, stride, padding if isinstance(padding, str) else 0)
-        rest = (output_padding, groups, bias, dilation, padding_mode, device, dtype)
+        rest: Any = (output_padding, groups, bias, dilation, padding_mode, device, dtype)
         super().__init__(*sizes, *rest, activation=activation)
         if any(self.output_padding):  # type: ignore[arg-type]
             raise ValueError(
@@ -419,7 +419,9 @@ class _StreamConvTranspose(_Streamed, _ConvTranspose):
             )
         self._set_stream_options(padding, "zeros")
 
-    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        if output_size is not None:
+            raise ValueError(f"{type(self).__name__}: output_size was given, but a stream cannot choose it")
         return self._convops_run(input, self.weight, self.bias)
 
 

@@ -203,7 +203,9 @@ class Stream:
             layer._convops_slots.stack.append(self._slots[name])
         return self
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, kind: Any, *details: Any) -> None:
+        if kind is KeyboardInterrupt and self._call is not None:  # torch runs no hook for that
+            self._hold(self._call.slots)
         for name, layer in self._layers.items():
             layer._convops_slots.stack.remove(self._slots[name])
         if not torch.compiler.is_dynamo_compiling():

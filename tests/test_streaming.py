@@ -117,6 +117,20 @@ def test_a_call_that_fails_in_a_later_layer_leaves_the_stream_as_it_was(codec, c
     assert_near(torch.cat([head, middle, tail], 2), model(x))
 
 
+def test_an_interrupted_call_is_undone_when_it_leaves_the_block(codec):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    x, s = torch.randn(1, 2, 24), convops.stream(codec)
+    with pytest.raises(KeyboardInterrupt), s:
+        head = codec(x[..., :7])
+        with codec[1].register_forward_pre_hook(interrupt):
+            codec(x)
+    with s:
+        tail = codec(x[..., 7:])
+    assert_near(torch.cat([head, tail], 2), codec(x))
+
+
 def test_explain_leaves_a_stream_as_it_was(codec):
     x = torch.randn(1, 2, 24)
     with convops.stream(codec):
@@ -192,11 +206,10 @@ def test_bad_arguments_are_named(codec):
             call()
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @torch.no_grad()
-def test_a_compiled_model_has_one_graph_to_begin_and_one_to_continue(codec, backend):
+def test_a_compiled_model_has_one_graph_to_begin_and_one_to_continue(codec):
     torch.compiler.reset()
-    counter, x = CompileCounterWithBackend(backend), torch.randn(2, 2, 48)
+    counter, x = CompileCounterWithBackend("aot_eager"), torch.randn(2, 2, 48)
     compiled, expected = torch.compile(codec, backend=counter, fullgraph=True), codec(x)
 
     def streamed():

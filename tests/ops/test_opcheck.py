@@ -14,6 +14,14 @@ from tests.overloads import OPS
 every_op = pytest.mark.parametrize("op", OPS, ids=str)
 
 
+def share_of(op, first, **options):
+    """The ranks share their code, and so do the streams, so they share the samples out."""
+    samples, name = sample_inputs(op, **options), op.__name__.partition(".")[0]
+    if name.startswith("stream"):
+        return [samples[(first + ("transpose" in name)) % 2]]
+    return samples[(int(name[-2]) + first) % 3 :: 3] if name[-2].isdigit() else samples
+
+
 @every_op
 def test_torch_opcheck_passes(op):
     for args, kwargs in sample_inputs(op, requires_grad=True):
@@ -25,16 +33,13 @@ def test_torch_opcheck_passes(op):
 @pytest.mark.slow
 @every_op
 def test_torch_opcheck_passes_with_symbolic_shapes(op):
-    """The ranks share their code, so they share the samples out."""
-    samples, rank = sample_inputs(op, requires_grad=True), op.__name__.partition(".")[0][-2]
-    for args, kwargs in samples[int(rank) - 1 :: 3] if rank.isdigit() else samples:
+    for args, kwargs in share_of(op, -1, requires_grad=True):
         torch.library.opcheck(op, args, kwargs, test_utils="test_aot_dispatch_dynamic")
 
 
 @every_op
 def test_real_meta_and_fake_agree_over_mixed_layouts(op):
-    samples, rank = sample_inputs(op), op.__name__.partition(".")[0][-2]
-    for args, kwargs in samples[int(rank) % 3 :: 3] if rank.isdigit() else samples:
+    for args, kwargs in share_of(op, 0):
         assert_strides_agree(
             op, args, kwargs, gradients="update" not in str(op) and "backward" not in str(op)
         )

@@ -33,6 +33,16 @@ def _our_layers(rank):
     )
 
 
+def _stream_layers(rank):
+    conv, transposed = (getattr(convops.nn, f"StreamConv{kind}{rank}d") for kind in ("", "Transpose"))
+    return torch.nn.Sequential(
+        conv(4, 4, 3, 2, start="replicate", activation="elu"),
+        conv(4, 6, 2, padding=1),
+        transposed(6, 2, 4, 2),
+        transposed(2, 2, 2, padding=1),
+    )
+
+
 def _image(rank):
     return torch.randn(2, *[5] * rank, 4).movedim(-1, 1)
 
@@ -46,6 +56,7 @@ def models():
         "flash_depthwise": (FlashDepthWiseConv1d(4, 3, 1, short.weight, short.bias), _image(1)),
     }
     for rank in (1, 2, 3):
+        made[f"streams_{rank}d"] = _stream_layers(rank), _image(rank)
         made[f"converted_{rank}d"] = _converted(*_stock_layers(rank)), _image(rank)
         made[f"layers_{rank}d"] = _our_layers(rank), _image(rank)
     return made
@@ -72,6 +83,12 @@ class EveryOp(torch.nn.Module):
             ),
             convops.causal_conv1d_update(line, written, w, b, activation="silu"),
             written,
+            *(
+                result
+                for op in (convops.stream_conv, convops.stream_conv_transpose)
+                for padding in ("same", 0)
+                for result in op(line, w[:, None], b, state, padding=padding, groups=4)
+            ),
             convops.fft_conv1d(line, w, pre_gate=line, post_gate=line),
             ops.conv_weight_grad(line, line, [3], *geometry, False, torch.float32),
             *ops.conv_backward(line, line, w[:, None], b, *geometry, "gelu", 0.01, [True] * 3),

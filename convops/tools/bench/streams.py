@@ -47,7 +47,7 @@ def _idiom(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor, cache: Tensor)
     return getattr(F, f"conv{rank}d")(x, weight, bias, stride), cache
 
 
-def _case(
+def case(
     layers: Sequence[Layer], size: tuple[int, ...], last: bool, device: torch.device, dtype: torch.dtype
 ) -> Case:
     generator = torch.Generator().manual_seed(0)
@@ -93,9 +93,9 @@ def suite(device: torch.device) -> dict[str, Any]:
     (encoder, decoder), cube = _mimi(), (3, 3, 3)
     frames = (4, 120, 208) if device.type == "cpu" else (4, 480, 832)
     return {
-        "mimi_encoder": partial(_case, encoder, (1920,), False),
-        "mimi_decoder": partial(_case, decoder, (2,), False),
-        "wan_4_frames": partial(_case, [Layer(96, 96, cube)], frames, False),
-        "wan_4_frames_last": partial(_case, [Layer(96, 96, cube)], frames, True),
-        "wan_1_frame": partial(_case, [Layer(384, 384, cube)], (1, 60, 104), False),
+        "mimi_encoder": partial(case, encoder, (1920,), False),
+        "mimi_decoder": partial(case, decoder, (2,), False),
+        "wan_4_frames": partial(case, [Layer(96, 96, cube)], frames, False),
+        "wan_4_frames_last": partial(case, [Layer(96, 96, cube)], frames, True),
+        "wan_1_frame": partial(case, [Layer(384, 384, cube)], (1, 60, 104), False),
     }

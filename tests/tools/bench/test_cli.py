@@ -7,7 +7,7 @@ import torch
 
 from convops.__main__ import main
 from convops.testing.compare import assert_near
-from convops.tools.bench import cases, measure, networks, suites, timing, workloads
+from convops.tools.bench import cases, measure, networks, streams, suites, timing, workloads
 
 ROW = {
     "name": "small",
@@ -93,6 +93,8 @@ def test_bad_input_is_named(bench, capsys, arguments, message):
     "build",
     [
         lambda *on: cases.decode(2, 8, *on),
+        lambda *on: streams.case([streams.Layer(2, 3, (4,), 2, transposed=True)], (5,), False, *on),
+        lambda *on: streams.case([streams.Layer(2, 3, (4, 3, 5), 2)], (4, 5, 6), True, *on),
         lambda *on: cases.fft((2, 3, 16), *on),
         lambda *on: cases.packed(workloads.from_row(ROW | {"x": [1, 8, 40]}), *on, sequences=3),
         *(
