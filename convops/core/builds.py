@@ -3,13 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
+import warnings
 from pathlib import Path
 
 
 def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:20]
+
+
+@functools.cache
+def pass_over(reason: str) -> None:
+    """Says, once, why what this process compiles will not be kept."""
+    warnings.warn(
+        f"convops cannot use its cache, so each process compiles its kernels anew: {reason}. "
+        "Mend that, or set CONVOPS_CACHE_DIR to a folder of your own.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
 
 
 def folder(kind: str) -> Path | None:
@@ -20,9 +33,16 @@ def folder(kind: str) -> Path | None:
         path = Path(root).expanduser().absolute() / kind
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = path.stat()
-    except (OSError, RuntimeError):  # Path.home raises the second for a user without one
+    except (OSError, RuntimeError) as error:  # Path.home raises the second for a user without one
+        pass_over(str(error).rstrip("."))
         return None
-    return path if status.st_uid == os.geteuid() and not status.st_mode & 0o022 else None
+    if status.st_uid != os.geteuid():
+        pass_over(f"{path} belongs to another user")
+    elif status.st_mode & 0o022:
+        pass_over(f"others can write to {path}, which `chmod go-w` forbids")
+    else:
+        return path
+    return None
 
 
 def find(folder: Path, name: str) -> Path | None:

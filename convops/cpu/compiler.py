@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import logging
 import os
 import platform
 import shlex
@@ -12,6 +13,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,7 +36,7 @@ FLAGS = (
     "-fPIC",
 )
 COMPILERS = ("c++", "g++", "clang++")
-TIMEOUT = 120  # seconds; a kernel takes about one
+TIMEOUT = 120  # seconds; a kernel takes a few
 
 Defines = tuple[tuple[str, int | str], ...]
 
@@ -93,13 +97,42 @@ def _compiler() -> list[str]:
     raise KernelUnavailable(f"no C++ compiler was found; install one of {', '.join(COMPILERS)}, or set CXX")
 
 
+class Patience:
+    """Says what is going on, once, when a process has waited so many seconds for the compiler in all."""
+
+    def __init__(self, seconds: float) -> None:
+        self.left, self.has_spoken = seconds, False
+
+    def _speak(self) -> None:
+        if not self.has_spoken:
+            self.has_spoken = True
+            logging.getLogger("convops").warning(
+                "convops is compiling its CPU kernels for this processor. They are cached for later runs."
+            )
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        timer, began = threading.Timer(max(self.left, 0), self._speak), time.monotonic()
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
+            self.left -= time.monotonic() - began
+
+
+PATIENCE = Patience(3)
+
+
 def _compile(source: str, flags: list[str], output: Path) -> None:
     compiler = _compiler()
     command = [*compiler, *flags, "-shared", str(SOURCES / source), "-o", str(output)]
     try:
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT, check=False
-        )
+        with PATIENCE.waiting():
+            done = subprocess.run(
+                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT, check=False
+            )
     except OSError as error:
         raise KernelUnavailable(f"the C++ compiler {compiler[0]} cannot be run: {error.strerror}") from None
     except subprocess.TimeoutExpired:
@@ -130,15 +163,21 @@ def _build(source: str, flags: list[str], name: str, folder: Path | None) -> cty
 def _load(source: str, flags: list[str]) -> ctypes.CDLL:
     identity = (_sources_digest(), flags, os.environ.get("CXX"), sys.platform, platform.machine())
     name = f"{Path(source).stem}-{builds.digest(repr(identity).encode())}"
+    refusal = None
     if (folder := builds.folder("cpu")) is not None:
-        with contextlib.suppress(OSError):
+        try:
             return _cached(folder, name) or _build(source, flags, name, folder)
+        except OSError as error:
+            refusal = f"{folder} cannot hold a kernel ({error.strerror or 'it forbids running code'})"
     try:
-        return _build(source, flags, name, None)
+        loaded = _build(source, flags, name, None)
     except OSError as error:
         raise KernelUnavailable(
             f"neither the cache nor a temporary folder can hold a kernel: {error.strerror or error}"
         ) from None
+    if refusal:  # only now is it known that the fault was the folder's
+        builds.pass_over(refusal)
+    return loaded
 
 
 @functools.cache

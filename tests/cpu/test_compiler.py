@@ -5,12 +5,13 @@ import os
 import shlex
 import shutil
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
 
 import convops
-from convops.core import settings
+from convops.core import builds, settings
 from convops.cpu import compiler
 from convops.dispatch import selection
 from convops.testing.compare import assert_matches_reference
@@ -33,6 +34,7 @@ def route():
 def cache(tmp_path, monkeypatch, restart):
     monkeypatch.setenv("CONVOPS_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("CXX", raising=False)
+    builds.pass_over.cache_clear()
     monkeypatch.setattr(selection, "_warned", set())
     monkeypatch.setattr(compiler, "FLAGS", (*compiler.FLAGS, "-O0"))  # these tests compile often
     return tmp_path / "cache" / "cpu"
@@ -143,20 +145,47 @@ def unwritable_home(tmp_path, monkeypatch):
 
 def test_an_unwritable_home_builds_in_a_temporary_folder_and_leaves_nothing(unwritable_home):
     unwritable_home.mkdir()
-    assert route() == ("vector", None)
+    with pytest.warns(RuntimeWarning, match="cannot use its cache.*home"):
+        assert route() == ("vector", None)
     assert not list(unwritable_home.iterdir())
 
 
+@pytest.mark.filterwarnings("ignore:convops cannot use its cache")
 def test_with_nowhere_to_write_aten_takes_over(unwritable_home):
     with pytest.warns(RuntimeWarning, match="neither the cache nor a temporary folder"):
         assert route()[0] == "composed"
 
 
-def test_a_cache_that_others_can_write_is_not_used(cache):
+def test_a_cache_that_others_can_write_is_passed_over_with_a_warning(cache):
     cache.mkdir(parents=True)
     cache.chmod(0o777)
-    assert route() == ("vector", None)
-    assert not list(cache.iterdir())
+    with pytest.warns(RuntimeWarning, match=f"others can write to {cache}") as warned:
+        assert route() == ("vector", None)
+        assert builds.folder("cpu") is None
+    assert len(warned) == 1 and not list(cache.iterdir())
+
+
+def test_a_cache_of_another_user_is_passed_over_with_a_warning(cache, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: cache.stat().st_uid + 1)
+    with pytest.warns(RuntimeWarning, match=f"{cache} belongs to another user"):
+        assert builds.folder("cpu") is None
+
+
+def test_a_read_only_cache_is_passed_over_with_a_warning(cache, monkeypatch):
+    monkeypatch.setattr(builds, "publish", mock.Mock(side_effect=PermissionError(13, "Permission denied")))
+    with pytest.warns(RuntimeWarning, match=f"{cache} cannot hold a kernel .Permission denied"):
+        assert route() == ("vector", None)
+
+
+@pytest.mark.parametrize(("patience", "messages"), [(0.25, 1), (60, 0)])
+def test_short_waits_for_the_compiler_add_up_to_one_message(
+    tmp_path, monkeypatch, caplog, patience, messages
+):
+    monkeypatch.setenv("CXX", script(tmp_path, "sleep 0.1; exit 1"))
+    monkeypatch.setattr(compiler, "PATIENCE", compiler.Patience(patience))
+    for variant in range(5):
+        compiler.library_or_reason("update.cpp", (("VARIANT", variant),), compiler.NEON)
+    assert sum("compiling its CPU kernels" in message for message in caplog.messages) == messages
 
 
 def test_a_processor_without_vectors_uses_aten(monkeypatch):
