@@ -42,14 +42,28 @@ def target(request):
         yield request.param
 
 
-@pytest.fixture
-def clang():
-    """The path of clang++. Without one the test is skipped, but in CI it fails."""
-    path = shutil.which("clang++-19") or shutil.which("clang++")
+def _program(names, package):
+    """The path of the first that is installed. Without one the test is skipped, but in CI it fails."""
+    path = next(filter(None, map(shutil.which, names)), None)
     if path is None:
         stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop("needs clang++: on Debian, `apt-get install clang-19`")
+        stop(f"needs {names[-1]}: on Debian, `apt-get install {package}`")
     return path
+
+
+@pytest.fixture
+def clang():
+    return _program(["clang++-19", "clang++"], "clang-19")
+
+
+@pytest.fixture
+def arm64_gcc():
+    return _program(["aarch64-linux-gnu-g++"], "g++-aarch64-linux-gnu")
+
+
+@pytest.fixture
+def qemu():
+    return _program(["qemu-aarch64"], "qemu-user")
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects

@@ -56,7 +56,7 @@ FAULTS = [
     Fault("Metal: the residual is read with the output's stride", "mps/shaders/convolve.metal", "position * args.residual.run", "position * args.output.run", f"{CONVOLUTIONS} emulated-mps and residual"),
     Fault("Metal: a barrier is missing", "mps/shaders/reduction.metal", "metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);", "", f"{CONVOLUTIONS} emulated-mps"),
     Fault("Metal: a ring wraps one late", "mps/shaders/causal_update.metal", "oldest + 1 < size ?", "oldest < size ?", f"{CAUSAL} emulated-mps and update"),
-    Fault("CPU: a tile reads one position too few", "cpu/kernels/sweeps.h", "stride + span() + 1}", "stride + span()}", f"{CONVOLUTIONS} cpu and not aten"),
+    Fault("CPU: a tile reads one position too few", "cpu/kernels/axis.h", "stride + span() + 1}", "stride + span()}", f"{CONVOLUTIONS} cpu and not aten"),
     Fault("CPU: an update ignores the dilation", "cpu/kernels/update.cpp", "Int steps = plan.dilation;", "Int steps = 1;", f"{CAUSAL} cpu and update and not aten"),
     Fault("checks: a detached result passes", "testing/compare.py", "and not got.requires_grad:", "and False:", "testing/test_opcheck.py detached"),
     Fault("checks: raising on every path passes", "testing/strides.py", "(as_given or not self.may_refuse)", "False", "testing/test_opcheck.py every_path"),

@@ -28,7 +28,7 @@ def _defers_convolution(problem: tiles.Depthwise) -> str | None:
     p = problem
     if not isinstance(p, Conv) or p.transposed or p.rank != 2 or p.activation or p.residual:
         return None
-    large = p.output.numel * math.prod(p.weight.shape[2:]) >= launch.SPECIALISED_WORK
+    large = p.output.numel * math.prod(p.weight.shape[2:]) >= launch.WORK_PER_THREAD
     symmetric = not any(frame.before or frame.after for frame in aten.frames(p))
     if not (large and symmetric and len(p.dtypes) == 1 and aten.runs_channels_last(p, ATEN_POLICY)):
         return None

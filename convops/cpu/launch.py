@@ -21,8 +21,6 @@ ELEMENTS = dict(zip(FLOATS, ("float", "BFloat16", "Float16"), strict=True))
 _TYPES = (*FLOATS, torch.int32, torch.int64, torch.bool)  # Layout::Type in tensor.h
 ACTIVATIONS = (None, *activations.ACTIVATIONS)  # Activation::Kind in activations.h
 
-# Below this many multiply-adds a call is mostly Python, and takes a variant that serves every problem.
-SPECIALISED_WORK = 1 << 17
 # Prefetching costs instructions, which only pays for tensors that the last-level cache does not keep.
 CACHED_BYTES = 1 << 23
 # Waking a thread takes some microseconds, about as long as this many multiply-adds.
@@ -66,9 +64,9 @@ def parts(pieces: int, groups: int, work: int) -> int:
 
 
 def as_weight(spec: Spec | None) -> Spec | None:
-    """A (C, 1, *taps) weight as a batch of one sample."""
+    """A (C, I, *taps) weight as a batch of I samples."""
     return spec and Spec(
-        (1, spec.shape[0], *spec.shape[2:]), (0, spec.strides[0], *spec.strides[2:]), spec.dtype
+        (*spec.shape[1::-1], *spec.shape[2:]), (*spec.strides[1::-1], *spec.strides[2:]), spec.dtype
     )
 
 
@@ -109,6 +107,7 @@ def kernel(
     source: str,
     defines: dict[str, int | str],
     *,
+    entry: str = "run",
     work_per_item: int,
     activation: str | None,
     slope: float = activations.DEFAULT_SLOPE,
@@ -116,7 +115,7 @@ def kernel(
     tensors: Sequence[Spec | None],
 ) -> Launch:
     """A function of `tensors`. `plan` has the fields of the source's `Plan` that follow the activation."""
-    run = compiler.library(source, tuple(defines.items()), _instructions())["run"]
+    run = compiler.library(source, tuple(defines.items()), _instructions())[entry]
     run.argtypes = [ctypes.c_void_p] * (1 + len(tensors))
     fields = [*plan, *(field for spec in tensors for field in _layout(spec))]
     grain = ceil_div(WORK_PER_THREAD, max(work_per_item, 1))

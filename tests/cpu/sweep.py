@@ -25,14 +25,12 @@ SMOOTH = [name for name in ACTIVATIONS if "relu" not in name and name != "hardsw
 
 
 @contextlib.contextmanager
-def planned_as_large(specialised=False):
-    """Small problems get what large ones do: many tiles, pieces and parts, and perhaps their own variant."""
+def planned_as_large():
+    """Small problems get what large ones do: many tiles, pieces and parts."""
     with (
-        mock.patch.multiple(tiles, TILE_FLOATS=1024, GROUP_FLOATS=512),
+        mock.patch.multiple(tiles, TILE_BYTES=1 << 13, TILE_OVERHEAD=1 << 10),
         mock.patch.multiple(lines, PIECE_ALONG_TIME=60, PIECE_ACROSS_CHANNELS=9, SHORTEST_ALONG_TIME=8),
-        mock.patch.multiple(
-            launch, WORK_PER_THREAD=64, CACHED_BYTES=0, SPECIALISED_WORK=0 if specialised else 2**62
-        ),
+        mock.patch.multiple(launch, WORK_PER_THREAD=64, CACHED_BYTES=0),
         convops.use_kernel("native"),
     ):
         shortcut.forget()
@@ -145,10 +143,10 @@ def sweep(kind, count):
             kind(Draw(seed))
 
 
-def sweep_variant(width, dtype, layout, count):
-    with planned_as_large(specialised=True):
+def sweep_width(width, dtype, layout, count):
+    with planned_as_large():
         for seed in range(count):
-            convolution(Draw(seed, dtype, layout), width, channels=(16, 19, 40), ranks=(2, 3))
+            convolution(Draw(seed, dtype, layout), width, channels=(16, 19, 32), ranks=(1, 2))
 
 
 @contextlib.contextmanager
@@ -261,6 +259,6 @@ def sweep_each_source():
     for kind in (convolution, causal, update):
         sweep(kind, 50)
     sweep(product, 10)
-    sweep_variant((5, 2), torch.bfloat16, "channels_last", 10)
+    sweep_width((21, 1), torch.bfloat16, "channels_last", 6)
     in_registers(3, torch.bfloat16, "contiguous", GATES, "silu", count=4)
     decode(3, 4, "contiguous", (torch.float16, torch.float32))

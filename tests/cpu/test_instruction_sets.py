@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from convops.cpu import compiler
-from tests.cpu import sweep
+from tests.cpu import arm64, sweep
 
 QUICKER_TO_COMPILE = (
     "-fno-sanitize-address-use-after-scope --param=asan-instrumentation-with-call-threshold=0"
@@ -43,12 +43,23 @@ def test_avx2_under_address_sanitizer():
     assert done.returncode == 0, done.stderr[:4000]
 
 
+@on_linux_x86
+@pytest.mark.parametrize("name", ["gcc", "clang"])
 @pytest.mark.slow
-def test_clang_with_the_four_lanes_and_portable_code_of_neon(clang, monkeypatch, restart):
-    monkeypatch.setenv("CXX", f"{clang} -Wall -Werror")
-    monkeypatch.setattr(compiler, "instruction_set", lambda: compiler.NEON)
-    monkeypatch.setattr(compiler, "FLAGS", (*compiler.FLAGS, "-O0"))  # the tests below run its optimiser
-    sweep.sweep_each_source()
+def test_the_arm64_build_matches_the_reference_under_emulation(
+    name, request, arm64_gcc, qemu, tmp_path, restart
+):
+    command = (
+        [arm64_gcc] if name == "gcc" else [request.getfixturevalue("clang"), "--target=aarch64-linux-gnu"]
+    )
+    with arm64.emulated([*command, "-Wall", "-Werror"], qemu, tmp_path) as sources:
+        sweep.sweep(sweep.convolution, 40)
+        sweep.sweep_width((21, 1), torch.float16, "channels_last", 4)
+        sweep.in_registers(3, torch.bfloat16, "channels_last", activation="silu", masked=True, count=3)
+        sweep.sweep(sweep.update, 10)
+        sweep.sweep(sweep.product, 3)
+        sweep.decode(3, 4, "contiguous", (torch.float16, torch.float32))
+    assert sources == {path.name for path in compiler.SOURCES.glob("*.cpp")}
 
 
 @pytest.mark.slow
@@ -69,33 +80,9 @@ def test_avx512_builds_on_any_processor(instructions, tmp_path):
     assert "vmovntps %zmm" in listing and ("vcvtneps2bf16" in listing) == (instructions != compiler.AVX512)
 
 
-@pytest.mark.parametrize(
-    ("target", "source", "defines"),
-    [
-        (
-            "arm64-apple-macos12",
-            "tiles.cpp",
-            "PASS=ACTIVATED_BACKWARD ELEMENT=Float16 TAPS=3 STRIDE=1 SPLIT=0 LONGEST_RUN=16",
-        ),
-        ("aarch64-linux-gnu", "lines.cpp", f"ELEMENT=BFloat16 MASKED=1 {IN_REGISTERS}"),
-        (
-            "aarch64-linux-gnu",
-            "update.cpp",
-            "STATE_COLUMNS=3 TAPS=4 INTERLEAVED=1 ELEMENT=Float16 STATE=float DRAFTS=1",
-        ),
-    ],
-)
-def test_arm64_compiles_to_vector_instructions(clang, target, source, defines):
-    flags = compiler.arguments(tuple(pair.split("=") for pair in defines.split()), compiler.NEON)
-    command = [
-        clang,
-        f"--target={target}",
-        *flags,
-        "-Wall",
-        "-Werror",
-        "-S",
-        "-o-",
-        compiler.SOURCES / source,
-    ]
+def test_apple_silicon_gets_vector_instructions(clang):
+    defines = tuple(pair.split("=") for pair in f"ELEMENT=Float16 MASKED=1 {IN_REGISTERS}".split())
+    command = [clang, "--target=arm64-apple-macos12", *compiler.arguments(defines, compiler.NEON)]
+    command += ["-Wall", "-Werror", "-S", "-o-", compiler.SOURCES / "lines.cpp"]
     assembly = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     assert "fmla" in assembly and "fcvtl" in assembly

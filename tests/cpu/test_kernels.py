@@ -49,13 +49,15 @@ def test_random_calls_match_the_reference(kind):
 @pytest.mark.parametrize(
     ("width", "dtype", "layout"),
     [
-        pytest.param((3, 1), torch.float32, None, id="three taps"),
-        pytest.param((2, 3), torch.float16, "channels_last", id="fewer taps than the stride", marks=slow),
-        pytest.param((35, 1), torch.float32, None, id="a split row", marks=slow),
+        pytest.param((3, 1), torch.float32, "channels_last", id="streamed results"),
+        pytest.param((7, 1), torch.bfloat16, "channels_last", id="results rounded in registers"),
+        pytest.param((2, 3), torch.float16, None, id="fewer taps than the stride"),
+        pytest.param((11, 2), torch.float32, None, id="several segments for each phase"),
+        pytest.param((35, 1), torch.float32, None, id="runs that are half padding"),
     ],
 )
-def test_variants_for_one_filter_width_match_the_reference(width, dtype, layout):
-    sweep.sweep_variant(width, dtype, layout, 16)
+def test_filters_of_one_width_match_the_reference(width, dtype, layout):
+    sweep.sweep_width(width, dtype, layout, 12)
 
 
 @pytest.mark.parametrize(
@@ -121,9 +123,8 @@ def test_an_infinity_reaches_only_what_its_windows_hold(layout, size):
         return [t.isfinite() for t in (output, *torch.autograd.grad(output.sum(), leaves))]
 
     expected = finite(lambda *args, **kwargs: reference(op, *args, **kwargs))
-    for specialised in (False, True):
-        with sweep.planned_as_large(specialised):
-            assert all(map(torch.equal, finite(op), expected))
+    with sweep.planned_as_large():
+        assert all(map(torch.equal, finite(op), expected))
 
 
 @both_layouts
@@ -203,14 +204,18 @@ def test_a_dilation_far_beyond_the_input_needs_no_memory():
     torch.testing.assert_close(output, x * w[:, :, 1])
 
 
-def test_sizes_and_paddings_share_their_variants(monkeypatch):
+def test_every_image_and_filter_shares_one_library(monkeypatch):
     asked, library = set(), compiler.library
     monkeypatch.setattr(compiler, "library", lambda *key: asked.add(key) or library(*key))
     shortcut.forget()
     for i in range(30):
-        x, w = torch.randn(1 + i % 3, 3 + 7 * i, 5 + i, 40 - i), torch.randn(3 + 7 * i, 1, 1 + i % 4, 3)
-        convops.conv2d(x, w, groups=len(w), padding=i % 3, activation=list(ACTIVATIONS)[i % 9])
-    assert len(asked) == 2  # for small calls, and for this width
+        x = LAYOUTS["channels_last" if i % 2 else "contiguous"](
+            torch.randn(1 + i % 3, 3 + 7 * i, 15 + i, 40 - i)
+        )
+        x, w = x.to(sweep.DTYPES[i % 3]), torch.randn(3 + 7 * i, 1, 1 + i % 4, 1 + i % 11)
+        options = {"padding": i % 3, "stride": 1 + i % 2, "activation": list(ACTIVATIONS)[i % 9]}
+        with_gradients(convops.conv2d, x, w, groups=len(w), **options)
+    assert len(asked) == 1
 
 
 class Filtered(torch.utils.data.Dataset):

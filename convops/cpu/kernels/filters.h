@@ -3,24 +3,32 @@
 #include "tensor.h"
 #include "threads.h"
 
+// The channels of a group in x and in y, and its biases. It has a filter for each pair, those of a y
+// together.
+struct Members {
+  Int x = 1, y = 1, biases = 1;
+};
+
 class Filters {
  public:
   const Box taps;
   const Int pitch;  // vectors per block
 
-  Filters(const Blocks& blocks, const Box& taps, Int copies = 1)
+  Filters(const Blocks& blocks, const Box& taps, Int copies = 1, Members members = {})
       : taps(taps),
-        pitch(taps.volume() + 1),
+        pitch(members.x * members.y * taps.volume() + members.biases),
+        members_(members),
         blocks_(blocks),
         copies_(copies),
         vectors_(memory_.reserve(copies * blocks.end * pitch)) {}
 
   explicit operator bool() const { return vectors_; }
   Floats* of(Int block, Int copy = 0) const { return vectors_ + (copy * blocks_.end + block) * pitch; }
+  Floats* biases(Int block) const { return of(block) + pitch - members_.biases; }
 
   // An absent bias is zero.
   void read(const Tensor& weight, const Tensor& bias) {
-    for (Int block = 0; block < blocks_.end; block++) of(block)[pitch - 1] = Floats{};
+    for (Int block = 0; block < blocks_.end; block++) clear(biases(block), members_.biases);
     move_all<READ>(blocks_, weight, bias);
   }
 
@@ -43,11 +51,17 @@ class Filters {
 
  private:
   template <Direction DIRECTION>
-  void move_all(const Blocks& blocks, const Tensor& weight, const Tensor& bias) {
-    if (weight) move<DIRECTION>(weight, blocks, 0, taps, of(blocks.begin), pitch);
-    if (bias) move<DIRECTION>(bias, blocks, 0, 0, 1, of(blocks.begin) + pitch - 1, pitch);
+  OUT_OF_LINE void move_all(const Blocks& blocks, const Tensor& weight, const Tensor& bias) {
+    Floats* filter = of(blocks.begin);
+    for (Int y = 0; weight && y < members_.y; y++) {
+      for (Int x = 0; x < members_.x; x++, filter += taps.volume())
+        move<DIRECTION>(weight.member(y, members_.y), blocks, x, taps, filter, pitch);
+    }
+    for (Int i = 0; bias && i < members_.biases; i++)
+      move<DIRECTION>(bias.member(i, members_.biases), blocks, 0, 0, 1, biases(blocks.begin) + i, pitch);
   }
 
+  Members members_;
   Blocks blocks_;
   Int copies_;
   Scratch memory_;

@@ -1,134 +1,181 @@
-// The innermost loops of tiles.cpp: TAPS neighbouring taps of one filter row against a run of positions.
+// The innermost loops of tiles.cpp, on vectors of floats with their padding in place.
 //
-// Tap k links y[r] with x[r × STRIDE + k], and each primitive sums over one of the three. A loaded
-// vector serves every tap that it meets, so a run takes about one load for each TAPS multiply-adds.
+// A filter is cut into segments of a few taps, which lie as far apart in the source as the results of a run
+// do. A loaded vector then serves every tap of the segment, and the same few loops serve every filter.
 #pragma once
-#include "tensor.h"
+#include "pace.h"
 
-// Which vectors of a window or a run exist. The others are padding, and cost a predictable branch.
-class Mask {
+// A run's sums fill the registers that the weights of a segment and one vector of the source leave.
+constexpr int LONGEST_SEGMENT = 3, LONGEST_RUN = min(14, REGISTERS - LONGEST_SEGMENT - 1);
+
+// A distance in bytes, and its multiples. Four vectors then share one addition, as the addressing modes
+// allow.
+class Step {
  public:
-  Mask() = default;  // all
+  INLINE explicit Step(Int bytes) : one_(bytes), two_(hidden(2 * bytes)), three_(hidden(3 * bytes)) {}
 
-  // Of `count` positions from `first` on, those in the range.
-  INLINE Mask(Int first, Int spacing, int count, Range range) {
-    Range inside = range - first;
-    if (spacing != 1) {
-      bool all = inside.begin <= 0 && (count - 1) * spacing < inside.end;  // spares two slow divisions
-      inside = all ? Range{0, count} : Range{ceil_div(inside.begin, spacing), ceil_div(inside.end, spacing)};
-    }
-    inside = inside.within({0, count});
-    missing_ = ~(inside.size() ? (1ull << inside.end) - (1ull << inside.begin) : 0);
+  // Vector j from `at`, for j = 0, 1, 2 and so on, in that order.
+  template <class Vector>
+  INLINE Vector* walk(Vector*& at, int j) const {
+    if (j > 0 && j % 4 == 0) at = hidden((Vector*)((char*)at + 4 * one_));
+    return (Vector*)((char*)at + (j % 4 == 3 ? three_ : j % 4 == 2 ? two_ : j % 4 * one_));
   }
-
-  // Whether vector j exists, and the `count` − 1 after it.
-  INLINE bool has(int j, int count = 1) {
-    // Hidden from the compiler, which would hoist every test out of its loop and onto the stack.
-    if (!__builtin_constant_p(missing_)) asm volatile("" : "+r"(missing_));
-    return __builtin_expect(!(missing_ & ((1ull << count) - 1) << j), 1);
-  }
-  INLINE bool ends_before(int j) const { return !(~missing_ >> j); }
 
  private:
-  unsigned long long missing_ = 0;
+  // Or the compiler either adds for each vector, or keeps every multiple on the stack.
+  template <class Value>
+  INLINE static Value hidden(Value value) {
+    asm("" : "+r"(value));
+    return value;
+  }
+
+  Int one_, two_, three_;
 };
 
-// Calls `function(j, element)` for those of COUNT vectors, `step` apart, that exist. It goes in fours,
-// which share one test and one addition, since a short filter is bound by the number of instructions.
-// `prepare(j)` is called in any case.
-template <int COUNT, class Element, class Prepare, class Function>
-INLINE void walk(Element* element, Int step, Mask present, Prepare prepare, Function function) {
-  constexpr int SHARED = TAPS > 7 ? 1 : 4;
-  UNROLL for (int first = 0; first < COUNT; first += SHARED, element += SHARED * step) {
-    asm("" : "+r"(element));  // or the compiler keeps a multiple of the step for each vector, on the stack
-    auto each = [&](auto visit) INLINE_LAMBDA {
-      UNROLL for (int i = 0; i < SHARED; i++) {
-        if (first + i < COUNT) visit(first + i, element + i * step);
+// `count` segments that follow each other. Offsets are in vectors, but those in the target in bytes.
+struct Segments {
+  // The number of taps, or the longest segment for one half of a run, while the other half reads padding.
+  enum Kind : Int { FIRST_HALF = LONGEST_SEGMENT + 1, SECOND_HALF };
+  static constexpr int SHORTEST_HALVED = 10;
+
+  Int source, tap, kind, count;
+};
+
+// Runs that lie one below the other.
+struct Column {
+  Int target;
+  const Segments *begin, *end;
+};
+
+// A row of the target, with the first row of the source and of the filter that it takes, and how many.
+struct Row {
+  Int source, tap, count;
+};
+
+// How results reach the target. Only whole cache lines are worth streaming.
+enum class Store { FLOATS, BFLOAT16S, STREAMED };
+constexpr bool STREAMS_VECTORS = sizeof(Floats) == CACHE_LINE;
+
+struct Runs {
+  const Column *columns, *columns_end;
+  const Row *rows, *rows_end;
+  Int source_step, target_step;               // along a run
+  Int source_hop, tap_hop;                    // from a tap of some segments to the next
+  Int source_pitch, tap_pitch, target_pitch;  // from a row to the next
+  Int work;                                   // of a run
+  Store store;
+};
+
+template <int TAPS, int LENGTH>
+INLINE void add_segments(const Runs& runs, const Floats* sources, const Floats* filters, Int count, Int rows,
+                         Floats* sums) {
+  const Step step(runs.source_step * sizeof(Floats));
+  do {
+    const Floats *source = sources, *filter = filters;
+    Int left = count;
+    do {
+      Floats weights[TAPS];
+      UNROLL for (int k = 0; k < TAPS; k++) weights[k] = opaque(filter[k * runs.tap_hop]);
+      const Floats* window = source;
+      UNROLL for (int j = 0; j < LENGTH + TAPS - 1; j++) {
+        const Floats value = opaque(*step.walk(window, j));
+        if (TAPS > 2 && j >= 2) sums[j - 2] = multiply_add(weights[2 % TAPS], value, sums[j - 2]);
+        if (TAPS > 1 && j >= 1 && j <= LENGTH)
+          sums[j - 1] = multiply_add(weights[1 % TAPS], value, sums[j - 1]);
+        if (j < LENGTH) sums[j] = multiply_add(weights[0], value, sums[j]);
+      }
+      source += TAPS * runs.source_hop, filter += TAPS * runs.tap_hop;
+    } while (__builtin_expect(--left, 0));
+    sources += runs.source_pitch, filters += runs.tap_pitch;
+  } while (--rows);
+}
+
+// y from x, or x from y.
+template <int LENGTH>
+OUT_OF_LINE void convolve_runs(const Runs& runs, const Floats* source, const Floats* filter,
+                               const Floats* bias, char* targets, Pace& pace) {
+  constexpr int HALF = LENGTH / 2;
+  for (const Column* column = runs.columns; column < runs.columns_end; column++) {
+    char* target = targets + column->target;
+    for (const Row* row = runs.rows; row < runs.rows_end; row++, target += runs.target_pitch) {
+      pace.advance(runs.work);
+      Floats sums[LENGTH];
+      UNROLL for (int r = 0; r < LENGTH; r++) sums[r] = *bias;
+      const Int rows = row->count;
+      for (const Segments* some = column->begin; rows && some < column->end; some++) {
+        const Floats *window = source + (some->source + row->source),
+                     *weights = filter + (some->tap + row->tap);
+        if (some->kind == 3) {
+          add_segments<3, LENGTH>(runs, window, weights, some->count, rows, sums);
+        } else if (some->kind == 2) {
+          add_segments<2, LENGTH>(runs, window, weights, some->count, rows, sums);
+        } else if (LENGTH < Segments::SHORTEST_HALVED || some->kind == 1) {
+          add_segments<1, LENGTH>(runs, window, weights, some->count, rows, sums);
+        } else if constexpr (LENGTH >= Segments::SHORTEST_HALVED) {
+          if (some->kind == Segments::FIRST_HALF)
+            add_segments<3, HALF>(runs, window, weights, some->count, rows, sums);
+          else
+            add_segments<3, LENGTH - HALF>(runs, window + HALF * runs.source_step, weights, some->count, rows,
+                                           sums + HALF);
+        }
+      }
+      const Step step(runs.target_step);
+      char* results = target;
+      if (STREAMS_VECTORS && runs.store == Store::STREAMED) {
+        UNROLL for (int r = 0; r < LENGTH; r++) stream((float*)step.walk(results, r), sums[r]);
+      } else if (ROUNDS_TO_BFLOAT16 && runs.store == Store::BFLOAT16S) {
+        UNROLL for (int r = 0; r < LENGTH; r++) store((BFloat16*)step.walk(results, r), sums[r]);
+      } else {
+        UNROLL for (int r = 0; r < LENGTH; r++) store((float*)step.walk(results, r), sums[r]);
+      }
+    }
+  }
+}
+
+template <int LENGTH = LONGEST_RUN>
+INLINE auto convolve_runs_of(Int length) {
+  if constexpr (LENGTH == 1) return convolve_runs<1>;
+  else return length == LENGTH ? convolve_runs<LENGTH> : convolve_runs_of<LENGTH - 1>(length);
+}
+
+// w from x and y. The registers hold a few sums for each tap of a segment, and a vector of x.
+constexpr int LONGEST_CORRELATION = 5;
+
+struct Products {
+  Int x_step, y_step, tap_step, x_pitch, y_pitch;
+};
+
+template <int TAPS>
+OUT_OF_LINE void correlate_rows(const Products& steps, const Floats* x_row, const Floats* y_row, Int length,
+                                Int rows, Floats* totals) {
+  constexpr int TURN = TAPS < 3 ? 4 : TAPS;  // after so many steps, each vector of x is back in its register
+  constexpr int CHAINS = min(ceil_div(8, TAPS), 4);  // to hide the latency of an addition
+  Floats sums[CHAINS][TAPS] = {}, held[TAPS];
+  const Step x_step(steps.x_step * sizeof(Floats)), y_step(steps.y_step * sizeof(Floats));
+  for (; rows > 0; rows--, x_row += steps.x_pitch, y_row += steps.y_pitch) {
+    UNROLL for (int k = 0; k < TAPS - 1; k++) held[k] = x_row[k * steps.x_step];
+    const Floats *x = x_row + (TAPS - 1) * steps.x_step, *y = y_row;
+    auto turn = [&](Int count) INLINE_LAMBDA {
+      const Floats *xs = x, *ys = y;
+      UNROLL for (int r = 0; r < TURN; r++) {
+        if (r == count) break;
+        held[(r + TAPS - 1) % TAPS] = opaque(*x_step.walk(xs, r));
+        Floats grad = opaque(*y_step.walk(ys, r));
+        UNROLL for (int k = 0; k < TAPS; k++) sums[r % CHAINS][k] += grad * held[(r + k) % TAPS];
       }
     };
-    each([&](int j, Element*) INLINE_LAMBDA { prepare(j); });
-    if (present.has(first, min(SHARED, COUNT - first))) {
-      each(function);
-    } else if (present.ends_before(first)) {
-      return;
-    } else if (SHARED > 1) {
-      each([&](int j, Element* at) INLINE_LAMBDA {
-        if (present.has(j)) function(j, at);
-      });
-    }
+    Int left = length;
+    ROLLED for (; left >= TURN; left -= TURN, x += TURN * steps.x_step, y += TURN * steps.y_step) turn(TURN);
+    turn(left);
+  }
+  UNROLL for (int k = 0; k < TAPS; k++) {
+    UNROLL for (int chain = 1; chain < CHAINS; chain++) sums[0][k] += sums[chain][k];
+    totals[k * steps.tap_step] += sums[0][k];
   }
 }
 
-// As many sums as fit the registers beside the weights that are in use and a few temporaries, and no
-// more than keep the window within a mask.
-constexpr int RUN =
-    min(min(LONGEST_RUN, max(REGISTERS - 3 - TAPS, REGISTERS / 2 - 1)), (63 - TAPS) / STRIDE + 1);
-
-// y from x.
-struct Forward {
-  static constexpr bool TRANSPOSED = false;
-  static constexpr int LENGTH = RUN, WINDOW = (LENGTH - 1) * STRIDE + TAPS, BEFORE = 0;
-  static constexpr int tap(int j, int r) { return j - r * STRIDE; }
-};
-
-// x from y. A run starts on a multiple of the stride, and its window BEFORE positions earlier.
-struct Adjoint {
-  static constexpr bool TRANSPOSED = true;
-  static constexpr int LENGTH = RUN / STRIDE * STRIDE, BEFORE = (TAPS - 1) / STRIDE;
-  static constexpr int WINDOW = BEFORE + LENGTH / STRIDE;
-  static constexpr int tap(int j, int r) { return r - (j - BEFORE) * STRIDE; }
-};
-
-template <class Pass, class Element>
-INLINE void convolve_run(const Element* window, Int step, Mask present, const Floats* weights,
-                         Floats (&sums)[Pass::LENGTH]) {
-  auto each_tap = [](int j, auto function) INLINE_LAMBDA {
-    UNROLL for (int r = 0; r < Pass::LENGTH; r++) {
-      if (Range{0, TAPS}.holds(Pass::tap(j, r))) function(r, Pass::tap(j, r));
-    }
-  };
-  Floats held[TAPS];  // loaded outside the branches, as they are first met, so that they stay in registers
-  walk<Pass::WINDOW>(
-      window, step, present,
-      [&](int j) INLINE_LAMBDA {
-        each_tap(j, [&](int r, int k) INLINE_LAMBDA {
-          if (r < (Pass::TRANSPOSED ? STRIDE : 1)) held[k] = weights[k];
-        });
-      },
-      [&](int j, const Element* at) INLINE_LAMBDA {
-        Floats value = load(at);
-        each_tap(j, [&](int r, int k) INLINE_LAMBDA { sums[r] += held[k] * value; });
-      });
-}
-
-// w from x and y. The registers hold a run of y and, for a few taps at a time, a sum and a vector of x.
-struct Correlation {
-  static constexpr bool TRANSPOSED = false;
-  static constexpr int LENGTH = min(RUN, REGISTERS / 2 - 2), WINDOW = (LENGTH - 1) * STRIDE + TAPS;
-  static constexpr int MOST_TAPS = (REGISTERS - LENGTH - 2) / 2;
-};
-
-template <int FIRST = 0, class Element>
-INLINE void correlate_run(const Element* row, Int step, Mask present, const Floats (&y)[Correlation::LENGTH],
-                          Mask in_y, Floats* totals) {
-  constexpr int COUNT = ceil_div(TAPS - FIRST, ceil_div(TAPS - FIRST, Correlation::MOST_TAPS));
-  constexpr int CHAINS = COUNT < Correlation::MOST_TAPS * 2 / 3 ? 2 : 1;  // to hide the latency of few sums
-  Floats sums[CHAINS][COUNT] = {}, x[Correlation::WINDOW];
-  const Element* window = row + FIRST * step;
-  int loaded = 0;
-  UNROLL for (int r = 0; r < Correlation::LENGTH; r++) {
-    if (r > 0 && !in_y.has(r)) break;
-    UNROLL for (int k = 0; k < COUNT; k++) {
-      int j = r * STRIDE + k;
-      if (r == 0 || k + STRIDE >= COUNT) {
-        window += (j - loaded) * step, loaded = j;
-        asm("" : "+r"(window));  // as in `walk`
-        x[j] = present.has(FIRST + j) ? load(window) : Floats{};
-      }
-      sums[r % CHAINS][k] += y[r] * x[j];
-    }
-  }
-  UNROLL for (int k = 0; k < COUNT; k++)
-    totals[FIRST + k] += CHAINS == 1 ? sums[0][k] : sums[0][k] + sums[CHAINS - 1][k];
-  if constexpr (FIRST + COUNT < TAPS) correlate_run<FIRST + COUNT>(row, step, present, y, in_y, totals);
+template <int TAPS = LONGEST_CORRELATION>
+INLINE auto correlate_rows_of(Int taps) {
+  if constexpr (TAPS == 1) return correlate_rows<1>;
+  else return taps == TAPS ? correlate_rows<TAPS> : correlate_rows_of<TAPS - 1>(taps);
 }

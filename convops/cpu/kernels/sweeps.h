@@ -1,230 +1,246 @@
-// The three primitives over one box of positions: row by row, run by run, and then block by block,
-// which is the order in which a channels-last tensor lies in memory.
+// The three primitives over one box of positions. Each is worked out once for the box, as tables of offsets
+// that leave out what reads padding alone, and is then run on block after block.
 #pragma once
-#include "filters.h"
+#include "axis.h"
 #include "runs.h"
+#include "stage.h"
 
-// y[o] = Σ w[k] · x[o × stride + k × dilation − offset], along one dimension.
-struct Axis {
-  Int x_size, y_size, taps, stride, offset, dilation;
+// How the results of a run are spaced along the width.
+struct Spacing {
+  Int result, source;  // from one to the next
+  Int classes;         // taps that are so many apart can share a segment; 0 if none can
 
-  Int span() const { return dilation * (taps - 1); }
-
-  // The x that these y read, and the y that read these x.
-  Range read_by(Range y) const {
-    return (Range{y.begin * stride, (y.end - 1) * stride + span() + 1} - offset).within({0, x_size});
-  }
-  Range readers_of(Range x) const {
-    return Range{ceil_div(x.begin + offset - span(), stride), ceil_div(x.end + offset, stride)}.within(
-        {0, y_size});
-  }
-
-  // The position that tap k links with this one, or −1 where the adjoint's stride steps over it.
-  template <class Pass>
-  INLINE Int linked(Int position, Int k) const {
-    if constexpr (!Pass::TRANSPOSED) return position * stride + k * dilation - offset;
-    Int scaled = position + offset - k * dilation;
-    if (stride <= 2) return scaled & (stride - 1) ? -1 : scaled >> (stride - 1);  // spares a slow division
-    return scaled % stride ? -1 : scaled / stride;
-  }
-};
-
-// Where a run lies in the box that a sweep goes over.
-struct Run {
-  Int d, h, w, spacing;
-  Mask present;
-};
-
-// The vectors of a run or of a window, in any block.
-template <class Element>
-struct Strip {
-  Element* data;
-  Int step, block_stride, last_block;
-  Int ahead;     // the distance at which to prefetch, or 0
-  bool gapless;  // whether the blocks of a sweep fill the memory from each vector to the next
-
-  INLINE Element* of(Int block) const { return data + min(block * block_stride, last_block); }
-
-  template <int LENGTH, class Function>
-  INLINE void each(Int block, Mask present, Function function) const {
-    walk<LENGTH>(of(block), step, present, [](int) {}, function);
+  OUT_OF_LINE Spacing(const Axis& axis, Int width, bool transposed) {
+    constexpr Int SHORTEST_DILATED_RUN = 6;
+    const Int between_taps = axis.links(0, transposed).source_step, phases = axis.dilation / axis.divisor;
+    const Int unit = transposed ? axis.stride : 1;
+    const Int factor = width / unit / phases >= SHORTEST_DILATED_RUN ? phases : 1;
+    result = factor * unit, source = transposed ? factor : factor * axis.stride;
+    classes = source % between_taps ? 0 : source / between_taps;
   }
 
-  // The processor's own prefetcher loses track of this many streams. Where it can, each block asks for
-  // its share of the next run in the order of memory, which that prefetcher then follows.
-  template <int LENGTH>
-  INLINE void prefetch(Int block, Int row = 0) const {
-    if (!ahead || block % ceil_div(CACHE_LINE, LANES * sizeof(Element))) return;
-    auto one = [](int, Element* at) INLINE_LAMBDA { ::prefetch(at); };
-    Element* first = gapless ? data + block * LENGTH * LANES : of(block);
-    Int apart = gapless ? CACHE_LINE / sizeof(Element) : step;
-    walk<LENGTH>(first + row + ahead, apart, Mask(), [](int) {}, one);
-  }
-};
+  // From a link of a segment to the next.
+  INLINE Int hop() const { return max(classes, 1); }
 
-// A box of one sample with its channels side by side: in the caller's tensor, or a copy in scratch.
-template <class Element>
-struct View {
-  Element* data;
-  Box box;
-  Int origin, stride[3], block_stride, last_block;
-  bool prefetches, gapless;
-
-  INLINE Int row(Int d, Int h) const { return d * stride[DEPTH] + h * stride[HEIGHT]; }
-
-  // `length` is how far the next run is from this one, in vectors.
-  INLINE Strip<Element> strip(Int row, Int w, Int spacing, Int length) const {
-    Int step = spacing * stride[WIDTH];
-    Element* first = data + (origin + row + w * stride[WIDTH]);
-    return {first, step, block_stride, last_block, prefetches ? length * step : 0, gapless && spacing == 1};
-  }
-
-  template <int LENGTH>
-  INLINE Strip<Element> strip(const Run& run) const {
-    return strip(row(run.d, run.h), run.w, run.spacing, LENGTH);
-  }
-};
-
-// One row of the filter, and the row of the source that it reads.
-struct FilterRow {
-  Int source, first_tap;
-};
-
-struct Sweep {
-  const Axis* axes;
-  Range blocks;
-  FilterRow* rows;  // room for all of a filter's
-
-  // Lists the rows that fall inside the source, and returns their end.
-  template <class Pass, class Element>
-  INLINE const FilterRow* list_rows(const View<Element>& source, Int d, Int h) const {
-    FilterRow* __restrict row = rows;
-    for (Int kd = 0; kd < axes[DEPTH].taps; kd++) {
-      Int depth = axes[DEPTH].linked<Pass>(d, kd);
-      if (!source.box.along[DEPTH].holds(depth)) continue;
-      for (Int kh = 0; kh < axes[HEIGHT].taps; kh++) {
-        Int height = axes[HEIGHT].linked<Pass>(h, kh);
-        if (!source.box.along[HEIGHT].holds(height)) continue;
-        *row++ = {source.row(depth, height), (kd * axes[HEIGHT].taps + kh) * axes[WIDTH].taps};
-      }
-    }
-    return row;
-  }
-
-  // The rows of x that the row of y before this one has not read.
-  template <int LENGTH, class Element>
-  INLINE void prefetch_new_rows(const Strip<Element>& windows, Int block, const FilterRow* begin,
-                                const FilterRow* end) const {
-    if (!windows.ahead) return;
-    for (Int i = min(end - begin, axes[HEIGHT].stride); i > 0; i--)
-      windows.template prefetch<LENGTH>(block, end[-i].source);
-  }
-
-  // A filter row is one call of runs.h, or is SPLIT into several.
-  INLINE Int row_taps() const { return SPLIT ? axes[WIDTH].taps : TAPS; }
-  // runs.h knows no dilation, and no stride where TAPS is 1. Spacing out a run's vectors provides them.
-  INLINE Int x_spacing() const { return TAPS > 1 ? axes[WIDTH].dilation : axes[WIDTH].stride; }
-  INLINE Int y_spacing() const { return TAPS > 1 ? axes[WIDTH].dilation : 1; }
-
-  // Calls `function(run, rows, end of rows)` for the runs of a box, the first of each row from `start`.
-  template <class Pass, class Element, class Function>
-  INLINE void each_run(const View<Element>& source, const Box& box, Int start, Int spacing,
-                       Function function) const {
-    const Range columns = box.along[WIDTH];
-    for (Int d = box.along[DEPTH].begin; d < box.along[DEPTH].end; d++) {
-      for (Int h = box.along[HEIGHT].begin; h < box.along[HEIGHT].end; h++) {
-        const FilterRow* end = list_rows<Pass>(source, d, h);
-        for (Int phase = start; phase < min(start + spacing, columns.end); phase++) {
-          for (Int w = phase; w < columns.end; w += Pass::LENGTH * spacing) {
-            function(Run{d, h, w, spacing, Mask(w, spacing, Pass::LENGTH, columns)}, rows, end);
-          }
-        }
+  // Cuts `count` links into nearly equal segments. Calls `function(first link, taps, segments)` for those of
+  // each class and size.
+  template <int LONGEST, class Function>
+  INLINE void each_segment(Int count, Function function) const {
+    for (Int first = 0; first < min(hop(), count); first++) {
+      Int link = first, left = quotient_up(count - first, hop());
+      ROLLED for (Int segments = classes ? ceil_div(left, LONGEST) : left; segments > 0;) {
+        const Int taps = quotient_up(left, segments), alike = left - (taps - 1) * segments;
+        function(link, taps, alike);
+        link += alike * taps * hop(), left -= alike * taps, segments -= alike;
       }
     }
   }
+};
 
-  // For each run of the box, `finisher(run)` gives a function that takes a block and its sums.
-  template <class Pass, bool BIASED, class Element, class Finisher>
-  OUT_OF_LINE void convolve(const View<Element> source, const Filters& filters, const Box box,
-                            Finisher finisher) const {
-    constexpr bool TRANSPOSED = Pass::TRANSPOSED;
-    constexpr int ADVANCE = TRANSPOSED ? Pass::LENGTH / STRIDE : Pass::LENGTH * STRIDE;
-    const Axis axis = axes[WIDTH];
-    const Int spacing = TRANSPOSED ? x_spacing() : y_spacing();
-    const Int source_spacing = TRANSPOSED ? y_spacing() : x_spacing();
-    const Int taps = row_taps(), pitch = filters.pitch;
-    const Range inside = source.box.along[WIDTH], blocks = this->blocks;
-    Int start = box.along[WIDTH].begin;
-    if (TRANSPOSED) start = floor_div(start + axis.offset, STRIDE) * STRIDE - axis.offset;
-    const Floats* const first_filter = filters.of(blocks.begin);
+// The zeros that a stage needs beside its rows, to give these positions of a result.
+OUT_OF_LINE static Int padding(const Axis& axis, Range result, bool transposed) {
+  const Range reach = axis.reach(result, transposed), real = axis.sources(result, transposed);
+  const Int longest = max(min(LONGEST_RUN, result.size()), LONGEST_CORRELATION);
+  const Int window = longest * Spacing(axis, result.size(), transposed).source;
+  return real.size() ? min(max(real.begin - reach.begin, reach.end - real.end), window) : 0;
+}
 
-    each_run<Pass>(source, box, start, spacing, [&](Run run, auto* begin, auto* end) INLINE_LAMBDA {
-      // The first tap that reaches this run, the distance to the next that does, and the same in the source.
-      Int first_tap = 0, tap_step = TAPS, first = axis.linked<Forward>(run.w, 0),
-          shift = TAPS * axis.dilation;
-      if constexpr (TRANSPOSED) {
-        first = (run.w + axis.offset) / STRIDE - Pass::BEFORE * source_spacing, shift = -shift;
-        if (TAPS == 1 && spacing > 1) {
-          while (first_tap < taps && first % spacing) first_tap++, first -= axis.dilation;
-          while (shift % spacing && tap_step < taps) tap_step++, shift -= axis.dilation;
-          first /= spacing, shift /= spacing;
-        }
-      }
-      const Mask whole_row(first, source_spacing, Pass::WINDOW, inside);
-      const Strip<Element> windows = source.strip(0, first, source_spacing, ADVANCE);
-      const auto finish = finisher(run);
-      const Floats* filter = first_filter;
-      for (Int block = blocks.begin; block < blocks.end; block++, filter += pitch) {
-        if (TRANSPOSED && begin < end) windows.template prefetch<ADVANCE>(block, begin->source);
-        if (!TRANSPOSED) prefetch_new_rows<ADVANCE>(windows, block, begin, end);
-        Floats sums[Pass::LENGTH];
-        UNROLL for (Floats& sum : sums) sum = BIASED ? filter[pitch - 1] : Floats{};
-        for (Int k = first_tap, moved = 0; k < taps; k += tap_step, moved += shift) {
-          Mask present = SPLIT ? Mask(first + moved, source_spacing, Pass::WINDOW, inside) : whole_row;
-          const Element* window = windows.of(block) + moved * source.stride[WIDTH];
-          for (const FilterRow* row = begin; row < end; row++) {
-            convolve_run<Pass>(window + row->source, windows.step, present, filter + row->first_tap + k,
-                               sums);
+// Where a box of results goes: to a stage, or straight to a tensor. In bytes.
+struct Target {
+  Int pitch[3], member_pitch;
+  Store store;
+};
+
+// y from x, or x from y.
+class Convolution {
+ public:
+  // False if there is not enough memory.
+  OUT_OF_LINE bool prepare(const Axis* axes, bool transposed, const Stage& source, const Box& box,
+                           Int members, const Target& target) {
+    const Range width = box.along[WIDTH], height = box.along[HEIGHT], depth = box.along[DEPTH];
+    const Spacing spacing(axes[WIDTH], width.size(), transposed);
+    const Int row_taps = axes[WIDTH].taps, plane_taps = axes[HEIGHT].taps * row_taps,
+              taps = axes[DEPTH].taps * plane_taps;
+    members_ = members, target_member_pitch_ = target.member_pitch;
+    member_taps_ = transposed ? taps : source.members * taps;
+
+    // All runs have one length, so the last of a row may overlap the one before, and repeat its bits.
+    const Int shortest = max(width.size() / spacing.result, 1);
+    const Int length = ceil_div(shortest, ceil_div(shortest, LONGEST_RUN));
+    const Int most = depth.size() * min(spacing.result, width.size()) * ceil_div(shortest + 1, length);
+    Row* row = rows_.reserve_for<Row>(height.size());
+    Column* column = columns_.reserve_for<Column>(most);
+    const Int per_column = source.members * axes[DEPTH].taps * min(2 * spacing.hop() + 2, row_taps);
+    Segments* segment = segments_.reserve_for<Segments>(most * per_column);
+    if (!row || !column || !segment) return false;
+
+    const Links down = axes[HEIGHT].links(0, transposed), across = axes[WIDTH].links(0, transposed);
+    const Int steps = transposed ? axes[DEPTH].stride * axes[HEIGHT].stride * axes[WIDTH].stride : 1;
+    kernel_ = convolve_runs_of(length);
+    runs_ = {column,
+             column,
+             row,
+             row + height.size(),
+             spacing.source,
+             spacing.result * target.pitch[WIDTH],
+             spacing.hop() * across.source_step,
+             spacing.hop() * across.tap_step,
+             down.source_step * source.pitch[HEIGHT],
+             down.tap_step * row_taps,
+             target.pitch[HEIGHT],
+             length * (2 + source.members * taps / steps),
+             target.store};
+    const Range real = axes[WIDTH].sources(width, transposed);
+    const Range window{real.begin - (length - 1) * spacing.source, real.end};
+    for (Int h = height.begin; h < height.end; h++) {
+      const Links links = axes[HEIGHT].links(h, transposed).within(source.box.along[HEIGHT]);
+      *row++ = {source.offset(HEIGHT, links.source), links.tap * row_taps, real.size() ? links.count : 0};
+    }
+    for (Int d = depth.begin; d < depth.end; d++) {
+      const Links planes = axes[DEPTH].links(d, transposed).within(source.box.along[DEPTH]);
+      for (Int phase = 0; phase < min(spacing.result, width.size()); phase++) {
+        const Int count = quotient_up(width.size() - phase, spacing.result);
+        for (Int done = 0; done < count; done += length) {
+          const Int w = phase + min(done, count - length) * spacing.result;
+          const Links links = axes[WIDTH].links(width.begin + w, transposed).within(window);
+          // Of the links, the first may reach real positions from the second half of the run alone, and the
+          // last from its first half.
+          Int early = 0, late = 0;
+          if (spacing.classes == 1 && length >= Segments::SHORTEST_HALVED &&
+              links.count > 2 * LONGEST_SEGMENT) {
+            const Int half = length / 2 * spacing.source;
+            early = links.within({window.begin, real.begin - half + spacing.source}).count / LONGEST_SEGMENT;
+            late = links.within({max(real.end - half, real.begin), real.end}).count / LONGEST_SEGMENT;
           }
-        }
-        finish(block, sums);
-      }
-    });
-  }
-
-  // Adds the box's share of the gradients of weight and bias to `totals`, which is laid out as `Filters`.
-  template <class Element, class Gradient>
-  OUT_OF_LINE void correlate(const View<Element> x, const View<Gradient> y, const Box box, Floats* totals,
-                             Int pitch) const {
-    constexpr int LENGTH = Correlation::LENGTH;
-    const Axis axis = axes[WIDTH];
-    const Int spacing = x_spacing(), taps = row_taps();
-    const Range inside = x.box.along[WIDTH], blocks = this->blocks;
-
-    each_run<Correlation>(
-        x, box, box.along[WIDTH].begin, y_spacing(), [&](Run run, auto* begin, auto* end) INLINE_LAMBDA {
-          const Int first = axis.linked<Forward>(run.w, 0);
-          const Mask whole_row(first, spacing, Correlation::WINDOW, inside);
-          const Strip<Element> windows = x.strip(0, first, spacing, LENGTH * STRIDE);
-          const Strip<Gradient> grads = y.template strip<LENGTH>(run);
-          Floats* total = totals;
-          for (Int block = blocks.begin; block < blocks.end; block++, total += pitch) {
-            prefetch_new_rows<LENGTH * STRIDE>(windows, block, begin, end);
-            Floats held[LENGTH] = {}, sums[2] = {};
-            grads.template each<LENGTH>(block, run.present, [&](int r, const Gradient* at) INLINE_LAMBDA {
-              sums[r % 2] += held[r] = load(at);
-            });
-            total[pitch - 1] += sums[0] + sums[1];
-            for (Int k = 0; k < taps; k += TAPS) {
-              Int moved = k * axis.dilation;
-              Mask present = SPLIT ? Mask(first + moved, spacing, Correlation::WINDOW, inside) : whole_row;
-              const Element* window = windows.of(block) + moved * x.stride[WIDTH];
-              for (const FilterRow* row = begin; row < end; row++) {
-                correlate_run(window + row->source, windows.step, present, held, run.present,
-                              total + row->first_tap + k);
-              }
+          const Segments* first = segment;
+          for (Int member = 0; member < source.members; member++) {
+            for (Int i = 0; i < planes.count; i++) {
+              const Int from = member * source.member_pitch + source.offset(WIDTH, links.source) +
+                               source.offset(DEPTH, planes.source + i * planes.source_step);
+              const Int tap = member * (transposed ? members * taps : taps) + links.tap +
+                              (planes.tap + i * planes.tap_step) * plane_taps;
+              auto add = [&](Int link, Int kind, Int count) INLINE_LAMBDA {
+                if (count)
+                  *segment++ = {from + link * links.source_step, tap + link * links.tap_step, kind, count};
+              };
+              const Int begin = early * LONGEST_SEGMENT, end = links.count - late * LONGEST_SEGMENT;
+              add(0, Segments::SECOND_HALF, early);
+              spacing.each_segment<LONGEST_SEGMENT>(
+                  end - begin, [&](Int link, Int taps, Int count) { add(begin + link, taps, count); });
+              add(end, Segments::FIRST_HALF, late);
             }
           }
-        });
+          *column++ = {(d - depth.begin) * target.pitch[DEPTH] + w * target.pitch[WIDTH], first, segment};
+        }
+      }
+    }
+    runs_.columns_end = column;
+    return true;
   }
+
+  INLINE Int work() const {
+    return members_ * (runs_.columns_end - runs_.columns) * (runs_.rows_end - runs_.rows) * runs_.work;
+  }
+
+  // `biases` may be null.
+  OUT_OF_LINE void run(const Stage& source, const Floats* filters, const Floats* biases, char* target,
+                       Pace& pace) const {
+    const Floats zero{};
+    for (Int member = 0; member < members_; member++) {
+      kernel_(runs_, source.data, filters + member * member_taps_, biases ? biases + member : &zero,
+              target + member * target_member_pitch_, pace);
+    }
+  }
+
+ private:
+  Scratch rows_, columns_, segments_;
+  Runs runs_;
+  decltype(convolve_runs_of(1)) kernel_;
+  Int members_, member_taps_, target_member_pitch_;
+};
+
+// w from x and y. It goes by bands of rows, which stay in the first-level cache for all taps.
+class Correlation {
+ public:
+  // False if there is not enough memory.
+  OUT_OF_LINE bool prepare(const Axis* axes, const Stage& x, const Stage& y, const Box& box) {
+    constexpr Int BAND_BYTES = 24 << 10;
+    const Axis& axis = axes[WIDTH];
+    const Range width = box.along[WIDTH], real = axis.sources(width, false);
+    const Spacing spacing(axis, width.size(), false);
+    axes_ = axes, box_ = box;
+    band_ = max(BAND_BYTES / sizeof(Floats) / (x.pitch[HEIGHT] * axes[HEIGHT].stride + width.size()), 1);
+    steps_ = {spacing.source, spacing.result, spacing.classes, axes[HEIGHT].stride * x.pitch[HEIGHT],
+              y.pitch[HEIGHT]};
+    Strip* strip = begin_ = strips_.reserve_for<Strip>(spacing.result * axis.taps);
+    rows_ = rows_memory_.reserve_for<Range>(axes[HEIGHT].taps);
+    if (!strip || !rows_) return false;
+    for (Int k = 0; k < axes[HEIGHT].taps; k++) {
+      const Links readers{k * axes[HEIGHT].dilation - axes[HEIGHT].offset, 0, box.along[HEIGHT].end,
+                          axes[HEIGHT].stride, 1};
+      const Links inside = readers.within(x.box.along[HEIGHT]);
+      rows_[k] = {inside.tap, inside.tap + inside.count};
+    }
+    for (Int w = width.begin; real.size() && w < width.begin + spacing.result; w++) {
+      spacing.each_segment<LONGEST_CORRELATION>(axis.taps, [&](Int tap, Int taps, Int count) {
+        for (; count > 0; count--, tap += taps * spacing.hop()) {
+          // The positions of y at which any tap of the segment is inside x.
+          const Links all{w * axis.stride + tap * axis.dilation - axis.offset, w,
+                          quotient_up(width.end - w, spacing.result), spacing.source, spacing.result};
+          const Links some = all.within({real.begin - (taps - 1) * spacing.source, real.end});
+          if (some.count) *strip++ = {correlate_rows_of(taps), some.source, some.tap, tap, some.count};
+        }
+      });
+    }
+    end_ = strip;
+    return true;
+  }
+
+  INLINE Int work(Int filters) const {
+    return filters * box_.volume() * axes_[DEPTH].taps * axes_[HEIGHT].taps * axes_[WIDTH].taps;
+  }
+
+  // Adds to `totals`, which are laid out as the filters of a block.
+  OUT_OF_LINE void run(const Stage& x, const Stage& y, Floats* totals, Pace& pace) const {
+    const Axis &deep = axes_[DEPTH], &tall = axes_[HEIGHT];
+    const Range depth = box_.along[DEPTH], height = box_.along[HEIGHT];
+    const Int filters = x.members * y.members, row_taps = axes_[WIDTH].taps;
+    for (Int d = depth.begin; d < depth.end; d++) {
+      const Links planes = deep.links(d, false).within(x.box.along[DEPTH]);
+      for (Int top = height.begin; top < height.end; top += band_) {
+        for (Int filter = 0; filter < filters; filter++) {
+          const Int y_member = filters > 1 ? filter / x.members : 0, x_member = filter - y_member * x.members;
+          for (Int i = 0; i < planes.count; i++) {
+            Floats* sums = totals + (filter * deep.taps + planes.tap + i) * tall.taps * row_taps;
+            for (Int k = 0; k < tall.taps; k++, sums += row_taps) {
+              const Range rows = rows_[k].within({top, top + band_});
+              pace.advance((min(top + band_, height.end) - top) * box_.along[WIDTH].size() * row_taps);
+              if (!rows.size()) continue;
+              const Int h = rows.begin * tall.stride + k * tall.dilation - tall.offset;
+              const Floats *xs = x.at(x_member, planes.source + i * planes.source_step, h, 0),
+                           *ys = y.at(y_member, d, rows.begin, 0);
+              for (const Strip* strip = begin_; strip < end_; strip++)
+                strip->kernel(steps_, xs + strip->x, ys + strip->y, strip->length, rows.size(),
+                              sums + strip->tap);
+            }
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  // A segment, and the positions of a row that it meets.
+  struct Strip {
+    decltype(correlate_rows_of(1)) kernel;
+    Int x, y, tap, length;
+  };
+
+  Scratch strips_, rows_memory_;
+  Strip *begin_, *end_;
+  Range* rows_;  // of y, that each row of the filter links with one of x
+  const Axis* axes_;
+  Box box_;
+  Int band_;
+  Products steps_;
 };

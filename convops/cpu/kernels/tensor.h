@@ -1,5 +1,6 @@
 // A caller's tensors, and the copies between them and fp32 vectors that hold a block of channels each.
 #pragma once
+#include "pace.h"
 #include "transpose.h"
 
 // Half open, and empty unless begin < end.
@@ -53,7 +54,8 @@ struct Layout {
 };
 
 struct Tensor : Layout {
-  void* data;  // null if the tensor is absent
+  bool streams = false;  // whether a block goes round the caches; only if it is whole cache lines
+  void* data;            // null if the tensor is absent
 
   INLINE Tensor() : Layout(), data() {}
   INLINE Tensor(const Layout& layout, void* data) : Layout(layout), data(data) {}
@@ -65,6 +67,15 @@ struct Tensor : Layout {
     if (type == FLOAT32) return function((float*)data + offset);
     if (type == BFLOAT16) return function((BFloat16*)data + offset);
     function((Float16*)data + offset);
+  }
+
+  INLINE Int bytes() const { return type == FLOAT32 ? 4 : 2; }  // of an element
+
+  // Channel i of each group of `count`.
+  INLINE Tensor member(Int i, Int count) const {
+    Tensor some(*this, (char*)data + i * channel_stride * bytes());
+    some.channel_stride *= count;
+    return some;
   }
 
   // An element of a tensor of indices.
@@ -88,28 +99,38 @@ INLINE void move_vectors(const Tensor& tensor, Int offset, Int step, Int count, 
   });
 }
 
-// LANES or more neighbouring positions of each of `lanes` channels, transposed square by square.
+// LANES or more neighbouring positions of each of `lanes` channels, transposed square by square. Reading
+// leaves out `gap` vectors after each `width`.
 template <Direction DIRECTION>
-OUT_OF_LINE void move_squares(const Tensor tensor, Int offset, Int lanes, Int count, Floats* vectors) {
+OUT_OF_LINE void move_squares(const Tensor tensor, Int offset, Int lanes, Int count, Floats* vectors,
+                              int width = 1, int gap = 0, Pace* pace = nullptr) {
+  const float per_position = 1.f / width;
   Int rows[LANES];  // a lane without a channel reads the last one again
   for (int i = 0; i < LANES; i++) rows[i] = min(i, lanes - 1) * tensor.channel_stride;
   for (Int position = 0; position < count; position += LANES) {
     Int first = min(position, count - LANES);  // the last square overlaps the one before
+    if (pace) pace->advance(LANES * MOVE_WORK);
     Floats square[LANES];
     tensor.at(offset + first, [&](auto* corner) INLINE_LAMBDA {
-      if (count >= 64 * LANES) {  // long rows are as many streams, more than the processor prefetches well
-        UNROLL for (int i = 0; i < LANES; i++) prefetch((char*)(corner + rows[i]) + 4 * CACHE_LINE);
-      }
-      UNROLL for (int i = 0; i < LANES; i++)
-        square[i] = DIRECTION == READ ? load(corner + rows[i]) : vectors[first + i];
+      UNROLL for (int i = 0; i < LANES; i++) square[i] =
+          DIRECTION == READ ? load(corner + rows[i]) : vectors[first + i];
     });
     transpose(square);
-    tensor.at(offset + first, [&](auto* corner) INLINE_LAMBDA {
-      UNROLL for (int i = 0; i < LANES; i++) {
-        if constexpr (DIRECTION == READ) vectors[first + i] = square[i];
-        else if (i < lanes) store(corner + rows[i], square[i]);
-      }
-    });
+    if constexpr (DIRECTION == READ) {
+      const Floats middles = __builtin_convertvector(lane_numbers(), Floats) + (first + 0.5f);
+      const Ints gaps = __builtin_convertvector(middles * per_position, Ints) * int(gap * sizeof(Floats));
+      unsigned skipped[LANES];
+      *(UnalignedInts*)skipped = gaps;
+      asm("" : "+m"(skipped));  // loading a lane is cheaper than extracting it
+      UNROLL for (int i = 0; i < LANES; i++) * (Floats*)((char*)(vectors + first + i) + skipped[i]) =
+          square[i];
+    } else {
+      tensor.at(offset + first, [&](auto* corner) INLINE_LAMBDA {
+        UNROLL for (int i = 0; i < LANES; i++) {
+          if (i < lanes) store(corner + rows[i], square[i]);
+        }
+      });
+    }
   }
 }
 
@@ -165,26 +186,64 @@ OUT_OF_LINE void move(const Tensor tensor, const Blocks& blocks, Int offset, Int
   }
 }
 
-// The same for a box of one sample, whose positions lie row by row in the vectors.
+// The same for a box of one sample, whose positions lie row by row in the vectors. Reading can leave `gap`
+// vectors out after each row.
 template <Direction DIRECTION>
 OUT_OF_LINE void move(const Tensor& tensor, const Blocks& blocks, Int sample, const Box& box, Floats* vectors,
-                      Int pitch) {
+                      Int pitch, Int gap = 0, Pace* pace = nullptr) {
+  constexpr Int STRETCH = 32;               // vectors between prefetches
+  constexpr Int EXACT_POSITIONS = 1 << 20;  // so many can `move_squares` divide into rows
   if (box.volume() == 0) return;
   Int offset = sample * tensor.batch_stride, size[3];
   for (int dim = DEPTH; dim <= WIDTH; dim++) {
     offset += box.along[dim].begin * tensor.stride[dim];
     size[dim] = box.along[dim].size();
   }
+  const Int step = tensor.stride[WIDTH], width = size[WIDTH], lanes = blocks.lanes(blocks.begin);
+  const Int first = blocks.first(blocks.begin) * tensor.channel_stride;
+  if (blocks.size() == 1 && tensor.channel_stride == 1 && lanes == LANES) {
+    const Int planes = tensor.stride[DEPTH], rows = tensor.stride[HEIGHT];
+    [[maybe_unused]] const bool streams = tensor.streams;
+    return tensor.at(offset + first, [&](auto* corner) INLINE_LAMBDA {
+      ROLLED for (Int d = 0; d < size[DEPTH]; d++) {
+        ROLLED for (Int h = 0; h < size[HEIGHT]; h++, vectors += gap) {
+          auto* elements = corner + d * planes + h * rows;
+          auto one = [&]() INLINE_LAMBDA {
+            if constexpr (DIRECTION == READ) *vectors = load(elements);
+            else if (__is_same(decltype(corner), float*) && streams) stream(elements, *vectors);
+            else store(elements, *vectors);
+            vectors++, elements += step;
+          };
+          for (Int left = width; left > 0; left -= STRETCH) {
+            const Floats* end = vectors + min(left, STRETCH);
+            if (pace) pace->advance((end - vectors) * MOVE_WORK);
+            ROLLED while (vectors + 4 <= end) one(), one(), one(), one();
+            ROLLED while (vectors < end) one();
+          }
+        }
+      }
+    });
+  }
   // Rows that follow each other in memory go as one, so that narrow ones still fill the squares.
-  Int step = tensor.stride[WIDTH];
-  for (int dim = HEIGHT; dim >= DEPTH && (size[dim] == 1 || tensor.stride[dim] == size[WIDTH] * step);
-       dim--) {
+  const bool by_squares = blocks.size() == 1 && step == 1 && lanes > 1 &&
+                          box.volume() + box.volume() / width * gap < EXACT_POSITIONS;
+  for (int dim = HEIGHT; dim >= DEPTH && (!gap || by_squares); dim--) {
+    if (size[dim] > 1 && tensor.stride[dim] != size[WIDTH] * step) break;
     size[WIDTH] *= size[dim], size[dim] = 1;
   }
-  for (Int d = 0; d < size[DEPTH]; d++) {
-    for (Int h = 0; h < size[HEIGHT]; h++, vectors += size[WIDTH]) {
+  const Int count = size[WIDTH], advance = count + (count == width ? 1 : count / width) * gap;
+  ROLLED for (Int d = 0; d < size[DEPTH]; d++) {
+    ROLLED for (Int h = 0; h < size[HEIGHT]; h++, vectors += advance) {
       Int row = offset + d * tensor.stride[DEPTH] + h * tensor.stride[HEIGHT];
-      move<DIRECTION>(tensor, blocks, row, step, size[WIDTH], vectors, pitch);
+      if (by_squares && count >= LANES) {
+        move_squares<DIRECTION>(tensor, row + first, lanes, count, vectors, width, gap, pace);
+      } else if (!gap || count == width) {
+        move<DIRECTION>(tensor, blocks, row, step, count, vectors, pitch);
+      } else if constexpr (DIRECTION == READ) {
+        Floats few[LANES];
+        move<READ>(tensor, blocks, row, step, count, few, 0);
+        ROLLED for (int i = 0; i < count; i++) vectors[i + i / int(width) * gap] = few[i];
+      }
     }
   }
 }

@@ -22,7 +22,7 @@ class Scratch {
   ~Scratch() { __builtin_free(memory_); }
 
   // Null if there is not enough memory. Growing loses the contents.
-  Floats* reserve(Int vectors) {
+  OUT_OF_LINE Floats* reserve(Int vectors) {
     if (vectors > capacity_) {
       __builtin_free(memory_);
       memory_ = __builtin_malloc(vectors * sizeof(Floats) + 63);
@@ -31,13 +31,19 @@ class Scratch {
     return (Floats*)(((__UINTPTR_TYPE__)memory_ + 63) / 64 * 64);
   }
 
+  template <class Entry>
+  Entry* reserve_for(Int count) {
+    return (Entry*)reserve(count * sizeof(Entry) / sizeof(Floats) + 1);
+  }
+
  private:
   void* memory_ = nullptr;
   Int capacity_ = -1;
 };
 
-// Calls `body(item, scratch)` for every item. It returns false if it found no memory.
-template <class Body>
+// Calls `body(item, scratch)` for every item, with a `Memory` for each thread. It returns false if it found
+// no memory.
+template <class Memory = Scratch, class Body>
 Status in_parallel(const Threads& threads, Int items, Body body) {
   struct Job {
     Body& body;
@@ -45,7 +51,7 @@ Status in_parallel(const Threads& threads, Int items, Body body) {
   } job{body, DONE};
   auto share = [](Int begin, Int end, void* context) {
     Job& job = *(Job*)context;
-    Scratch scratch;
+    Memory scratch;
     for (Int item = begin; item < end; item++) {
       if (!job.body(item, scratch)) return __atomic_store_n(&job.status, OUT_OF_MEMORY, __ATOMIC_RELAXED);
     }

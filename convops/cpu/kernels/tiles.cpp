@@ -1,286 +1,314 @@
-// Depthwise convolution of any rank, stride and dilation, with channels across the lanes of a vector.
+// Depthwise convolution of any rank, stride and dilation, with channels across the lanes of a vector. Where
+// a group has a few channels, its members, the lanes hold groups, and the members take turns.
 //
-// The work is cut into tiles: a box of positions, of one sample, for a group of channel blocks. A
-// channels-last tensor is used where it lies. Of any other, the box is copied to scratch that stays in
-// the cache, transposed on the way, so one set of loops serves every layout and no lane is lost on a
-// narrow image. The backward takes all gradients from a tile while it is in the cache.
-//
-// Compiled with:
-//   PASS          FORWARD, ADJOINT, BACKWARD or ACTIVATED_BACKWARD
-//   ELEMENT       the type of the tensors if all are used in place, and otherwise float
-//   TAPS, STRIDE  along the width; 1 and 1 serve every problem, with more loads
-//   SPLIT         1 if a filter row may have a multiple of TAPS
-//   LONGEST_RUN   in vectors
+// The work is cut into tiles: a box of positions, of one sample, for some blocks of lanes. Block by block,
+// the box is staged in the cache as floats with their padding, so one set of loops, compiled once, serves
+// every layout, dtype and filter, and no lane is lost on a narrow image. Meanwhile the next tile arrives
+// from memory. The backward takes all gradients from a block while it is staged.
 #include "activations.h"
+#include "filters.h"
+#include "lookahead.h"
 #include "sweeps.h"
-
-#define FORWARD 0
-#define ADJOINT 1
-#define BACKWARD 2
-#define ACTIVATED_BACKWARD 3
-
-using Element = ELEMENT;
-constexpr Layout::Type ELEMENT_TYPE = __is_same(Element, float)      ? Layout::FLOAT32
-                                      : __is_same(Element, BFloat16) ? Layout::BFLOAT16
-                                                                     : Layout::FLOAT16;
 
 struct Plan {
   Threads threads;
   Activation activation;
-  Int batch, channels;
+  Int transposed;
+  Int batch, groups, x_members, y_members;
   Axis axes[3];
   Int extent[3];  // of a tile, in positions of y
-  Int prefetches;
-  Int group;  // blocks in a tile
-  Int parts;  // into which the backward cuts the sums of a group
+  Int patience;   // the least work for each piece that is prefetched; 0 if none is
+  Int streams;    // whether the result is too large to be worth caching
+  Int bundle;     // blocks in a tile
+  Int parts;      // into which the backward cuts the sums of a bundle
 
-  Blocks blocks() const { return Blocks(channels, true); }
-  Int groups() const { return ceil_div(blocks().end, group); }
+  Blocks blocks() const { return Blocks(groups, true); }
+  Int bundles() const { return ceil_div(blocks().end, bundle); }
   Int tiles(int dim) const { return ceil_div(axes[dim].y_size, extent[dim]); }
   Int tiles() const { return tiles(DEPTH) * tiles(HEIGHT) * tiles(WIDTH); }
   Box taps() const { return {{{0, axes[DEPTH].taps}, {0, axes[HEIGHT].taps}, {0, axes[WIDTH].taps}}}; }
+  Members members() const { return {x_members, y_members, transposed ? x_members : y_members}; }
+
+  // The box that this one of a result reads.
+  OUT_OF_LINE Box sources(Box box, bool transposed) const {
+    ROLLED for (int dim = DEPTH; dim <= WIDTH; dim++) box.along[dim] =
+        axes[dim].sources(box.along[dim], transposed);
+    return box;
+  }
 };
 
+// A result, which is streamed if its vectors are whole cache lines. Results are dense.
+INLINE Tensor result_of(const Plan& plan, const Layout& layout, void* data) {
+  Tensor tensor(layout, data);
+  tensor.streams = STREAMS_VECTORS && plan.streams && tensor.type == Layout::FLOAT32 &&
+                   tensor.channel_stride == 1 && plan.groups % LANES == 0 &&
+                   plan.x_members * plan.y_members == 1 && (__UINTPTR_TYPE__)data % CACHE_LINE == 0;
+  return tensor;
+}
+
 // The tiles of a sample share out both x and y.
-class Tile {
- public:
+struct Tile {
+  Blocks blocks;
+  Int sample, number;
   Box x, y;
 
-  Tile(const Plan& plan, const Blocks& blocks, Int sample, Int number)
-      : plan_(plan), blocks_(blocks), sample_(sample) {
-    for (int dim = WIDTH; dim >= DEPTH; number /= plan.tiles(dim--)) {
+  OUT_OF_LINE Tile(const Plan& plan, Int bundle, Int sample, Int number)
+      : blocks(plan.blocks().group(bundle, plan.bundle)), sample(sample), number(number) {
+    ROLLED for (int dim = WIDTH; dim >= DEPTH; number /= plan.tiles(dim--)) {
       const Axis& axis = plan.axes[dim];
       Range own = y.along[dim] = Range{0, axis.y_size}.piece(number % plan.tiles(dim), plan.extent[dim]);
-      x.along[dim] = Range{own.begin == 0 ? 0 : own.begin * axis.stride - axis.offset,
-                           own.end == axis.y_size ? axis.x_size : own.end * axis.stride - axis.offset}
+      const Int shift = (axis.span() + 1 - axis.stride) / 2 - axis.offset;  // to the middle of the windows
+      x.along[dim] = Range{own.begin == 0 ? 0 : own.begin * axis.stride + shift,
+                           own.end == axis.y_size ? axis.x_size : own.end * axis.stride + shift}
                          .within({0, axis.x_size});
     }
   }
 
-  Box read_by(Box box) const {
-    for (int dim = DEPTH; dim <= WIDTH; dim++) box.along[dim] = plan_.axes[dim].read_by(box.along[dim]);
-    return box;
-  }
-
   // Its own y, and the others that read its x.
-  Box readers() const {
-    Box box = y;
-    for (int dim = DEPTH; dim <= WIDTH; dim++) {
-      Range others = plan_.axes[dim].readers_of(x.along[dim]), &own = box.along[dim];
-      if (others.size()) own = {min(own.begin, others.begin), max(own.end, others.end)};
+  OUT_OF_LINE Box readers(const Plan& plan) const {
+    Box box = y, others = plan.sources(x, true);
+    for (int dim = DEPTH; dim <= WIDTH && others.volume(); dim++) {
+      Range &own = box.along[dim], other = others.along[dim];
+      own = {min(own.begin, other.begin), max(own.end, other.end)};
     }
     return box;
   }
 
-  // The vectors of scratch that a box needs.
-  Int room(const Box& box) const { return box.volume() * blocks_.size(); }
-  Int room(const Tensor& tensor, const Box& box) const { return !tensor || in_place(tensor) ? 0 : room(box); }
-
-  // Takes scratch for a sweep and `vectors` more.
-  bool reserve(Scratch& scratch, Int vectors) {
-    Int rows = plan_.axes[DEPTH].taps * plan_.axes[HEIGHT].taps;
-    free_ = scratch.reserve(vectors + ceil_div(rows * sizeof(FilterRow), sizeof(Floats)));
-    rows_ = (FilterRow*)(free_ + vectors);
-    return free_;
+  OUT_OF_LINE void fetch(Lookahead& lookahead, Direction direction, const Tensor& tensor, Int members,
+                         const Box& box) const {
+    const Int end = blocks.first(blocks.end - 1) + blocks.lanes(blocks.end - 1);
+    lookahead.add(direction, tensor, sample, {blocks.first(blocks.begin) * members, end * members}, box);
   }
-
-  Sweep sweep() const { return {plan_.axes, blocks_, rows_}; }
-
-  Floats* take(Int vectors) { return (free_ += vectors) - vectors; }
-
-  template <class Type = float>
-  View<Type> blank(const Box& box) {
-    Int row = box.along[WIDTH].size() * LANES, plane = box.along[HEIGHT].size() * row;
-    Int block = box.volume() * LANES;
-    View<Type> view{(Type*)take(room(box)), box, 0, {plane, row, LANES}, block, blocks_.end * block};
-    view.origin = -blocks_.begin * block;
-    for (int dim = DEPTH; dim <= WIDTH; dim++) view.origin -= box.along[dim].begin * view.stride[dim];
-    return view;
-  }
-
-  // Where to put a result, which `close` then delivers.
-  View<Element> open(const Tensor& tensor, const Box& box) {
-    if (tensor && !in_place(tensor)) return blank<Element>(box);
-    const Int* stride = tensor.stride;
-    return {(Element*)tensor.data,
-            box,
-            sample_ * tensor.batch_stride,
-            {stride[0], stride[1], stride[2]},
-            LANES,
-            plan_.channels - LANES,
-            bool(plan_.prefetches),
-            plan_.groups() == 1 && stride[WIDTH] == plan_.channels};
-  }
-
-  void close(const Tensor& tensor, const View<Element>& view) const { copy<WRITE>(tensor, view); }
-
-  View<Element> read(const Tensor& tensor, const Box& box) {
-    View<Element> view = open(tensor, box);
-    copy<READ>(tensor, view);
-    return view;
-  }
-
- private:
-  static constexpr bool COPIES = ELEMENT_TYPE == Layout::FLOAT32;
-
-  bool in_place(const Tensor& tensor) const {
-    return !COPIES || (tensor.type == ELEMENT_TYPE && tensor.channel_stride == 1 && plan_.channels >= LANES);
-  }
-
-  template <Direction DIRECTION>
-  void copy(const Tensor& tensor, const View<Element>& view) const {
-    if (!tensor || in_place(tensor)) return;
-    move<DIRECTION>(tensor, blocks_, sample_, view.box, (Floats*)view.data, view.box.volume());
-  }
-
-  const Plan& plan_;
-  Blocks blocks_;
-  Int sample_;
-  Floats* free_;
-  FilterRow* rows_;
 };
 
-template <int LENGTH, class Type>
-INLINE void store_run(const Strip<Type>& target, Int block, Mask present, const Floats (&values)[LENGTH]) {
-  target.template prefetch<LENGTH>(block);
-  target.template each<LENGTH>(block, present, [&](int r, Type* at) INLINE_LAMBDA { store(at, values[r]); });
-}
+// A convolution, with the place for its result: the tensor itself where that holds whole vectors that are
+// cheap to store.
+class Result {
+ public:
+  Stage stage;
 
-#if PASS == FORWARD || PASS == ADJOINT
+  OUT_OF_LINE bool prepare(const Plan& plan, bool transposed, const Stage& source, const Box& box,
+                           const Tensor* tensor) {
+    const Int members = transposed ? plan.x_members : plan.y_members;
+    in_place_ =
+        tensor &&
+        (tensor->type == Layout::FLOAT32 || (ROUNDS_TO_BFLOAT16 && tensor->type == Layout::BFLOAT16)) &&
+        tensor->channel_stride == 1 && members == 1 && plan.groups >= LANES;
+    if (!stage.shape(box, in_place_ ? 0 : members)) return false;
+    Target target{{}, stage.member_pitch * Int(sizeof(Floats)), Store::FLOATS};
+    if (in_place_)
+      target.store = tensor->type != Layout::FLOAT32 ? Store::BFLOAT16S
+                     : tensor->streams               ? Store::STREAMED
+                                                     : Store::FLOATS;
+    origin_ = 0;
+    ROLLED for (int dim = DEPTH; dim <= WIDTH; dim++) {
+      target.pitch[dim] =
+          in_place_ ? tensor->stride[dim] * tensor->bytes() : stage.pitch[dim] * sizeof(Floats);
+      origin_ += box.along[dim].begin * target.pitch[dim];
+    }
+    return convolution_.prepare(plan.axes, transposed, source, box, members, target);
+  }
 
-struct Call {
+  // What is left in the stage is then to be moved to the tensor.
+  INLINE void compute(const Stage& source, const Floats* filters, const Floats* biases, const Tensor& tensor,
+                      Int sample, const Blocks& block, Pace& pace) const {
+    char* target =
+        !in_place_ ? (char*)stage.data
+                   : (char*)tensor.data +
+                         (sample * tensor.batch_stride + block.first(block.begin)) * tensor.bytes() + origin_;
+    convolution_.run(source, filters, biases, target, pace);
+  }
+
+  INLINE Int work() const { return convolution_.work(); }
+
+ private:
+  Convolution convolution_;
+  bool in_place_;
+  Int origin_;
+};
+
+// What a thread keeps from tile to tile. Those of one number have the same tables.
+struct Workspace {
+  Int number = -1;
+  Stage x, y;
+  Result forward, adjoint;
+  Correlation correlation;
+  Lookahead lookahead;
+  Scratch totals;
+
+  OUT_OF_LINE ~Workspace() {}
+};
+
+struct ConvolveCall {
   Plan plan;
   Layout input, weight, bias, residual, output;
 };
 
-template <class Pass>
-static Status convolve(const Plan& plan, Tensor input, Tensor weight, Tensor bias, Tensor residual,
-                       Tensor output) {
-  Filters filters(plan.blocks(), plan.taps());
+EXPORT Status convolve(const ConvolveCall& call, void* input_data, void* weight, void* bias,
+                       void* residual_data, void* output_data) {
+  const Plan& plan = call.plan;
+  const Tensor input(call.input, input_data), residual(call.residual, residual_data);
+  const Tensor output = result_of(plan, call.output, output_data);
+  Filters filters(plan.blocks(), plan.taps(), 1, plan.members());
   if (!filters) return OUT_OF_MEMORY;
-  filters.read(weight, bias);
-  Int tiles = plan.tiles(), groups = plan.groups();
-  return in_parallel(plan.threads, plan.batch * groups * tiles, [&](Int item, Scratch& scratch) {
-    Tile tile(plan, plan.blocks().group(item / tiles % groups, plan.group), item / tiles / groups,
-              item % tiles);
-    Box from = Pass::TRANSPOSED ? tile.readers() : tile.read_by(tile.y),
-        to = Pass::TRANSPOSED ? tile.x : tile.y;
-    if (!tile.reserve(scratch, tile.room(input, from) + tile.room(residual, to) + tile.room(output, to))) {
-      return false;
+  filters.read({call.weight, weight}, {call.bias, bias});
+
+  const bool transposed = plan.transposed, is_bare = !residual && plan.activation.kind == Activation::NONE;
+  const Int source_members = transposed ? plan.y_members : plan.x_members, members = plan.members().biases;
+  const Int tiles = plan.tiles(), bundles = plan.bundles(), items = plan.batch * bundles * tiles;
+  auto tile_of = [&](Int item) {
+    return Tile(plan, item / tiles % bundles, item / tiles / bundles, item % tiles);
+  };
+  return in_parallel<Workspace>(plan.threads, items, [&](Int item, Workspace& space) {
+    const Tile tile = tile_of(item);
+    Stage &source = space.x, &terms = space.y, &sums = space.forward.stage;
+    if (space.number != tile.number) {
+      const Box& box = transposed ? tile.x : tile.y;
+      if (!source.shape(plan.sources(box, transposed), source_members,
+                        padding(plan.axes[WIDTH], box.along[WIDTH], transposed)) ||
+          !terms.shape(box, residual ? members : 0) ||
+          !space.forward.prepare(plan, transposed, source, box, is_bare ? &output : nullptr)) {
+        return false;
+      }
+      space.number = tile.number;
     }
-    View<Element> source = tile.read(input, from), addend = tile.read(residual, to),
-                  target = tile.open(output, to);
-    const bool adds = bool(residual);
-    tile.sweep().convolve<Pass, true>(source, filters, to, [=, &plan](const Run& run) INLINE_LAMBDA {
-      constexpr int LENGTH = Pass::LENGTH;
-      Strip<Element> terms = adds ? addend.strip<LENGTH>(run) : Strip<Element>{},
-                     results = target.strip<LENGTH>(run);
-      return [=, &plan](Int block, Floats(&sums)[LENGTH]) INLINE_LAMBDA {
-        if (adds) {
-          terms.prefetch<LENGTH>(block);
-          terms.each<LENGTH>(block, run.present,
-                             [&](int r, const Element* at) INLINE_LAMBDA { sums[r] += load(at); });
-        }
-        activate(plan.activation, sums);
-        store_run(results, block, run.present, sums);
-      };
-    });
-    tile.close(output, target);
+    space.lookahead.finish();
+    if (plan.patience && item + 1 < items) {
+      const Tile next = tile_of(item + 1);
+      const Box& box = transposed ? next.x : next.y;
+      next.fetch(space.lookahead, WRITE, output, members, box);
+      next.fetch(space.lookahead, READ, input, source_members, plan.sources(box, transposed));
+      next.fetch(space.lookahead, READ, residual, members, box);
+      space.lookahead.spread(plan.patience, tile.blocks.size() * (source.work() + terms.work() +
+                                                                  space.forward.work() + sums.work()));
+    }
+    for (Int i = 0; i < tile.blocks.size(); i++) {
+      const Blocks block = tile.blocks.group(i, 1);
+      source.move<READ>(input, tile.sample, block, space.lookahead);
+      space.forward.compute(source, filters.of(block.begin), filters.biases(block.begin), output, tile.sample,
+                            block, space.lookahead);
+      terms.move<READ>(residual, tile.sample, block, space.lookahead);
+      Filters::add(terms.data, terms.vectors(), sums.data);
+      activate(plan.activation, sums.data, sums.vectors());
+      sums.move<WRITE>(output, tile.sample, block, space.lookahead);
+    }
     return true;
   });
 }
 
-EXPORT Status run(const Call& call, void* input, void* weight, void* bias, void* residual, void* output) {
-#if PASS == FORWARD
-  using Pass = Forward;
-#else
-  using Pass = Adjoint;
-#endif
-  return convolve<Pass>(call.plan, {call.input, input}, {call.weight, weight}, {call.bias, bias},
-                        {call.residual, residual}, {call.output, output});
-}
-
-#else
-
-struct Call {
+struct BackwardCall {
   Plan plan;
   Layout grad_output, input, weight, bias, grad_input, grad_weight, grad_bias;
 };
 
-constexpr bool ACTIVATED = PASS == ACTIVATED_BACKWARD;
-
-// The gradient of the pre-activation, which is recomputed, over the box of `grad_output`.
-static auto before_activation(const Plan& plan, Tile& tile, const View<Element>& grad_output,
-                              const View<Element>& input, const Filters& filters) {
-  if constexpr (ACTIVATED) {
-    View<float> result = tile.blank(grad_output.box);
-    tile.sweep().convolve<Forward, true>(
-        input, filters, result.box, [=, &plan](const Run& run) INLINE_LAMBDA {
-          Strip<Element> given = grad_output.strip<RUN>(run);
-          Strip<float> results = result.strip<RUN>(run);
-          return [=, &plan](Int block, Floats(&sums)[RUN]) INLINE_LAMBDA {
-            Floats grads[RUN] = {};
-            given.prefetch<RUN>(block);
-            given.each<RUN>(block, run.present,
-                            [&](int r, const Element* at) INLINE_LAMBDA { grads[r] = load(at); });
-            activate_backward(plan.activation, sums, grads);
-            store_run(results, block, run.present, grads);
-          };
-        });
-    return result;
-  } else {
-    return grad_output;
+// Calls `function(member, d, h)` for the rows of a box.
+template <class Function>
+INLINE void each_row(Int members, const Box& box, Function function) {
+  for (Int member = 0; member < members; member++) {
+    for (Int d = box.along[DEPTH].begin; d < box.along[DEPTH].end; d++) {
+      for (Int h = box.along[HEIGHT].begin; h < box.along[HEIGHT].end; h++) function(member, d, h);
+    }
   }
 }
 
-static Status backward(const Plan& plan, Tensor grad_output, Tensor input, Tensor weight, Tensor bias,
-                       Tensor grad_input, Tensor grad_weight, Tensor grad_bias) {
-  Filters filters(plan.blocks(), plan.taps()), sums(plan.blocks(), plan.taps(), plan.parts);
+// From the gradient of the output to that of the pre-activation `z`.
+OUT_OF_LINE static void before_activation(const Activation& activation, const Stage& z, const Stage& grads) {
+  const Range width = z.box.along[WIDTH];
+  each_row(z.members, z.box, [&](Int member, Int d, Int h) {
+    activate_backward(activation, z.at(member, d, h, width.begin), grads.at(member, d, h, width.begin),
+                      width.size());
+  });
+}
+
+OUT_OF_LINE static void add_bias_gradient(const Stage& grads, const Box& box, Floats* totals) {
+  each_row(grads.members, box, [&](Int member, Int d, Int h) {
+    const Floats *grad = grads.at(member, d, h, box.along[WIDTH].begin),
+                 *end = grad + box.along[WIDTH].size();
+    Floats sums[4] = {};
+    for (; grad + 4 <= end; grad += 4) UNROLL for (int i = 0; i < 4; i++) sums[i] += grad[i];
+    ROLLED for (; grad < end; grad++) sums[0] += *grad;
+    totals[member] += (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  });
+}
+
+EXPORT Status backward(const BackwardCall& call, void* grad_output_data, void* input_data, void* weight,
+                       void* bias, void* grad_input_data, void* grad_weight, void* grad_bias) {
+  const Plan& plan = call.plan;
+  const bool activated = plan.activation.kind != Activation::NONE;
+  const Tensor grad_output(call.grad_output, grad_output_data);
+  const Tensor grad_input = result_of(plan, call.grad_input, grad_input_data);
+  const Tensor input(call.input, activated || grad_weight ? input_data : nullptr);
+  Filters filters(plan.blocks(), plan.taps(), 1, plan.members());
+  Filters sums(plan.blocks(), plan.taps(), plan.parts, plan.members());
   if (!filters || !sums) return OUT_OF_MEMORY;
-  filters.read(weight, bias);
-  Int tiles = plan.tiles(), groups = plan.groups();
-  Status status = in_parallel(plan.threads, plan.parts * groups, [&](Int item, Scratch& scratch) {
-    Blocks blocks = plan.blocks().group(item % groups, plan.group);
-    Floats* part = sums.of(blocks.begin, item / groups);
-    Int count = blocks.size() * sums.pitch;
-    clear(part, count);
-    Range share = Range{0, plan.batch * tiles}.share(item / groups, plan.parts);
+  filters.read({call.weight, weight}, {call.bias, bias});
+
+  const Int tiles = plan.tiles(), bundles = plan.bundles(), items = plan.parts * bundles;
+  auto share_of = [&](Int item) { return Range{0, plan.batch * tiles}.share(item / bundles, plan.parts); };
+  auto tile_of = [&](Int item, Int i) { return Tile(plan, item % bundles, i / tiles, i % tiles); };
+  auto grads_of = [&](const Tile& tile) { return grad_input ? tile.readers(plan) : tile.y; };
+
+  auto prepare = [&](const Tile& tile, Workspace& space) OUT_OF_LINE {
+    const Box y = grads_of(tile), &from_x = activated ? y : tile.y;
+    const Axis& axis = plan.axes[WIDTH];
+    const Int x_gap =
+        max(padding(axis, from_x.along[WIDTH], false), padding(axis, tile.y.along[WIDTH], false));
+    space.number = tile.number;
+    return space.x.shape(plan.sources(from_x, false), input ? plan.x_members : 0, x_gap) &&
+           space.y.shape(y, plan.y_members, grad_input ? padding(axis, tile.x.along[WIDTH], true) : 0) &&
+           (!activated || space.forward.prepare(plan, false, space.x, y, nullptr)) &&
+           (!grad_input || space.adjoint.prepare(plan, true, space.y, tile.x, &grad_input)) &&
+           space.correlation.prepare(plan.axes, space.x, space.y, tile.y);
+  };
+
+  Status status = in_parallel<Workspace>(plan.threads, items, [&](Int item, Workspace& space) {
+    const Range share = share_of(item), blocks = plan.blocks().group(item % bundles, plan.bundle);
+    clear(sums.of(blocks.begin, item / bundles), blocks.size() * sums.pitch);
+    Floats* totals = space.totals.reserve(sums.pitch);
     for (Int number = share.begin; number < share.end; number++) {
-      Tile tile(plan, blocks, number / tiles, number % tiles);
-      Box y = grad_input ? tile.readers() : tile.y, x = tile.read_by(ACTIVATED ? y : tile.y);
-      Int room = tile.room(grad_output, y) + tile.room(input, x) + tile.room(grad_input, tile.x);
-      if (!tile.reserve(scratch, room + (ACTIVATED ? tile.room(y) : 0) + count)) return false;
-      View<Element> source = tile.read(input, x);
-      auto grads = before_activation(plan, tile, tile.read(grad_output, y), source, filters);
-      source.prefetches &= !ACTIVATED;  // it is in the cache by now
-      if (grad_input) {
-        View<Element> target = tile.open(grad_input, tile.x);
-        tile.sweep().convolve<Adjoint, false>(grads, filters, tile.x, [=](const Run& run) INLINE_LAMBDA {
-          return [=, results = target.strip<Adjoint::LENGTH>(run)](Int block, auto& sums) INLINE_LAMBDA {
-            store_run(results, block, run.present, sums);
-          };
-        });
-        tile.close(grad_input, target);
+      const Tile tile = tile_of(item, number);
+      if (!totals || (space.number != tile.number && !prepare(tile, space))) return false;
+      Lookahead& lookahead = space.lookahead;
+      lookahead.finish();
+      if (const bool is_last = number + 1 == share.end; plan.patience && item + is_last < items) {
+        const Tile next = tile_of(item + is_last, is_last ? share_of(item + 1).begin : number + 1);
+        const Box y = grads_of(next);
+        next.fetch(lookahead, WRITE, grad_input, plan.x_members, next.x);
+        next.fetch(lookahead, READ, grad_output, plan.y_members, y);
+        next.fetch(lookahead, READ, input, plan.x_members, plan.sources(activated ? y : next.y, false));
+        lookahead.spread(
+            plan.patience,
+            blocks.size() * (space.x.work() + space.y.work() + (activated ? space.forward.work() : 0) +
+                             (grad_input ? space.adjoint.work() + space.adjoint.stage.work() : 0) +
+                             (grad_weight ? space.correlation.work(plan.x_members * plan.y_members) : 0)));
       }
-      if (grad_weight || grad_bias) {
-        // Summing by run, by tile and then by part keeps the rounding error of a long sum small.
-        Floats* totals = tile.take(count);
-        clear(totals, count);
-        tile.sweep().correlate(source, grads, tile.y, totals, sums.pitch);
-        Filters::add(totals, count, part);
+      for (Int i = 0; i < blocks.size(); i++) {
+        const Blocks block = tile.blocks.group(i, 1);
+        const Floats* filter = filters.of(block.begin);
+        space.y.move<READ>(grad_output, tile.sample, block, space.lookahead);
+        if (activated) {
+          space.x.move<READ>(input, tile.sample, block, space.lookahead);
+          space.forward.compute(space.x, filter, filters.biases(block.begin), input, tile.sample, block,
+                                lookahead);
+          before_activation(plan.activation, space.forward.stage, space.y);
+        }
+        if (grad_input) {
+          space.adjoint.compute(space.y, filter, nullptr, grad_input, tile.sample, block, lookahead);
+          space.adjoint.stage.move<WRITE>(grad_input, tile.sample, block, space.lookahead);
+        }
+        // Summing by band, by tile and then by part keeps the rounding error of a long sum small.
+        clear(totals, sums.pitch);
+        if (grad_bias) add_bias_gradient(space.y, tile.y, totals + sums.pitch - plan.y_members);
+        if (grad_weight) {
+          if (!activated) space.x.move<READ>(input, tile.sample, block, space.lookahead);
+          space.correlation.run(space.x, space.y, totals, lookahead);
+        }
+        Filters::add(totals, sums.pitch, sums.of(block.begin, item / bundles));
       }
     }
     return true;
   });
-  if (status == DONE) sums.write_sum(plan.threads, grad_weight, grad_bias);
+  if (status == DONE)
+    sums.write_sum(plan.threads, {call.grad_weight, grad_weight}, {call.grad_bias, grad_bias});
   return status;
 }
-
-EXPORT Status run(const Call& call, void* grad_output, void* input, void* weight, void* bias,
-                  void* grad_input, void* grad_weight, void* grad_bias) {
-  return backward(call.plan, {call.grad_output, grad_output}, {call.input, input}, {call.weight, weight},
-                  {call.bias, bias}, {call.grad_input, grad_input}, {call.grad_weight, grad_weight},
-                  {call.grad_bias, grad_bias});
-}
-
-#endif

@@ -106,6 +106,13 @@ INLINE Floats load(const BFloat16* from) {
 #endif
 }
 
+// Whether the next function is a single instruction.
+#if defined(__AVX512BF16__)
+constexpr bool ROUNDS_TO_BFLOAT16 = true;
+#else
+constexpr bool ROUNDS_TO_BFLOAT16 = false;
+#endif
+
 INLINE void store(BFloat16* to, Floats values) {
 #if defined(__AVX512BF16__)
   Shorts narrow;
@@ -137,7 +144,8 @@ INLINE void store(Float16* to, Floats values) {
   *(Shorts*)to = narrow;
 }
 #else
-typedef _Float16 Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+// Not _Float16, which GCC lacks in C++ for arm64 before version 13.
+typedef __fp16 Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 INLINE Floats load(const Float16* from) { return __builtin_convertvector(*(const Halves*)from, Floats); }
 INLINE void store(Float16* to, Floats values) { *(Halves*)to = __builtin_convertvector(values, Halves); }
 #endif

@@ -1,0 +1,60 @@
+// Fetches the next tile from memory, a little at a time, while this one is computed from the cache.
+#pragma once
+#include "tensor.h"
+#include "threads.h"
+
+class Lookahead : public Pace {
+ public:
+  // Loads what is left of the inputs, in the order of memory, which is the fastest way to wait for them.
+  OUT_OF_LINE void finish() {
+    ROLLED for (const Address* piece = next > inputs_ ? next : inputs_; piece < end; piece++) {
+      UNROLL for (int offset = 0; offset < PIECE; offset += CACHE_LINE) * (volatile char*)(*piece + offset);
+    }
+    next = end = inputs_ = first_;
+  }
+
+  // What has been added is to arrive during this much work, as far as it can with the `least` for each piece.
+  INLINE void spread(Int least, Int work) { rate = min((end - next) * ONE / max(work, 1), ONE / least); }
+
+  // Tensors whose elements lie apart are left to the processor.
+  OUT_OF_LINE void add(Direction direction, const Tensor& tensor, Int sample, Range channels,
+                       const Box& box) {
+    if (!tensor || tensor.streams || !box.volume() || !(first_ || allocate())) return;
+    const bool last = tensor.channel_stride == 1 && channels.size() > 1;
+    Int size[4], stride[4], offset = sample * tensor.batch_stride + channels.begin * tensor.channel_stride;
+    size[last ? 0 : 3] = channels.size(), stride[last ? 0 : 3] = tensor.channel_stride;
+    for (int dim = DEPTH; dim <= WIDTH; dim++) {
+      size[WIDTH - dim + last] = box.along[dim].size(), stride[WIDTH - dim + last] = tensor.stride[dim];
+      offset += box.along[dim].begin * tensor.stride[dim];
+    }
+    if (stride[0] != 1) return;
+    for (int i = 1; i < 4 && (size[i] == 1 || stride[i] == size[0]); i++) size[0] *= size[i], size[i] = 1;
+    const Int bytes = tensor.bytes();
+    Address* piece = first_ + (end - first_);
+    ROLLED for (Int i = 0; i < size[3]; i++) {
+      ROLLED for (Int j = 0; j < size[2]; j++) {
+        Address start = (Address)tensor.data + (offset + i * stride[3] + j * stride[2]) * bytes;
+        ROLLED for (Int k = 0; k < size[1]; k++, start += stride[1] * bytes) {
+          // The last piece of a stretch overlaps the one before, rather than reach beyond it.
+          const Address final = (start + size[0] * bytes - 1) / CACHE_LINE * CACHE_LINE + CACHE_LINE - PIECE;
+          if (piece + (size[0] * bytes / PIECE + 2) > first_ + MOST_PIECES) break;
+          ROLLED for (Address at = start; at < final; at += PIECE)* piece++ = at;
+          *piece++ = max(final, start);
+        }
+      }
+    }
+    end = piece;
+    if (direction == WRITE || size[0] * bytes < PIECE) inputs_ = end;
+  }
+
+ private:
+  static constexpr Int MOST_PIECES = 4096;  // more would not stay in the cache
+
+  INLINE bool allocate() {
+    return (next = end = inputs_ = first_ = memory_.reserve_for<Address>(MOST_PIECES)) != nullptr;
+  }
+
+  Scratch memory_;
+  Address* first_ = nullptr;
+  const Address* inputs_ = nullptr;  // the pieces from here on may be loaded
+};
