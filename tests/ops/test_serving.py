@@ -168,8 +168,8 @@ class Server:
 
 @pytest.mark.parametrize(
     ("dtype", "is_gated", "channels_last"),
-    [(torch.float32, True, True), (torch.bfloat16, True, False)],
-    ids=["gated", "gated-bfloat16-contiguous"],
+    [(torch.float32, True, True), (torch.bfloat16, True, False), (torch.float32, False, True)],
+    ids=["gated", "gated-bfloat16-contiguous", "plain"],
 )
 @pytest.mark.slow_on_triton
 def test_continuous_batching_gives_the_bits_of_each_request_alone(target, dtype, is_gated, channels_last):
