@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from convops.core import activations
+from convops.core.problem import GATES
 
 _METHODS = ("lora", "ia3", "hra")  # others call `_conv_forward`, and would activate their own term
-_SEQUENCE_KEYWORDS = ("initial_state", "return_final_state", "cu_seqlens", "seq_idx")
+_SEQUENCE_KEYWORDS = ("initial_state", "return_final_state", "cu_seqlens", "seq_idx", *GATES)
 
 
 def is_called_from(package: str) -> bool:

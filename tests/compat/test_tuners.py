@@ -70,6 +70,8 @@ def test_lora_on_the_causal_layer(activation):
     assert a.grad.any() and b.grad.any()
     with pytest.raises(RuntimeError, match="seq_idx cannot be given while peft wraps the layer"):
         wrapper(x, seq_idx=torch.zeros(2, 9, dtype=torch.int32))
+    with pytest.raises(RuntimeError, match="pre_gate cannot be given"):
+        wrapper(x, pre_gate=x)
 
 
 def test_the_causal_layer_refuses_a_conv1ds_arguments_from_anyone_else():

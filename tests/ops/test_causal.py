@@ -195,7 +195,7 @@ def test_a_dead_token_gives_zero_and_reaches_nothing_through_a_gate(target, layo
     assert all(t[..., :5].all() and not t[..., 5:].any() for t in results[:5])
 
 
-@pytest.mark.parametrize("names", [("pre_gate",), ("post_gate",), ("residual",), GATES], ids="-".join)
+@pytest.mark.parametrize("names", [("post_gate",), GATES], ids="-".join)
 @pytest.mark.slow_on_triton
 def test_gates_have_strides_and_dtypes_of_their_own(target, names):
     x, w, b = operands(target, "channels_last")

@@ -93,4 +93,14 @@ class EveryOp(torch.nn.Module):
             ops.conv_weight_grad(line, line, [3], *geometry, False, torch.float32),
             *ops.conv_backward(line, line, w[:, None], b, *geometry, "gelu", 0.01, [True] * 3),
             *ops.causal_backward(line, state, line, w, b, state, None, None, 1, "silu"),
+            *ops.causal_gated_backward(line, None, line, w, b, None, None, None, 1, None, False, line, line),
+            convops.causal_conv1d(line, w, pre_gate=line, post_gate=line, residual=line),
+            convops.causal_conv1d_update(
+                line[:1],
+                state.clone(),
+                w,
+                pre_gate=line[:1],
+                cu_seqlens=cu_seqlens,
+                write_indices=cu_seqlens[:2] // 2,
+            ),
         )
