@@ -35,6 +35,7 @@ class Case:
     batched: tuple[int, ...] = (0,)  # which tensors have a batch dimension
     state: int | None = None  # which tensor is written in place; such a case has no backward
     trains: bool = True
+    unchecked: tuple[str, ...] = ()  # contenders that do another job, and are only timed
 
 
 def _activated(z: Tensor, name: str | None, slope: float = DEFAULT_SLOPE) -> Tensor:
@@ -139,7 +140,7 @@ def packed(row: Workload, device: torch.device, dtype: torch.dtype, sequences: i
     return Case(args, contenders, lambda *tensors: reference("causal_conv1d", *tensors, **kwargs), flops(row))
 
 
-def _random(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, ...]) -> tuple[Tensor, ...]:
+def random_tensors(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, ...]) -> tuple[Tensor, ...]:
     generator = torch.Generator().manual_seed(0)
     return tuple(torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes)
 
@@ -156,7 +157,7 @@ def decode(batch: int, channels: int, device: torch.device, dtype: torch.dtype, 
     }
     if device.type == "cuda" and (cuda := _installed("causal_conv1d", "causal_conv1d_update")):
         contenders["causal-conv1d"] = lambda *tensors: cuda(*tensors, activation="silu")
-    tensors = _random(
+    tensors = random_tensors(
         device, dtype, (batch, channels), (batch, channels, width), (channels, width), (channels,)
     )
     return Case(
@@ -180,4 +181,6 @@ def fft(shape: tuple[int, int, int], device: torch.device, dtype: torch.dtype) -
         return functional.fft_conv1d(x, weight, pre_gate=pre, post_gate=post)
 
     # The reference would sum thousands of taps one by one.
-    return Case(_random(device, dtype, shape, shape[1:], shape, shape), {OURS: ours, STOCK: stock}, None)
+    return Case(
+        random_tensors(device, dtype, shape, shape[1:], shape, shape), {OURS: ours, STOCK: stock}, None
+    )

@@ -43,7 +43,7 @@ class _Runner:
 
     def _checked_part(self, results: list[Tensor]) -> list[Tensor]:
         if self.case.expected is not None:
-            return [t[-1:] if i < 2 else t for i, t in enumerate(results)]
+            return [t[-1:] if i == 0 or i - 1 in self.case.batched else t for i, t in enumerate(results)]
         return [results[0], torch.cat([t.flatten() for t in results[1:]])] if self.training else results
 
     def results(self, name: str) -> list[Tensor]:
@@ -100,7 +100,8 @@ def verify(case: Case, mode: str, names: list[str]) -> dict[str, Any]:
     expected = runner.expected()
     for name in (OURS, *names):
         try:
-            _check(runner, name, expected)
+            if name not in case.unchecked:
+                _check(runner, name, expected)
         except Exception as error:
             if name.startswith(OURS):
                 raise

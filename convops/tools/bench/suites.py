@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from convops.tools.bench import cases, models, streams, workloads
+from convops.tools.bench import cases, mixers, models, streams, workloads
 from convops.tools.bench.cases import Case
 from convops.tools.bench.networks import NETWORKS
 from convops.tools.bench.workloads import Workload
@@ -53,6 +53,9 @@ def _sequence(device: torch.device) -> Suite:
         **{row.name: partial(cases.convolution, _fitted(row, device), causal_op=True) for row in rows},
         "causal_packed": partial(cases.packed, _causal("packed", [1, 2048, tokens], "last"), sequences=16),
         **{f"decode_b{batch}": partial(cases.decode, batch, 4096) for batch in (1, 32)},
+        "lfm2_gated": partial(mixers.gated, 1 if device.type == "cpu" else 8, 4096),
+        "lfm2_prefill": partial(mixers.prefill, 64, 8192),
+        "lfm2_drafts": partial(mixers.drafts, 32, 4),
         "fft_gated": partial(cases.fft, (1 if device.type == "cpu" else 16, 768, 4096)),
     }
 

@@ -62,8 +62,11 @@ def medians(works: dict[str, Work], device: torch.device, budget: float) -> dict
 def rotating(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """Copies to use in turn, enough of them that a call does not find its input in the last-level cache."""
     count = max(2, min(16, -(-(2**27) // max(tensor.nbytes, 1))))
+    blanks = (
+        tensor.new_empty_strided(tensor.shape, tensor.stride()) for _ in range(count)
+    )  # a slice stays one
     return itertools.cycle(
-        [tensor.detach().clone().requires_grad_(tensor.requires_grad) for _ in range(count)]
+        [blank.copy_(tensor.detach()).requires_grad_(tensor.requires_grad) for blank in blanks]
     )
 
 

@@ -7,7 +7,7 @@ import torch
 
 from convops.__main__ import main
 from convops.testing.compare import assert_near
-from convops.tools.bench import cases, measure, networks, streams, suites, timing, workloads
+from convops.tools.bench import cases, measure, mixers, networks, streams, suites, timing, workloads
 
 ROW = {
     "name": "small",
@@ -95,6 +95,9 @@ def test_bad_input_is_named(bench, capsys, arguments, message):
         lambda *on: cases.decode(2, 8, *on),
         lambda *on: streams.case([streams.Layer(2, 3, (4,), 2, transposed=True)], (5,), False, *on),
         lambda *on: streams.case([streams.Layer(2, 3, (4, 3, 5), 2)], (4, 5, 6), True, *on),
+        lambda *on: mixers.gated(2, 5, *on),
+        lambda *on: mixers.prefill(3, 40, *on),
+        lambda *on: mixers.drafts(6, 4, *on),
         lambda *on: cases.fft((2, 3, 16), *on),
         lambda *on: cases.packed(workloads.from_row(ROW | {"x": [1, 8, 40]}), *on, sequences=3),
         *(
@@ -109,7 +112,8 @@ def test_bad_input_is_named(bench, capsys, arguments, message):
         ),
     ],
 )
-def test_stock_computes_the_same_as_ours(build):
+def test_stock_computes_the_same_as_ours(build, monkeypatch):
+    monkeypatch.setattr(mixers, "CHANNELS", 8)
     case = build(CPU, torch.float32)
     assert_near(
         *(
