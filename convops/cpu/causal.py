@@ -20,7 +20,7 @@ from convops.cpu import lines, tiles
 
 def _is_plain(p: Causal | CausalBackward) -> bool:
     seams = [p.initial_state, p.cu_seqlens, p.seq_idx, None if isinstance(p, Causal) else p.grad_final_state]
-    fits = layout.is_channels_last(p.input) and p.dilation == 1 and p.span <= p.input.shape[2]
+    fits = layout.is_channels_last(p.input) and p.span <= p.input.shape[2]
     return fits and not (any(seams) or p.gated)
 
 
@@ -35,7 +35,7 @@ def plan(problem: Causal | CausalBackward) -> Launch:
     p = problem
     if not _is_plain(p) or lines.runs_in_registers(p, lines.axis_of(p)):
         return lines.plan_causal(p)
-    relation = {"stride": (1,), "offset": (p.span,), "dilation": (1,), "groups": p.input.shape[1]}
+    relation = {"stride": (1,), "offset": (p.span,), "dilation": (p.dilation,), "groups": p.input.shape[1]}
     operands = {"input": p.input, "weight": _as_filters(p.weight), "bias": p.bias}
     shared: dict[str, Any] = {
         "device": p.device,

@@ -22,10 +22,11 @@ MOST_SPAN = 1 << 16
 PIECE_ALONG_TIME, PIECE_ACROSS_CHANNELS = 1024, 32
 # In tokens: a shorter line is mostly the cost of starting it.
 SHORTEST_ALONG_TIME = 48
-# With fewer elements, a call does not repay the compile of a variant in registers. Across fewer channels,
-# too many of its steps are at an edge.
-FEWEST_IN_REGISTERS, NARROWEST_IN_REGISTERS = 1 << 18, 64
-_MOST_TAPS_IN_REGISTERS = 8
+# With fewer elements, a call does not repay the compile of a variant of its own. Across fewer channels,
+# too many steps in registers would be at an edge.
+FEWEST_SPECIALISED, NARROWEST_IN_REGISTERS = 1 << 18, 64
+_TAPES_ARE_SLOWER_ACROSS = 8
+_MOST_TAPS_IN_REGISTERS, _MOST_VECTORS_IN_A_WINDOW = 8, 8
 # In registers, a piece across channels has at least so many tokens and elements. Two must fit the
 # second-level cache, since the next is prefetched.
 _PIECE_IN_REGISTERS, _ELEMENTS_IN_REGISTERS = 8, 4096
@@ -55,35 +56,37 @@ def _runs_along_time(problem: Line) -> bool:
 def runs_in_registers(problem: Line, axis: Axis) -> bool:
     x, dense = problem.input, 2 if _runs_along_time(problem) else 1
     return (
-        x.numel >= FEWEST_IN_REGISTERS
+        x.numel >= FEWEST_SPECIALISED // (1 if dense == 2 else _TAPES_ARE_SLOWER_ACROSS)
         and (dense == 2 or x.shape[1] >= NARROWEST_IN_REGISTERS)
         and 1 < axis.taps <= _MOST_TAPS_IN_REGISTERS
-        and axis.dilation == 1
+        and axis.span <= _MOST_VECTORS_IN_A_WINDOW * (launch.lanes() if dense == 2 else 1)
         and not (isinstance(problem, Conv) and problem.residual)
         and all(spec.dtype == x.dtype and spec.strides[dense] == 1 for spec in images(problem))
     )
 
 
-def _variant(problem: Line, axis: Axis) -> dict[str, int | str]:
-    def has(*names: str) -> int:
-        return int(any(getattr(problem, name, None) for name in names))
+def _has(problem: Line, *names: str) -> int:
+    return int(any(getattr(problem, name, None) for name in names))
 
-    variant: dict[str, int | str] = {
-        "BACKWARD": has("grad_output"),
-        "ALONG_TIME": int(_runs_along_time(problem)),
-        "MASKED": has("seq_idx"),
-        "TAPS": 0,
-    }
-    if not runs_in_registers(problem, axis):
-        return variant
-    return variant | {
-        "TAPS": axis.taps,
+
+def elementwise_macros(problem: Line) -> dict[str, int | str]:
+    """What a variant in registers knows of all that surrounds the filter."""
+    return {
         "ELEMENT": launch.ELEMENTS[problem.input.dtype],
         "ACTIVATION": launch.ACTIVATIONS.index(problem.activation),
-        "PRE_GATE": has("pre_gate"),
-        "POST_GATE": has("post_gate"),
-        "RESIDUAL": has("residual", "grad_residual"),
+        "PRE_GATE": _has(problem, "pre_gate"),
+        "POST_GATE": _has(problem, "post_gate"),
+        "RESIDUAL": _has(problem, "residual", "grad_residual"),
     }
+
+
+def _variant(problem: Line, axis: Axis) -> dict[str, int | str]:
+    along_time, masked = _runs_along_time(problem), _has(problem, "seq_idx")
+    shared = {"BACKWARD": _has(problem, "grad_output"), "ALONG_TIME": int(along_time), "MASKED": masked}
+    if runs_in_registers(problem, axis):
+        return {**shared, "TAPS": axis.taps, "DILATION": axis.dilation, **elementwise_macros(problem)}
+    is_long = axis.taps > _MOST_TAPS_IN_REGISTERS and problem.input.numel * axis.taps >= FEWEST_SPECIALISED
+    return {**shared, "TAPS": 0, "PHASED": int(is_long and along_time and axis.dilation == 1 and not masked)}
 
 
 def _group(channels: int, stretches: int, in_registers: bool) -> int:

@@ -32,10 +32,10 @@ def _variant(p: CausalUpdate) -> dict[str, int | str]:
     return {
         "STATE_COLUMNS": columns,
         "TAPS": p.weight.shape[1],
-        "ELEMENT": launch.ELEMENTS[p.input.dtype],
         "STATE": launch.ELEMENTS[p.state.dtype],
         "INTERLEAVED": int(interleaved),
         "DRAFTS": int(tokens > 1 or p.rewind is not None),
+        **lines.elementwise_macros(p),
     }
 
 

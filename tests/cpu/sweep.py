@@ -150,29 +150,30 @@ def sweep_width(width, dtype, layout, count):
 
 
 @contextlib.contextmanager
-def _in_registers_from(elements):
+def lines_specialised_from(elements):
     with (
-        mock.patch.multiple(lines, FEWEST_IN_REGISTERS=elements, NARROWEST_IN_REGISTERS=0),
+        mock.patch.multiple(lines, FEWEST_SPECIALISED=elements, NARROWEST_IN_REGISTERS=0),
         planned_as_large(),
     ):
         yield
 
 
 def _same_bits(call):
-    """Of a short filter in registers and on tapes."""
+    """Of the general variant and a specialised one."""
     results = []
     for fewest in (2**62, 0):
-        with _in_registers_from(fewest):
+        with lines_specialised_from(fewest):
             results.append(tree_leaves(call(checked=not fewest)))
     assert all(map(torch.equal, *results))
 
 
-def _causal_in_registers(draw, weight, gates, activation, masked):
+def _specialised_causal(draw, weight, gates, masked, **options):
     (channels, taps), length = weight.shape, draw.choice([8, 70, draw.randint(8, 700)])
     packed = not masked and (draw.random() < 0.6 or "residual" in gates)
     batch = 1 if packed else draw.randint(1, 3)
     x = draw.input(batch, channels, length)
-    kwargs = {name: draw.input(*x.shape) for name in gates} | {"activation": activation}
+    kwargs = {name: draw.input(*x.shape) for name in gates} | options
+    span = options["dilation"] * (taps - 1)
     sequences, bias = draw.randint(1, 9) if packed else batch, draw.maybe(draw.operand(channels))
     if packed:
         cuts = (
@@ -184,7 +185,7 @@ def _causal_in_registers(draw, weight, gates, activation, masked):
         ids = torch.randint(-1, 3, (batch, length)).repeat_interleave(draw.randint(1, 20), 1)
         kwargs["seq_idx"] = ids[:, :length]
     states = {
-        "initial_state": draw.maybe(draw.operand(sequences, channels, taps - 1)),
+        "initial_state": draw.maybe(draw.operand(sequences, channels, span)),
         "return_final_state": not masked and draw.random() < 0.5,
     }
 
@@ -195,7 +196,7 @@ def _causal_in_registers(draw, weight, gates, activation, masked):
 
     _same_bits(whole)
     if packed and length > 8 * sequences:
-        pool = draw.operand(sequences, channels, taps + 1)
+        pool = draw.operand(sequences, channels, span + 2)
         kwargs["state_indices"] = draw.indices(
             [draw.choice([row, row, -1]) for row in range(sequences)][::-1]
         )
@@ -209,21 +210,19 @@ def _causal_in_registers(draw, weight, gates, activation, masked):
         _same_bits(served)
 
 
-def in_registers(taps, dtype, layout, gates=(), activation=None, masked=False, count=12):
-    """Calls that all take the same two variants of windows.h."""
+def specialised_lines(taps, dtype, layout, gates=(), activation=None, masked=False, dilation=1, count=12):
+    """Calls that all take the same two variants: in registers, or for a long filter in phases."""
+    span, options = dilation * (taps - 1), {"activation": activation, "dilation": dilation}
     for seed in range(count):
         draw = Draw(seed, dtype, layout)
         weight = draw.operand(draw.choice([3, 32, 51, 64]), taps, scale=taps**-0.5)
-        _causal_in_registers(draw, weight, gates, activation, masked)
+        _specialised_causal(draw, weight, gates, masked, **options)
         if not gates and not masked:
-            x = draw.input(2, len(weight), draw.randint(2 * taps + 8, 700))
+            x = draw.input(2, len(weight), draw.randint(2 * span + 10, 700))
             op = convops.conv1d if activation else draw.choice([convops.conv1d, convops.conv_transpose1d])
-            kwargs = {
-                "padding": [(draw.randint(0, taps - 1), draw.randint(-2, taps + 2))],
-                "activation": activation,
-            }
-            with _in_registers_from(0):
-                draw.check(op, x, weight[:, None], groups=len(weight), **kwargs)
+            padding = [(draw.randint(0, span), draw.randint(-2, span + 3))]
+            with lines_specialised_from(0):
+                draw.check(op, x, weight[:, None], padding=padding, groups=len(weight), **options)
 
 
 def drafts(columns, taps, layout, dtypes):
@@ -260,5 +259,6 @@ def sweep_each_source():
         sweep(kind, 50)
     sweep(product, 10)
     sweep_width((21, 1), torch.bfloat16, "channels_last", 6)
-    in_registers(3, torch.bfloat16, "contiguous", GATES, "silu", count=4)
+    specialised_lines(3, torch.bfloat16, "contiguous", GATES, "silu", count=4)
+    specialised_lines(13, torch.float16, "contiguous", count=4)
     decode(3, 4, "contiguous", (torch.float16, torch.float32))

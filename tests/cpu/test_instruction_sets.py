@@ -15,7 +15,7 @@ from tests.cpu import arm64, sweep
 QUICKER_TO_COMPILE = (
     "-fno-sanitize-address-use-after-scope --param=asan-instrumentation-with-call-threshold=0"
 )
-IN_REGISTERS = "BACKWARD=0 ALONG_TIME=1 TAPS=3 ACTIVATION=0 PRE_GATE=1 POST_GATE=0 RESIDUAL=0"
+IN_REGISTERS = "BACKWARD=0 ALONG_TIME=1 TAPS=3 DILATION=1 ACTIVATION=0 PRE_GATE=1 POST_GATE=0 RESIDUAL=0"
 on_linux_x86 = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs an x86-64 processor"
 )
@@ -55,7 +55,8 @@ def test_the_arm64_build_matches_the_reference_under_emulation(
     with arm64.emulated([*command, "-Wall", "-Werror"], qemu, tmp_path) as sources:
         sweep.sweep(sweep.convolution, 40)
         sweep.sweep_width((21, 1), torch.float16, "channels_last", 4)
-        sweep.in_registers(3, torch.bfloat16, "channels_last", activation="silu", masked=True, count=3)
+        sweep.specialised_lines(3, torch.bfloat16, "channels_last", activation="silu", masked=True, count=3)
+        sweep.specialised_lines(13, torch.float32, "contiguous", count=2)
         sweep.sweep(sweep.update, 10)
         sweep.sweep(sweep.product, 3)
         sweep.decode(3, 4, "contiguous", (torch.float16, torch.float32))

@@ -63,20 +63,37 @@ def test_filters_of_one_width_match_the_reference(width, dtype, layout):
 @pytest.mark.parametrize(
     ("taps", "dtype", "layout", "options"),
     [
-        (3, torch.bfloat16, "channels_last", {"gates": GATES, "activation": "silu"}),
-        (6, torch.float32, "contiguous", {}),
+        (3, torch.bfloat16, "channels_last", {"gates": GATES, "activation": "silu", "dilation": 2}),
+        (5, torch.float32, "contiguous", {"dilation": 5}),
         pytest.param(2, torch.float16, "contiguous", {"gates": GATES[:2], "masked": True}, marks=slow),
     ],
 )
 def test_short_filters_in_registers_match_the_reference_and_the_bits_of_tapes(taps, dtype, layout, options):
-    sweep.in_registers(taps, dtype, layout, **options)
+    sweep.specialised_lines(taps, dtype, layout, **options)
 
 
-@pytest.mark.parametrize("taps", [17, 31, 40])
-def test_long_filters_whose_taps_go_in_pairs(taps):
-    draw = sweep.Draw(taps, torch.float32, "contiguous")
-    args = (draw.input(2, 3, 345), draw.operand(3, 1, taps, scale=0.2), draw.operand(3))
-    draw.check(convops.conv1d, *args, groups=3, padding=[(taps // 3, 5)], activation="silu")
+def test_long_filters_in_phases_match_the_reference_and_the_bits_of_plain_tapes():
+    for taps, gates in [(9, ()), (10, GATES), (31, ()), (40, ()), (70, GATES[:1])]:
+        sweep.specialised_lines(taps, torch.float32, "contiguous", gates, "silu" if gates else None, count=4)
+
+
+def test_an_infinity_reaches_only_the_taps_that_read_it_in_phases():
+    x, w = torch.rand(1, 3, 100), torch.rand(3, 1, 11, requires_grad=True)
+    x[0, 1, -1] = math.inf
+    with sweep.lines_specialised_from(0):
+        (grad,) = torch.autograd.grad(convops.conv1d(x, w, groups=3).sum(), w)
+    assert (~grad.isfinite()).nonzero().tolist() == [[1, 0, 10]]
+
+
+@both_layouts
+@pytest.mark.parametrize(("taps", "dilation"), [(31, 1), (3, 16)])
+def test_a_long_span_gives_the_bits_of_decoding(layout, taps, dilation):
+    x, w, bias = LAYOUTS[layout](torch.randn(2, 19, 250)), torch.randn(19, taps), torch.randn(19)
+    state, options = torch.zeros(2, 19, dilation * (taps - 1)), {"dilation": dilation, "activation": "gelu"}
+    steps = [
+        convops.causal_conv1d_update(some, state, w, bias, **options) for some in x.split([1, 9, 240], 2)
+    ]
+    assert torch.equal(torch.cat(steps, 2), convops.causal_conv1d(x, w, bias, **options))
 
 
 def test_drafts_in_one_pass():

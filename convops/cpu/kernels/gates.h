@@ -17,7 +17,7 @@ INLINE Floats plus_residual(Floats values, Floats residual) { return opaque(valu
 // Some tokens of a sequence on a tape, and room for as many of another tensor.
 struct Operand {
   const Sequence& sequence;
-  Line line;
+  const Line& line;
   Range tokens;
   Tape tape;
   Floats* spare;

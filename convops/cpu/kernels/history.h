@@ -35,12 +35,12 @@ struct States {
     return {slot.written_row < 0 ? count : stays ? max(count - columns, 0) : count - columns, count};
   }
 
-  void read(const Slot& slot, Line line, Range tokens, const Tape& tape) const {
+  void read(const Slot& slot, const Line& line, Range tokens, const Tape& tape) const {
     move<READ>(source, slot.row, slot.position + columns - slot.dropped + tokens.begin, line, tokens, tape);
   }
 
   // `tokens` are those that `changed` gives.
-  void write(const Slot& slot, Line line, Range tokens, const Tape& tape) const {
+  void write(const Slot& slot, const Line& line, Range tokens, const Tape& tape) const {
     Int first = cache_seqlens ? (slot.position + columns + tokens.begin) % columns : 0;
     move<WRITE>(target, slot.written_row, first, line, tokens, tape);
   }
@@ -52,7 +52,7 @@ struct States {
 
   // From column `first` on, wrapping round at the end of the row.
   template <Direction DIRECTION>
-  INLINE void move(const Tensor& tensor, Int row, Int first, Line line, Range tokens,
+  INLINE void move(const Tensor& tensor, Int row, Int first, const Line& line, Range tokens,
                    const Tape& tape) const {
     if (first >= columns) first -= columns;
     Int turn = min(tokens.begin + columns - first, tokens.end);
@@ -66,7 +66,7 @@ struct History {
   States states;
 
   // Fills some tokens of a tape, and the rest of their last vector with zeros. `spare` has room for as many.
-  OUT_OF_LINE void read(const Sequence& sequence, Line line, Range tokens, const Tape& tape,
+  OUT_OF_LINE void read(const Sequence& sequence, const Line& line, Range tokens, const Tape& tape,
                         Floats* spare) const {
     const Slot slot = tokens.begin < 0 && states.source ? states[sequence.number] : Slot{};
     const Range remembered = tokens.within(slot.known);
@@ -83,7 +83,7 @@ struct History {
   // The vectors of scratch that `write_state` needs. It takes as many lines at once as stay in the cache.
   INLINE Int room() const { return states.target ? 2 * max(CACHED_VECTORS, pitch(states.columns)) : 0; }
 
-  OUT_OF_LINE void write_state(const Sequence& sequence, Line line, Floats* memory) const {
+  OUT_OF_LINE void write_state(const Sequence& sequence, const Line& line, Floats* memory) const {
     const Slot slot = states[sequence.number];
     const Range tokens = states.changed(slot, sequence.x.end);
     const Tape tape(memory, tokens.begin, pitch(tokens.size()));

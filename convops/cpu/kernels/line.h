@@ -12,11 +12,12 @@ constexpr int TOKENS_PER_VECTOR = ALONG_TIME ? LANES : 1;
 struct Tape {
   float* data;
   Int first;
-  Int pitch;  // vectors from the tape of one line to that of the next
+  Int pitch;         // vectors from the tape of one line to that of the next
+  Int step = LANES;  // across channels, floats from token to token
 
   INLINE Tape(Floats* memory, Int first, Int pitch = 0) : data((float*)memory), first(first), pitch(pitch) {}
   INLINE Tape operator[](Int line) const { return {(Floats*)data + line * pitch, first, pitch}; }
-  INLINE float* at(Int token) const { return data + (token - first) * (LANES / TOKENS_PER_VECTOR); }
+  INLINE float* at(Int token) const { return data + (token - first) * (ALONG_TIME ? 1 : step); }
 };
 
 // The same, where they lie in the caller's tensor.

@@ -8,6 +8,7 @@
 //   ALONG_TIME  0 or 1, see line.h
 //   MASKED      1 with seq_idx
 //   TAPS        of the filter, with the further macros of windows.h; or 0 for tapes.h
+//   PHASED      on tapes, 1 for the arithmetic of phases.h
 #if TAPS
 #include "windows.h"
 #else

@@ -19,7 +19,7 @@ struct Plan {
   Extents extents;
   Taps taps;
   Int channels, columns;
-  Int causal;   // if so the taps keep the decoding step's order, and the residual follows the activation
+  Int causal;   // if so, the residual follows the activation
   Int ahead;    // tokens by which to prefetch, or 0
   Int streams;  // whether results go round the caches
   Int piece;    // the most tokens that a line gets through before the next has its turn
@@ -37,7 +37,7 @@ struct Plan {
 // The part whose tokens begin at 0 also sees to all that concerns the sequence's states. It may be empty.
 struct Part {
   const Sequence& sequence;
-  Line line;
+  const Line& line;
   Range tokens;
 };
 
@@ -68,7 +68,7 @@ struct Lines {
     // No cut falls among the tokens that read a state, since the first part may overwrite it.
     const Int readers = history.states.source ? plan.taps.span() : 0;
     auto cut = [&](Int token) { return token <= 0 ? 0 : max(token, readers); };
-    each_line(blocks, [&](Line line) INLINE_LAMBDA {
+    each_line(blocks, [&](const Line& line) INLINE_LAMBDA {
       for (Int number = numbers.begin; number < numbers.end; number++) {
         const Sequence sequence = sequences[number];
         const Range own{cut(tokens.begin - sequence.start),

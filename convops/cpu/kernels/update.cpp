@@ -9,6 +9,7 @@
 //   ELEMENT, STATE  the types of the input and the state
 //   INTERLEAVED     1 if a channel's columns are side by side in the state, 0 if a column's channels are
 //   DRAFTS          0 for one token and no rewind, whose tape stays in registers
+//   ACTIVATION, PRE_GATE, POST_GATE, RESIDUAL   as in windows.h
 #define ALONG_TIME 0
 #define MASKED 0
 #if !STATE_COLUMNS
@@ -50,7 +51,10 @@ struct Step {
   }
 
 #if STATE_COLUMNS
-  INLINE Int room(const Sequence& sequence) const { return 2 * STATE_COLUMNS + sequence.length(); }
+  // Drafts go through several blocks at a time, which reads each token in the order of memory.
+  static constexpr int LINES = DRAFTS ? 1024 / (LANES * sizeof(float)) : 1;
+
+  INLINE Int room(const Sequence& sequence) const { return LINES * (2 * STATE_COLUMNS + sequence.length()); }
 
   void advance(const Sequence& sequence, Line line, const Int* sources, Floats* memory) const {
     const Slot slot = history.states[sequence.number];
@@ -59,39 +63,62 @@ struct Step {
     auto place = [&](const Tensor& tensor) { return line.in_place(tensor, sequence.row, sequence.start); };
     const TapeInPlace x = place(history.input), pre = place(history.pre_gate), post = place(post_gate),
                       added = place(residual), y = place(output);
-    const bool has_pre = bool(history.pre_gate), has_post = bool(post_gate), adds = bool(residual);
-    const Activation activation = plan.activation;
-    const Floats* filter = filters.of(line.block);
+    const Activation activation{Activation::Kind(ACTIVATION), plan.activation.slope};
+    const Floats* const first_filter = filters.of(line.block);
+    auto columns_of = [&, stride = state.batch_stride, data = (STATE*)state.data](Int row, Int i) {
+      return data + row * stride + line[i].channel() * (INTERLEAVED ? STATE_COLUMNS : 1);
+    };
+    auto ahead = [](const auto* at, int lines) INLINE_LAMBDA {
+      if (DRAFTS) prefetch(at + lines * LANES);
+      return at;
+    };
 
-    // The new tokens go over the dropped columns, and zeros lie before the first.
-    Floats registers[STATE_COLUMNS + 1], *const kept = DRAFTS ? memory + STATE_COLUMNS : registers;
-    Floats* const tokens = kept + STATE_COLUMNS - (DRAFTS ? slot.dropped : 0);
-    if (DRAFTS) clear(memory, STATE_COLUMNS);
-    for (Int c = 0; c < line.count * LANES; c += LANES, filter += TAPS + 1) {
-      STATE* const columns = (STATE*)state.data + (line.channel() + c) * (INTERLEAVED ? STATE_COLUMNS : 1);
-      Floats stored[STATE_COLUMNS] = {};
-      if (slot.known.size()) {
-        UNROLL for (int i = 0; i < STATE_COLUMNS; i++) stored[i] =
-            load(columns + slot.row * state.batch_stride + i * step);
-      }
-      UNROLL for (int i = 0; i < STATE_COLUMNS * !INTERLEAVED; i++) kept[i] = stored[i];
-      if (INTERLEAVED) transpose<LANES, STATE_COLUMNS>(stored, kept);
-      for (Int t = 0; t < count; t++) {
-        Floats value = load(x.at(t) + c), sum[] = {filter[TAPS]};
-        tokens[t] = value = has_pre ? rounded_to<Element>(value * load(pre.at(t) + c)) : value;
-        UNROLL for (int k = 0; k < TAPS; k++) {
-          Floats tap = k == TAPS - 1 ? value : tokens[DRAFTS ? sources[t * TAPS + k] : k + 1 - TAPS];
-          *sum = multiply_add(filter[k], tap, *sum);
+    // On a tape, the new tokens go over the dropped columns, and zeros lie before the first.
+    const Int pitch = 2 * STATE_COLUMNS + count, origin = STATE_COLUMNS - (DRAFTS ? slot.dropped : 0);
+    Floats registers[STATE_COLUMNS + 1], *const tapes = DRAFTS ? memory + STATE_COLUMNS : registers;
+    for (Int i = 0; DRAFTS && count < slot.dropped && i < LINES; i++)
+      clear(memory + i * pitch, STATE_COLUMNS);
+    for (Int first = 0; first < line.count; first += LINES) {
+      auto each_line = [&](auto function) INLINE_LAMBDA {
+        const Int end = DRAFTS ? min(LINES, line.count - first) : 1;
+        for (Int i = 0; i < end; i++) function(first + i, tapes + i * pitch);
+      };
+      each_line([&](Int i, Floats* tape) INLINE_LAMBDA {
+        Floats stored[STATE_COLUMNS] = {};
+        if (slot.known.size()) {
+          UNROLL for (int j = 0; j < STATE_COLUMNS; j++) {
+            stored[j] =
+                load(ahead(columns_of(slot.row, i) + j * step, LINES * (INTERLEAVED ? STATE_COLUMNS : 1)));
+          }
         }
-        activate(activation, sum);
-        if (has_post) *sum *= load(post.at(t) + c);
-        store(y.at(t) + c, adds ? plus_residual(*sum, load(added.at(t) + c)) : *sum);
+        UNROLL for (int j = 0; j < STATE_COLUMNS * !INTERLEAVED; j++) tape[j] = stored[j];
+        if (INTERLEAVED) transpose<LANES, STATE_COLUMNS>(stored, tape);
+      });
+      for (Int t = 0; t < count; t++) {
+        Int taps[TAPS];
+        UNROLL for (int k = 0; k < TAPS; k++) taps[k] =
+            origin + (DRAFTS ? sources[t * TAPS + k] : k + 1 - TAPS);
+        each_line([&](Int i, Floats* tape) INLINE_LAMBDA {
+          auto of = [&](const TapeInPlace& tensor)
+                        INLINE_LAMBDA { return load(ahead(tensor.at(t) + i * LANES, LINES)); };
+          const Floats* filter = first_filter + i * (TAPS + 1);
+          Floats value = of(x), sum[] = {filter[TAPS]};
+          tape[origin + t] = value = PRE_GATE ? rounded_to<Element>(value * of(pre)) : value;
+          UNROLL for (int k = 0; k < TAPS; k++)* sum =
+              multiply_add(filter[k], k < TAPS - 1 ? tape[taps[k]] : value, *sum);
+          activate_in_line(activation, sum, 1);
+          if (POST_GATE) *sum *= of(post);
+          store(y.at(t) + i * LANES, RESIDUAL ? plus_residual(*sum, of(added)) : *sum);
+          ahead(y.at(t) + i * LANES, LINES);
+        });
       }
       if (slot.written_row < 0) continue;
-      const Floats* newest = tokens + count - STATE_COLUMNS;
-      if (INTERLEAVED) transpose<STATE_COLUMNS, LANES>(newest, stored);
-      UNROLL for (int i = 0; i < STATE_COLUMNS; i++) store(
-          columns + slot.written_row * state.batch_stride + i * step, INTERLEAVED ? stored[i] : newest[i]);
+      each_line([&](Int i, Floats* tape) INLINE_LAMBDA {
+        Floats stored[STATE_COLUMNS], *const newest = tape + origin + count - STATE_COLUMNS;
+        if (INTERLEAVED) transpose<STATE_COLUMNS, LANES>(newest, stored);
+        UNROLL for (int j = 0; j < STATE_COLUMNS; j++)
+            store(columns_of(slot.written_row, i) + j * step, INTERLEAVED ? stored[j] : newest[j]);
+      });
     }
   }
 #else

@@ -6,6 +6,7 @@
 // once it has that of all its readers.
 //
 // Compiled with:
+//   DILATION             of the filter
 //   ELEMENT              the type of all tensors of the input's shape
 //   ACTIVATION           an Activation::Kind
 //   PRE_GATE, POST_GATE  0 or 1
@@ -13,7 +14,7 @@
 #pragma once
 #include "parts.h"
 
-constexpr int SPAN = TAPS - 1;
+constexpr int SPAN = DILATION * (TAPS - 1);
 constexpr int KEPT = ceil_div(SPAN, TOKENS_PER_VECTOR), LAG = KEPT * TOKENS_PER_VECTOR;
 
 // What a line carries from piece to piece: the last LAG tokens of its gated input and, in the backward, of
@@ -93,14 +94,15 @@ struct Place {
   }
 
   INLINE void put(const TapeInPlace& tensor, Range wanted, const Floats* values) const {
-    if (CHECKS) store_lanes(tensor.at(token) + column, lanes_in(wanted), *values);
+    if (CHECKS && !(streams && lanes_in(wanted).size() == LANES))
+      store_lanes(tensor.at(token) + column, lanes_in(wanted), *values);
     else if (streams) walk(tensor, [&](int n, Element* at) INLINE_LAMBDA { stream(at, values[n]); });
     else walk(tensor, [&](int n, Element* at) INLINE_LAMBDA { store(at, values[n]); });
   }
 
   // Prefetches as much as a run has, from here on in the order of memory.
-  INLINE void ask(const TapeInPlace& tensor) const {
-    const char* first = (char*)(tensor.at(token) + column);
+  INLINE void ask(const TapeInPlace& tensor, int lag = 0) const {
+    const char* first = (char*)(tensor.at(token - lag) + column);
     UNROLL for (unsigned i = 0; i < Shape::SIZE * LANES * sizeof(Element); i += CACHE_LINE)
         prefetch(first + i);
   }
@@ -145,8 +147,8 @@ OUT_OF_LINE void slide(const Lines& lines, const Part& part, const Range steps, 
   // All results lie alike. They go round the caches only in whole cache lines.
   const auto misplaced =
       (__UINTPTR_TYPE__)result.at(steps.begin) | (ALONG_TIME ? 0 : result.step * sizeof(Element));
-  const bool streams =
-      plan.streams && misplaced % ((ALONG_TIME ? 1 : BREADTH) * LANES * sizeof(Element)) == 0;
+  const bool streams = plan.streams && (ALONG_TIME || !CHECKS) &&
+                       misplaced % ((ALONG_TIME ? 1 : BREADTH) * LANES * sizeof(Element)) == 0;
   Place<Shape> next{steps.begin + plan.ahead, 0};
 
   for (Int i = some.begin; i < (ALONG_TIME ? 1 : some.end); i += BREADTH) {
@@ -160,25 +162,29 @@ OUT_OF_LINE void slide(const Lines& lines, const Part& part, const Range steps, 
     each_factor([&](int n, int b, int k) INLINE_LAMBDA { filters[b][k] = line.spread(factors[n]); });
     UNROLL for (int w = 0; w < WINDOWS; w++) windows[w].restore(carried + w * KEPT);
     auto each_tap = [&](int n, Int t, auto function) INLINE_LAMBDA {
-      each_constant<TAPS>(
-          [&](auto k) INLINE_LAMBDA { function(k, t - SPAN + k, inputs.template from<LAG - SPAN + k>(n)); });
+      each_constant<TAPS>([&](auto k) INLINE_LAMBDA {
+        constexpr int EARLIER = SPAN - k * DILATION;
+        function(k, t - EARLIER, inputs.template from<LAG - EARLIER>(n));
+      });
     };
 
     Place<Shape> here{steps.begin, i * LANES, min(plan.channels - line[i].channel(), LANES), streams};
     do {
-      if (!CHECKS) {
-        next.ask(x);
-        if (PRE_GATE) next.ask(pre);
-        if (POST_GATE) next.ask(post);
+      // Across channels, edges have few tokens, and look ahead within each.
+      if (CHECKS && !ALONG_TIME) next.token = here.token, next.column = here.column + 16 * LANES;
+      next.ask(x);
+      if (PRE_GATE) next.ask(pre);
+      if (POST_GATE) next.ask(post);
 #if BACKWARD
-        next.ask(grad_y);
+      next.ask(grad_y);
+      if (!streams && PRE_GATE) next.ask(grad_pre, LAG);
+      if (!streams && POST_GATE) next.ask(grad_post);
 #else
-        if (RESIDUAL) next.ask(residual);
+      if (RESIDUAL) next.ask(residual);
 #endif
-        if (!streams) next.ask(result);
-        if (ALONG_TIME) next.token += Shape::TOKENS;
-        else if ((next.column += SIZE * LANES) >= line.count * LANES) next.column = 0, next.token++;
-      }
+      if (!streams) next.ask(result, BACKWARD * LAG);
+      if (ALONG_TIME) next.token += Shape::TOKENS;
+      else if ((next.column += SIZE * LANES) >= line.count * LANES) next.column = 0, next.token++;
 
       Floats z[SIZE], values[SIZE], operands[SIZE];
       here.get(x, x_tokens, inputs.run());
@@ -229,10 +235,11 @@ OUT_OF_LINE void slide(const Lines& lines, const Part& part, const Range steps, 
               own, sequence.if_linked(source, t, multiply_add(grads[n], value, sum[k]), sum[k]), sum[k]);
         });
         values[n] = Floats{};
-        each_constant<TAPS>([&](auto later) INLINE_LAMBDA {
+        each_constant<TAPS>([&](auto k) INLINE_LAMBDA {
+          constexpr int LATER = k * DILATION;
           Floats more =
-              multiply_add(filters[n % BREADTH][SPAN - later], windows[1].template from<later>(n), values[n]);
-          values[n] = sequence.if_linked(t - LAG, t - LAG + later, more, values[n]);
+              multiply_add(filters[n % BREADTH][TAPS - 1 - k], windows[1].template from<LATER>(n), values[n]);
+          values[n] = sequence.if_linked(t - LAG, t - LAG + LATER, more, values[n]);
         });
       });
 
