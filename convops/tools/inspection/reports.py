@@ -30,7 +30,8 @@ from convops.tools.inspection.traffic import Region
 def _index_values(name: str, spec: Spec, p: Any) -> Any:
     """The bytes of a typical index tensor: sequences of mixed lengths, each with a state row of its own."""
     values, ramp = torch.zeros(spec.extent, dtype=spec.dtype), torch.arange(spec.shape[-1])
-    typical = {"state_indices": ramp, "write_indices": ramp, "has_initial_state": True, "parents": ramp - 1}
+    typical: dict[str, Any] = dict.fromkeys(("state_indices", "write_indices"), ramp)
+    typical |= {"has_initial_state": True, "parents": ramp - 1}
     typical["cu_seqlens"] = (ramp / max(len(ramp) - 1, 1)) ** 1.5 * p.input.shape[2]
     values.as_strided(spec.shape, spec.strides)[...] = typical.get(name, 0)
     return values.numpy()
@@ -234,7 +235,8 @@ def inspect_workload(
     kernel: str | None = None,
 ) -> list[Report]:
     """The reports of a row and then, if it is causal and no one family is forced, of its causal op."""
-    reports = inspect_call(*row.call("meta", dtype), target, kernel)
+    op, args, kwargs = row.call("meta", dtype)
+    reports = inspect_call(op, args, kwargs, target, kernel)
     if isinstance(row, Workload) and kernel in (None, selection.NATIVE) and (call := causal_call(row, dtype)):
         reports += inspect_call(*call, target)
     return reports
