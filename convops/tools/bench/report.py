@@ -87,9 +87,15 @@ def table(results: Results) -> str:
     return "\n".join([*(_calls(calls) if calls else ()), *(_models(models) if models else ())])
 
 
+def _nearer_share(record: dict[str, Any]) -> float | None:
+    return max((record[key] for key in ("share_of_copy", "share_of_matmul") if key in record), default=None)
+
+
 def _calls(records: list[tuple[str, str, dict[str, Any]]]) -> list[str]:
     peers = list(dict.fromkeys(peer for *_, record in records for peer in record.get("peers", ())))
-    rows = [["case", "pass", "kernels", "ms", *peers, "of copy", "of matmul", "peak MB", "stock's"]]
+    rows = [
+        ["case", "pass", "kernels", "ms", *peers, "of nearer", "of copy", "of matmul", "peak MB", "stock's"]
+    ]
     notes = []
     for name, mode, record in records:
         if "error" in record:
@@ -106,11 +112,16 @@ def _calls(records: list[tuple[str, str, dict[str, Any]]]) -> list[str]:
                 ",".join(record["kernels"]) or "-",
                 f"{record['seconds'] * 1e3:.3f}",
                 *(_shown(others.get(peer, {}).get("speedup"), "{:.2f}x") for peer in peers),
+                _shown(_nearer_share(record), "{:.0%}"),
                 *(_shown(record.get(f"share_of_{ceiling}"), "{:.0%}") for ceiling in ("copy", "matmul")),
                 *(_shown(of.get("peak_bytes"), "{:.1f}", 1e6) for of in (record, others.get(STOCK, {}))),
             ]
         )
-    return [*aligned(rows, 3), "A peer's column is its time over ours: above 1x, convops is faster.", *notes]
+    legend = [
+        "A peer's column is its time over ours: above 1x, convops is faster.",
+        "Shares are of the speeds of the two ceilings; the nearer is the one that bounds the case.",
+    ]
+    return [*aligned(rows, 3), *legend, *notes]
 
 
 def write_json(results: Results, path: Path) -> None:
@@ -136,19 +147,25 @@ def write_chart(results: Results, path: Path) -> bool:
     figure = Figure(figsize=(8, 1.6 + 0.3 * len(names)), layout="constrained")
     axes = figure.add_subplot(xscale="log", yticks=range(len(names)), yticklabels=names)
     for mode, shift, colour in ((FORWARD, -0.2, "#2166ac"), (TRAINING, 0.2, "#e08214")):
-        found = (
-            results["cases"][name].get(mode, {}).get("peers", {}).get(STOCK, {}).get("speedup")
-            for name in names
-        )
-        ratios = {row + shift: ratio for row, ratio in enumerate(found) if ratio}
+        records = {row + shift: results["cases"][name].get(mode, {}) for row, name in enumerate(names)}
+        found = {y: record.get("peers", {}).get(STOCK, {}).get("speedup") for y, record in records.items()}
+        ratios = {y: ratio for y, ratio in found.items() if ratio}
+        shares = (_shown(_nearer_share(records[y]), " ({:.0%})").rstrip("-") for y in ratios)
         bars = axes.barh(
             list(ratios), [r - 1 for r in ratios.values()], 0.4, left=1, color=colour, label=mode
         )
-        axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], padding=2, fontsize=7)
+        axes.bar_label(
+            bars,
+            [f"{ratio:.2f}{share}" for ratio, share in zip(ratios.values(), shares, strict=True)],
+            padding=2,
+            fontsize=7,
+        )
     axes.axvline(1, color="black", linewidth=0.8)
     axes.use_sticky_edges = False
-    axes.margins(x=0.08)
-    axes.set(xlabel="stock eager's time over ours", ylim=(len(names) - 0.4, -0.6))
+    axes.margins(x=0.14)
+    axes.set(
+        xlabel="stock eager's time over ours (share of the nearer ceiling)", ylim=(len(names) - 0.4, -0.6)
+    )
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.set_title(heading(results), fontsize=8)
     figure.legend(loc="outside lower center", ncols=2, frameon=False)

@@ -44,6 +44,12 @@ def test_a_users_shape_gives_a_table_json_and_a_chart(bench, tmp_path, capsys):
     captured = capsys.readouterr()
     assert "[1/1] small" in captured.err
     assert "fwd+bwd" in captured.out
+    shares = record["share_of_copy"], record["share_of_matmul"]
+    cells = [
+        f"{record['peers']['stock']['speedup']:.2f}x",
+        *(f"{share:.0%}" for share in (max(shares), *shares)),
+    ]
+    assert " ".join(cells) in " ".join(captured.out.split())
 
 
 def test_wrong_values_of_ours_are_not_timed_and_fail_the_run(bench, monkeypatch, capsys):
