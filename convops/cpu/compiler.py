@@ -65,6 +65,11 @@ def instruction_set() -> InstructionSet | None:
     return AVX2 if capability == "AVX2" else None
 
 
+def multiplies_pairs_faster() -> bool:
+    """Than floats. Processors that have matrix units for bfloat16 do not."""
+    return instruction_set() == AVX512_BF16 and not torch.cpu.get_capabilities().get("amx_bf16")
+
+
 def arguments(defines: Defines, instructions: InstructionSet) -> list[str]:
     macros = (*activations.MACROS.items(), *defines)
     return [*FLAGS, *instructions.flags, *(f"-D{name}={value}" for name, value in macros)]

@@ -10,22 +10,39 @@ import torch
 
 from convops.core import family, layout
 from convops.core.family import Family, Launch
+from convops.core.geometry import ceil_div
 from convops.core.problem import Causal, CausalBackward, Conv, Spec, WeightGrad
 from convops.cpu import causal, launch, linear, lines, tiles, update
 from convops.fallback import aten, halves
 
 NAME = "vector"
+_MOST_MEMBERS = 8
 
 
 def _declines_convolution(problem: tiles.Depthwise) -> str | None:
-    if not problem.depthwise:
-        return "the convolution is not depthwise"
+    if not problem.depthwise and (problem.groups == 1 or max(tiles.members_of(problem)) > _MOST_MEMBERS):
+        return f"the convolution is neither depthwise nor in groups of up to {_MOST_MEMBERS} channels"
     return launch.unsupported(problem)
+
+
+def _defers_groups(p: tiles.Depthwise) -> str | None:
+    """Our lanes hold groups, and oneDNN's the channels of one."""
+    (x, _, y), filters = p.xwy, math.prod(tiles.members_of(p))
+    lanes_in_use = p.groups / (ceil_div(p.groups, launch.lanes()) * launch.lanes())
+    if y.numel * math.prod(p.xwy[1].shape[1:]) < launch.WORK_PER_THREAD:
+        return "so small a call is all overhead"
+    if lanes_in_use < 1 / 4 or filters > 80 * lanes_in_use:
+        return "so few groups leave most lanes of a vector idle"
+    if isinstance(p, Conv) and filters > 36 and x.dtype == torch.bfloat16 and layout.is_channels_last(x):
+        return "oneDNN is as fast on the widest groups in channels-last bfloat16" if p.rank == 2 else None
+    return None
 
 
 def _defers_convolution(problem: tiles.Depthwise) -> str | None:
     """oneDNN's 2d forward is good, and its other passes are not. Small calls are all overhead either way."""
     p = problem
+    if not p.depthwise:
+        return _defers_groups(p)
     if not isinstance(p, Conv) or p.transposed or p.rank != 2 or p.activation or p.residual:
         return None
     large = p.output.numel * math.prod(p.weight.shape[2:]) >= launch.WORK_PER_THREAD
@@ -57,7 +74,7 @@ def _without_unit_width(problem: tiles.Depthwise) -> tiles.Depthwise:
 
 def _plan_convolution(problem: tiles.Depthwise) -> Launch:
     problem = _without_unit_width(problem)
-    if not isinstance(problem, WeightGrad) and lines.suits(problem):
+    if problem.depthwise and not isinstance(problem, WeightGrad) and lines.suits(problem):
         return lines.plan_convolution(problem)
     return tiles.plan(problem)
 

@@ -1,4 +1,4 @@
-"""Plans for kernels/tiles.cpp, which takes every depthwise problem."""
+"""Plans for kernels/tiles.cpp, which takes every depthwise problem, and small groups."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from convops.core import geometry
 from convops.core.family import Launch
 from convops.core.geometry import ceil_div
 from convops.core.problem import Backward, Conv, Spec, WeightGrad
-from convops.cpu import launch
+from convops.cpu import compiler, launch
 from convops.cpu.launch import as_sample, as_weight, images_of
 
 Depthwise = Conv | WeightGrad | Backward
@@ -21,6 +23,8 @@ TILE_BYTES = 1 << 21
 TILE_OVERHEAD, _STRETCH_OVERHEAD = 1 << 13, 128
 # Memory delivers a piece of pace.h in the time of about so many multiply-adds of vectors.
 _WORK_PER_PIECE = 60
+# Making pairs costs about as much as so many multiply-adds, and they need long runs.
+FEWEST_SAVED_BY_PAIRS, _NARROWEST_PAIRED = 9, 11
 
 
 class Axis(NamedTuple):
@@ -48,6 +52,12 @@ def axes_of(problem: Depthwise) -> list[Axis]:
     x, w, y = (p.input, p.weight, p.grad_output) if isinstance(p, Backward) else p.xwy
     fields = (x.shape[2:], y.shape[2:], w.shape[2:], p.stride, p.offset, p.dilation)
     return [Axis()] * (3 - p.rank) + [Axis(*values) for values in zip(*fields, strict=True)]
+
+
+def members_of(problem: Depthwise) -> tuple[int, int]:
+    """The channels of a group in x and in y."""
+    filters, x_members, *_ = problem.xwy[1].shape
+    return x_members, filters // problem.groups
 
 
 def _tile(problem: Depthwise, axes: Sequence[Axis], members: tuple[int, int]) -> list[int]:
@@ -82,6 +92,18 @@ def _tile(problem: Depthwise, axes: Sequence[Axis], members: tuple[int, int]) ->
     return tile
 
 
+def _is_paired(problem: Depthwise, axes: Sequence[Axis]) -> bool:
+    """Whether to multiply two rows at once. The gradient before an activation is no bfloat16."""
+    p, (depth, height, width) = problem, axes
+    factors = [p.input, p.grad_output] if isinstance(p, WeightGrad) else [p.input, p.weight]
+    if {spec.dtype for spec in factors} != {torch.bfloat16} or (isinstance(p, Backward) and p.activation):
+        return False
+    is_plain = (height.stride, height.dilation, width.stride, width.dilation) == (1, 1, 1, 1)
+    saved = depth.taps * (height.taps // 2) * width.taps
+    is_worth = saved >= FEWEST_SAVED_BY_PAIRS and min(width.x_size, width.y_size) >= _NARROWEST_PAIRED
+    return is_plain and is_worth and compiler.multiplies_pairs_faster()
+
+
 def _kernel(problem: Depthwise, entry: str, tensors: Sequence[Spec | None]) -> Launch:
     p, images, axes = problem, images_of(problem), axes_of(problem)
     (batch, *_), (filters, x_members, *_) = p.input.shape, p.xwy[1].shape
@@ -106,6 +128,7 @@ def _kernel(problem: Depthwise, entry: str, tensors: Sequence[Spec | None]) -> L
             *(
                 _WORK_PER_PIECE * launch.outgrows_cache(images),
                 launch.outgrows_cache(images[-1:]),
+                _is_paired(p, axes),
                 bundle,
                 parts,
             ),

@@ -80,8 +80,8 @@ class Draw(random.Random):
             raise AssertionError(f"{error}: {op.__name__} of {shapes} with {options}") from None
 
 
-def convolution(draw, width=None, channels=CHANNELS, ranks=(1, 1, 2, 2, 3)):
-    """`width` fixes the taps and the stride of the last dimension."""
+def convolution(draw, width=None, channels=CHANNELS, ranks=(1, 1, 2, 2, 3), members=(1, 1)):
+    """`width` fixes the taps and the stride of the last dimension. A group has `members` in and out."""
     rank, transposed, c = draw.choice(ranks), draw.random() < 0.3, draw.choice(channels)
     taps, stride, dilation = (
         [draw.choice(values) for _ in range(rank)]
@@ -96,11 +96,12 @@ def convolution(draw, width=None, channels=CHANNELS, ranks=(1, 1, 2, 2, 3)):
         for span, pair in zip(spans, padding, strict=True)
     ]
     sizes = [n + draw.randint(0, (200, 24, 6)[rank - 1]) for n in least]
-    scale = torch.Size(taps).numel() ** -0.5
+    (inputs, outputs), scale = members, (members[0] * torch.Size(taps).numel()) ** -0.5
+    filters = (c * inputs, outputs) if transposed else (c * outputs, inputs)
     args = (
-        draw.input(draw.randint(1, 3), c, *sizes),
-        draw.operand(c, 1, *taps, scale=scale),
-        draw.maybe(draw.operand(c)),
+        draw.input(draw.randint(1, 3), c * inputs, *sizes),
+        draw.operand(*filters, *taps, scale=scale),
+        draw.maybe(draw.operand(c * outputs)),
     )
     op = getattr(convops, f"conv{'_transpose' * transposed}{rank}d")
     kwargs = {"stride": stride, "padding": padding, "dilation": dilation, "groups": c}
@@ -111,6 +112,25 @@ def convolution(draw, width=None, channels=CHANNELS, ranks=(1, 1, 2, 2, 3)):
     if draw.mixes:
         kwargs["channels_last"] = draw.choice([None, False, True])
     draw.check(op, *args, **kwargs, activation=draw.maybe(draw.choice(SMOOTH)))
+
+
+def grouped(draw):
+    members = [draw.choice([1, 2, 3, 4, 5, 8]) for _ in range(2)]
+    convolution(draw, channels=(2, 5, 16, 19), ranks=(1, 2, 2), members=members)
+
+
+def in_pairs(draw):
+    """Filters in bfloat16 that some processors apply two rows at a time."""
+    draw.dtype, draw.mixes, rank = torch.bfloat16, False, draw.choice([2, 2, 3])
+    taps = [3, draw.randint(2, 7), draw.choice([1, 2, 3, 4, 5, 7, 21])][-rank:]
+    c, members = draw.choice([(3, 1), (16, 1), (19, 1), (17, 2)])
+    x = draw.input(2, c * members, *[4, draw.randint(7, 20), draw.randint(21, 40)][-rank:])
+    args = (x, draw.operand(c * members, members, *taps, scale=0.2), draw.maybe(draw.operand(c * members)))
+    op = getattr(convops, f"conv{draw.choice(['', '_transpose'])}{rank}d")
+    with mock.patch.object(tiles, "FEWEST_SAVED_BY_PAIRS", 0):
+        draw.check(
+            op, *args, groups=c, padding=[(draw.randint(0, k - 1), draw.randint(0, k - 1)) for k in taps]
+        )
 
 
 def causal(draw):
@@ -258,6 +278,7 @@ def sweep_each_source():
     for kind in (convolution, causal, update):
         sweep(kind, 50)
     sweep(product, 10)
+    sweep(grouped, 15)
     sweep_width((21, 1), torch.bfloat16, "channels_last", 6)
     specialised_lines(3, torch.bfloat16, "contiguous", GATES, "silu", count=4)
     specialised_lines(13, torch.float16, "contiguous", count=4)

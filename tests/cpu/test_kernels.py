@@ -46,6 +46,11 @@ def test_random_calls_match_the_reference(kind):
     sweep.sweep(kind, 120)
 
 
+@pytest.mark.parametrize("kind", [sweep.grouped, sweep.in_pairs], ids=lambda f: f.__name__)
+def test_small_groups_and_pairs_of_rows_match_the_reference(kind):
+    sweep.sweep(kind, 40)
+
+
 @pytest.mark.parametrize(
     ("width", "dtype", "layout"),
     [
@@ -128,11 +133,18 @@ def test_activations_are_accurate_at_every_magnitude(activation):
 
 
 @both_layouts
-@pytest.mark.parametrize("size", [(70,), (9, 21)], ids=["1d", "2d"])
-def test_an_infinity_reaches_only_what_its_windows_hold(layout, size):
+@pytest.mark.parametrize(
+    ("size", "taps", "dtype"),
+    [((70,), 3, torch.float32), ((9, 21), 3, torch.float32), ((11, 21), 5, torch.bfloat16)],
+    ids=["1d", "2d", "in pairs of rows"],
+)
+def test_an_infinity_reaches_only_what_its_windows_hold(layout, size, taps, dtype):
     op = getattr(convops, f"conv{len(size)}d")
-    x, w = LAYOUTS[layout](torch.rand(2, 19, *size)), torch.rand(19, 1, *[3] * len(size))
-    x[1, 5][(-1,) * len(size)] = x[0, 18][(0,) * len(size)] = math.inf
+    x, w = (
+        LAYOUTS[layout](torch.rand(2, 19, *size).to(dtype)),
+        torch.rand(19, 1, *[taps] * len(size)).to(dtype),
+    )
+    x[1, 5][(-1,) * len(size)] = x[0, 18][(0,) * len(size)] = x[0, 7][(7,) * len(size)] = math.inf
 
     def finite(op):
         leaves = [t.detach().requires_grad_() for t in (x, w)]
@@ -189,6 +201,25 @@ def test_offsets_pass_2_to_the_31(strides):
 def test_an_image_of_one_column_runs_along_its_height(layout, op):
     x, w = LAYOUTS[layout](torch.randn(2, 19, 70, 1)), torch.randn(19, 1, 5, 1)
     assert_matches_reference(op, (x, w, torch.randn(19)), {"groups": 19, "padding": (2, 0)})
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "family"),
+    [
+        ((4, 32, 28, 28), (64, 1, 3, 3), "vector"),
+        ((4, 128, 28, 28), (128, 4, 3, 3), "vector"),
+        ((4, 16, 28, 28), (16, 8, 3, 3), "aten"),
+        ((4, 512, 28, 28), (512, 16, 3, 3), "aten"),
+        ((1, 32, 4, 4), (64, 1, 3, 3), "aten"),
+    ],
+    ids=["a multiplier", "groups of 4", "two groups", "groups of 16", "a small call"],
+)
+def test_small_groups_are_ours_where_they_fill_the_lanes(x, weight, family):
+    with settings.changed(kernel=None):
+        report = convops.explain(
+            convops.conv2d, torch.empty(x), torch.empty(weight), groups=x[1] // weight[1]
+        )
+    assert {step.family for step in report.steps if step.kind != "composed"} == {family}
 
 
 def test_few_channels_defer_to_onednn_only_where_it_wins():

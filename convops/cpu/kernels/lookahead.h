@@ -14,7 +14,10 @@ class Lookahead : public Pace {
   }
 
   // What has been added is to arrive during this much work, as far as it can with the `least` for each piece.
-  INLINE void spread(Int least, Int work) { rate = min((end - next) * ONE / max(work, 1), ONE / least); }
+  INLINE void spread(Int least, Int work) {
+    lags = (end - next) * least > work;
+    rate = lags ? ONE / least : (end - next) * ONE / max(work, 1);
+  }
 
   // Tensors whose elements lie apart are left to the processor.
   OUT_OF_LINE void add(Direction direction, const Tensor& tensor, Int sample, Range channels,
@@ -44,7 +47,8 @@ class Lookahead : public Pace {
       }
     }
     end = piece;
-    if (direction == WRITE || size[0] * bytes < PIECE) inputs_ = end;
+    // Channels-first rows are read in the order of memory in any case.
+    if (direction == WRITE || !last || size[0] * bytes < PIECE) inputs_ = end;
   }
 
  private:

@@ -12,6 +12,7 @@ struct Pace {
 
   const Address *next = nullptr, *end = nullptr;  // the pieces that are still to be asked for
   Int rate = 0, due = 0;                          // pieces for each unit of work, and in arrears; times ONE
+  bool lags = false;                              // whether some pieces will not be asked for in time
 
   INLINE void advance(Int work) {
     const unsigned long long owed = due + work * rate;

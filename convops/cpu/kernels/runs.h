@@ -4,33 +4,10 @@
 // do. A loaded vector then serves every tap of the segment, and the same few loops serve every filter.
 #pragma once
 #include "pace.h"
+#include "pairs.h"
 
 // A run's sums fill the registers that the weights of a segment and one vector of the source leave.
-constexpr int LONGEST_SEGMENT = 3, LONGEST_RUN = min(14, REGISTERS - LONGEST_SEGMENT - 1);
-
-// A distance in bytes, and its multiples. Four vectors then share one addition, as the addressing modes
-// allow.
-class Step {
- public:
-  INLINE explicit Step(Int bytes) : one_(bytes), two_(hidden(2 * bytes)), three_(hidden(3 * bytes)) {}
-
-  // Vector j from `at`, for j = 0, 1, 2 and so on, in that order.
-  template <class Vector>
-  INLINE Vector* walk(Vector*& at, int j) const {
-    if (j > 0 && j % 4 == 0) at = hidden((Vector*)((char*)at + 4 * one_));
-    return (Vector*)((char*)at + (j % 4 == 3 ? three_ : j % 4 == 2 ? two_ : j % 4 * one_));
-  }
-
- private:
-  // Or the compiler either adds for each vector, or keeps every multiple on the stack.
-  template <class Value>
-  INLINE static Value hidden(Value value) {
-    asm("" : "+r"(value));
-    return value;
-  }
-
-  Int one_, two_, three_;
-};
+constexpr int LONGEST_SEGMENT = 3, LONGEST_RUN = min(16, REGISTERS - LONGEST_SEGMENT - 1);
 
 // `count` segments that follow each other. Offsets are in vectors, but those in the target in bytes.
 struct Segments {
@@ -66,11 +43,12 @@ struct Runs {
   Store store;
 };
 
-template <int TAPS, int LENGTH>
+template <int TAPS, int LENGTH, bool PAIRED>
 INLINE void add_segments(const Runs& runs, const Floats* sources, const Floats* filters, Int count, Int rows,
                          Floats* sums) {
-  const Step step(runs.source_step * sizeof(Floats));
+  const Stride step(runs.source_step * sizeof(Floats));
   do {
+    const Rows<PAIRED> row(rows);
     const Floats *source = sources, *filter = filters;
     Int left = count;
     do {
@@ -78,20 +56,19 @@ INLINE void add_segments(const Runs& runs, const Floats* sources, const Floats* 
       UNROLL for (int k = 0; k < TAPS; k++) weights[k] = opaque(filter[k * runs.tap_hop]);
       const Floats* window = source;
       UNROLL for (int j = 0; j < LENGTH + TAPS - 1; j++) {
-        const Floats value = opaque(*step.walk(window, j));
-        if (TAPS > 2 && j >= 2) sums[j - 2] = multiply_add(weights[2 % TAPS], value, sums[j - 2]);
-        if (TAPS > 1 && j >= 1 && j <= LENGTH)
-          sums[j - 1] = multiply_add(weights[1 % TAPS], value, sums[j - 1]);
-        if (j < LENGTH) sums[j] = multiply_add(weights[0], value, sums[j]);
+        const Floats value = row.own(*step.walk(window, j));
+        if (TAPS > 2 && j >= 2) row.add_product(weights[2 % TAPS], value, sums[j - 2]);
+        if (TAPS > 1 && j >= 1 && j <= LENGTH) row.add_product(weights[1 % TAPS], value, sums[j - 1]);
+        if (j < LENGTH) row.add_product(weights[0], value, sums[j]);
       }
       source += TAPS * runs.source_hop, filter += TAPS * runs.tap_hop;
     } while (__builtin_expect(--left, 0));
-    sources += runs.source_pitch, filters += runs.tap_pitch;
-  } while (--rows);
+    sources += row.AT_ONCE * runs.source_pitch, filters += row.AT_ONCE * runs.tap_pitch;
+  } while ((rows -= Rows<PAIRED>::AT_ONCE) > 0);
 }
 
 // y from x, or x from y.
-template <int LENGTH>
+template <int LENGTH, bool PAIRED>
 OUT_OF_LINE void convolve_runs(const Runs& runs, const Floats* source, const Floats* filter,
                                const Floats* bias, char* targets, Pace& pace) {
   constexpr int HALF = LENGTH / 2;
@@ -103,27 +80,26 @@ OUT_OF_LINE void convolve_runs(const Runs& runs, const Floats* source, const Flo
       UNROLL for (int r = 0; r < LENGTH; r++) sums[r] = *bias;
       const Int rows = row->count;
       for (const Segments* some = column->begin; rows && some < column->end; some++) {
-        const Floats *window = source + (some->source + row->source),
-                     *weights = filter + (some->tap + row->tap);
-        if (some->kind == 3) {
-          add_segments<3, LENGTH>(runs, window, weights, some->count, rows, sums);
-        } else if (some->kind == 2) {
-          add_segments<2, LENGTH>(runs, window, weights, some->count, rows, sums);
-        } else if (LENGTH < Segments::SHORTEST_HALVED || some->kind == 1) {
-          add_segments<1, LENGTH>(runs, window, weights, some->count, rows, sums);
+        const Floats* x = source + (some->source + row->source);
+        const Floats* w = filter + (some->tap + row->tap);
+        const Int kind = some->kind, count = some->count;
+        if (kind == 3) {
+          add_segments<3, LENGTH, PAIRED>(runs, x, w, count, rows, sums);
+        } else if (kind == 2) {
+          add_segments<2, LENGTH, PAIRED>(runs, x, w, count, rows, sums);
+        } else if (LENGTH < Segments::SHORTEST_HALVED || kind == 1) {
+          add_segments<1, LENGTH, PAIRED>(runs, x, w, count, rows, sums);
         } else if constexpr (LENGTH >= Segments::SHORTEST_HALVED) {
-          if (some->kind == Segments::FIRST_HALF)
-            add_segments<3, HALF>(runs, window, weights, some->count, rows, sums);
-          else
-            add_segments<3, LENGTH - HALF>(runs, window + HALF * runs.source_step, weights, some->count, rows,
-                                           sums + HALF);
+          const Floats* later = x + HALF * runs.source_step;
+          if (kind == Segments::FIRST_HALF) add_segments<3, HALF, PAIRED>(runs, x, w, count, rows, sums);
+          else add_segments<3, LENGTH - HALF, PAIRED>(runs, later, w, count, rows, sums + HALF);
         }
       }
-      const Step step(runs.target_step);
+      const Stride step(runs.target_step);
       char* results = target;
-      if (STREAMS_VECTORS && runs.store == Store::STREAMED) {
+      if (STREAMS_VECTORS && !PAIRED && runs.store == Store::STREAMED) {
         UNROLL for (int r = 0; r < LENGTH; r++) stream((float*)step.walk(results, r), sums[r]);
-      } else if (ROUNDS_TO_BFLOAT16 && runs.store == Store::BFLOAT16S) {
+      } else if (HAS_BFLOAT16 && runs.store == Store::BFLOAT16S) {
         UNROLL for (int r = 0; r < LENGTH; r++) store((BFloat16*)step.walk(results, r), sums[r]);
       } else {
         UNROLL for (int r = 0; r < LENGTH; r++) store((float*)step.walk(results, r), sums[r]);
@@ -132,10 +108,31 @@ OUT_OF_LINE void convolve_runs(const Runs& runs, const Floats* source, const Flo
   }
 }
 
-template <int LENGTH = LONGEST_RUN>
-INLINE auto convolve_runs_of(Int length) {
-  if constexpr (LENGTH == 1) return convolve_runs<1>;
-  else return length == LENGTH ? convolve_runs<LENGTH> : convolve_runs_of<LENGTH - 1>(length);
+struct RunKernel {
+  int length;
+  decltype(&convolve_runs<1, false>) function;
+};
+
+// Each length takes time to compile, so there are only some. This finds the one that is quickest on a row.
+template <bool PAIRED, int... LENGTHS>
+OUT_OF_LINE RunKernel quickest_of(Int row) {
+  static constexpr RunKernel KERNELS[] = {{LENGTHS, convolve_runs<LENGTHS, PAIRED>}...};
+  // Fewer sums than this wait for each other, and a run has a cost of its own.
+  constexpr int FEWEST = PAIRED ? 12 : 9, OVERHEAD = 2;
+  auto cost = [row](int length) { return ceil_div(row, length) * (max(length, FEWEST) + OVERHEAD); };
+  RunKernel best = KERNELS[0];
+  ROLLED for (const RunKernel* other = KERNELS; other < KERNELS + sizeof...(LENGTHS); other++) {
+    if (other->length <= row && cost(other->length) < cost(best.length)) best = *other;
+  }
+  return best;
+}
+
+INLINE RunKernel run_kernel(Int row, bool paired) {
+  if constexpr (HAS_BFLOAT16) {
+    if (paired) return quickest_of<true, 1, 7, 11, 14, 16>(row);
+  }
+  if constexpr (LONGEST_RUN < 16) return quickest_of<false, 1, 2, 3, 4, 5, 7, 8, 10, 11, LONGEST_RUN>(row);
+  else return quickest_of<false, 1, 2, 3, 4, 5, 7, 8, 10, 14, LONGEST_RUN>(row);
 }
 
 // w from x and y. The registers hold a few sums for each tap of a segment, and a vector of x.
@@ -145,23 +142,27 @@ struct Products {
   Int x_step, y_step, tap_step, x_pitch, y_pitch;
 };
 
-template <int TAPS>
+template <int TAPS, bool PAIRED>
 OUT_OF_LINE void correlate_rows(const Products& steps, const Floats* x_row, const Floats* y_row, Int length,
                                 Int rows, Floats* totals) {
-  constexpr int TURN = TAPS < 3 ? 4 : TAPS;  // after so many steps, each vector of x is back in its register
-  constexpr int CHAINS = min(ceil_div(8, TAPS), 4);  // to hide the latency of an addition
+  // After a turn each vector of x is back in its register. The chains of sums hide each other's latency.
+  constexpr int TURN = TAPS < 3 ? 4 : TAPS == 3 && PAIRED ? 6 : TAPS;
+  constexpr int CHAINS = !PAIRED ? min(ceil_div(8, TAPS), 4) : TAPS < 5 ? TURN : 3;
+  constexpr int AT_ONCE = Rows<PAIRED>::AT_ONCE;
   Floats sums[CHAINS][TAPS] = {}, held[TAPS];
-  const Step x_step(steps.x_step * sizeof(Floats)), y_step(steps.y_step * sizeof(Floats));
-  for (; rows > 0; rows--, x_row += steps.x_pitch, y_row += steps.y_pitch) {
-    UNROLL for (int k = 0; k < TAPS - 1; k++) held[k] = x_row[k * steps.x_step];
+  const Stride x_step(steps.x_step * sizeof(Floats)), y_step(steps.y_step * sizeof(Floats));
+  for (; rows > 0; rows -= AT_ONCE, x_row += AT_ONCE * steps.x_pitch, y_row += AT_ONCE * steps.y_pitch) {
+    const Rows<PAIRED> row(rows);
+    UNROLL for (int k = 0; k < TAPS - 1; k++) held[k] = row.own(x_row[k * steps.x_step]);
     const Floats *x = x_row + (TAPS - 1) * steps.x_step, *y = y_row;
     auto turn = [&](Int count) INLINE_LAMBDA {
       const Floats *xs = x, *ys = y;
       UNROLL for (int r = 0; r < TURN; r++) {
         if (r == count) break;
-        held[(r + TAPS - 1) % TAPS] = opaque(*x_step.walk(xs, r));
+        held[(r + TAPS - 1) % TAPS] = row.own(*x_step.walk(xs, r));
         Floats grad = opaque(*y_step.walk(ys, r));
-        UNROLL for (int k = 0; k < TAPS; k++) sums[r % CHAINS][k] += grad * held[(r + k) % TAPS];
+        UNROLL for (int k = 0; k < TAPS; k++)
+            row.add_product(grad, held[(r + k) % TAPS], sums[r % CHAINS][k]);
       }
     };
     Int left = length;
@@ -174,8 +175,12 @@ OUT_OF_LINE void correlate_rows(const Products& steps, const Floats* x_row, cons
   }
 }
 
+using CorrelationKernel = decltype(&correlate_rows<1, false>);
+
 template <int TAPS = LONGEST_CORRELATION>
-INLINE auto correlate_rows_of(Int taps) {
-  if constexpr (TAPS == 1) return correlate_rows<1>;
-  else return taps == TAPS ? correlate_rows<TAPS> : correlate_rows_of<TAPS - 1>(taps);
+INLINE CorrelationKernel correlation_kernel(Int taps, bool paired) {
+  if constexpr (TAPS > 1) {
+    if (taps < TAPS) return correlation_kernel<TAPS - 1>(taps, paired);
+  }
+  return paired ? correlate_rows<TAPS, HAS_BFLOAT16> : correlate_rows<TAPS, false>;
 }

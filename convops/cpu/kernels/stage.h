@@ -1,5 +1,6 @@
 // A box of one sample, for one block of groups, as vectors of floats in the cache.
 #pragma once
+#include "pairs.h"
 #include "tensor.h"
 #include "threads.h"
 
@@ -11,6 +12,7 @@ class Stage {
   Int members, gap;
   Int pitch[3], member_pitch;  // in vectors
   Floats* data;
+  bool paired = false;  // whether the sweeps are to find it as `pair` leaves it
 
   // False if there is not enough memory.
   OUT_OF_LINE bool shape(const Box& box, Int members, Int gap = 0) {
@@ -33,11 +35,21 @@ class Stage {
   }
 
   template <Direction DIRECTION>
-  void move(const Tensor& tensor, Int sample, const Blocks& block, Pace& pace) const {
-    for (Int member = 0; member < members; member++) {
-      ::move<DIRECTION>(tensor.member(member, members), block, sample, box, data + member * member_pitch, 0,
-                        gap, &pace);
+  OUT_OF_LINE void move(const Tensor& tensor, Int sample, const Blocks& block, Pace& pace) const {
+    // Channels-last members come as the vectors that hold them, which are then sorted.
+    const bool as_vectors = can_deal(members) && tensor.channel_stride == 1 && block.overlaps;
+    if (as_vectors && DIRECTION == WRITE) deal<true>(members, data, member_pitch);
+    for (Int i = 0; i < members; i++) {
+      const Tensor part = as_vectors ? tensor.from(block.first(block.begin) * members + i * LANES)
+                                     : tensor.member(i, members);
+      ::move<DIRECTION>(part, as_vectors ? Blocks(LANES, false) : block, sample, box, data + i * member_pitch,
+                        0, gap, &pace);
     }
+    if (as_vectors && DIRECTION == READ) deal<false>(members, data, member_pitch);
+  }
+
+  INLINE void pair() const {
+    if (HAS_BFLOAT16 && paired) make_pairs(data, vectors(), pitch[HEIGHT], data);
   }
 
  private:

@@ -66,17 +66,18 @@ class Convolution {
 
     // All runs have one length, so the last of a row may overlap the one before, and repeat its bits.
     const Int shortest = max(width.size() / spacing.result, 1);
-    const Int length = ceil_div(shortest, ceil_div(shortest, LONGEST_RUN));
+    const Int length = (kernel_ = run_kernel(shortest, source.paired)).length;
     const Int most = depth.size() * min(spacing.result, width.size()) * ceil_div(shortest + 1, length);
     Row* row = rows_.reserve_for<Row>(height.size());
     Column* column = columns_.reserve_for<Column>(most);
     const Int per_column = source.members * axes[DEPTH].taps * min(2 * spacing.hop() + 2, row_taps);
     Segments* segment = segments_.reserve_for<Segments>(most * per_column);
-    if (!row || !column || !segment) return false;
+    filter_taps_ = source.paired ? source.members * members * taps : 0;
+    paired_filters_ = pairs_.reserve(filter_taps_);
+    if (!row || !column || !segment || !paired_filters_) return false;
 
     const Links down = axes[HEIGHT].links(0, transposed), across = axes[WIDTH].links(0, transposed);
     const Int steps = transposed ? axes[DEPTH].stride * axes[HEIGHT].stride * axes[WIDTH].stride : 1;
-    kernel_ = convolve_runs_of(length);
     runs_ = {column,
              column,
              row,
@@ -88,7 +89,7 @@ class Convolution {
              down.source_step * source.pitch[HEIGHT],
              down.tap_step * row_taps,
              target.pitch[HEIGHT],
-             length * (2 + source.members * taps / steps),
+             length * (2 + source.members * taps / steps / (1 + source.paired)),
              target.store};
     const Range real = axes[WIDTH].sources(width, transposed);
     const Range window{real.begin - (length - 1) * spacing.source, real.end};
@@ -146,17 +147,22 @@ class Convolution {
   OUT_OF_LINE void run(const Stage& source, const Floats* filters, const Floats* biases, char* target,
                        Pace& pace) const {
     const Floats zero{};
+    if (HAS_BFLOAT16 && source.paired) {
+      make_pairs(filters, filter_taps_, runs_.tap_pitch, paired_filters_);
+      filters = paired_filters_;
+    }
     for (Int member = 0; member < members_; member++) {
-      kernel_(runs_, source.data, filters + member * member_taps_, biases ? biases + member : &zero,
-              target + member * target_member_pitch_, pace);
+      kernel_.function(runs_, source.data, filters + member * member_taps_, biases ? biases + member : &zero,
+                       target + member * target_member_pitch_, pace);
     }
   }
 
  private:
-  Scratch rows_, columns_, segments_;
+  Scratch rows_, columns_, segments_, pairs_;
   Runs runs_;
-  decltype(convolve_runs_of(1)) kernel_;
-  Int members_, member_taps_, target_member_pitch_;
+  RunKernel kernel_;
+  Floats* paired_filters_;
+  Int members_, member_taps_, filter_taps_, target_member_pitch_;
 };
 
 // w from x and y. It goes by bands of rows, which stay in the first-level cache for all taps.
@@ -170,6 +176,8 @@ class Correlation {
     const Spacing spacing(axis, width.size(), false);
     axes_ = axes, box_ = box;
     band_ = max(BAND_BYTES / sizeof(Floats) / (x.pitch[HEIGHT] * axes[HEIGHT].stride + width.size()), 1);
+    band_ <<= x.paired;  // every other row is read
+    row_work_ = ceil_div(width.size() * axis.taps, 1 + x.paired);
     steps_ = {spacing.source, spacing.result, spacing.classes, axes[HEIGHT].stride * x.pitch[HEIGHT],
               y.pitch[HEIGHT]};
     Strip* strip = begin_ = strips_.reserve_for<Strip>(spacing.result * axis.taps);
@@ -188,7 +196,8 @@ class Correlation {
           const Links all{w * axis.stride + tap * axis.dilation - axis.offset, w,
                           quotient_up(width.end - w, spacing.result), spacing.source, spacing.result};
           const Links some = all.within({real.begin - (taps - 1) * spacing.source, real.end});
-          if (some.count) *strip++ = {correlate_rows_of(taps), some.source, some.tap, tap, some.count};
+          if (some.count)
+            *strip++ = {correlation_kernel(taps, x.paired), some.source, some.tap, tap, some.count};
         }
       });
     }
@@ -197,7 +206,8 @@ class Correlation {
   }
 
   INLINE Int work(Int filters) const {
-    return filters * box_.volume() * axes_[DEPTH].taps * axes_[HEIGHT].taps * axes_[WIDTH].taps;
+    const Int rows = box_.along[DEPTH].size() * box_.along[HEIGHT].size();
+    return filters * rows * axes_[DEPTH].taps * axes_[HEIGHT].taps * row_work_;
   }
 
   // Adds to `totals`, which are laid out as the filters of a block.
@@ -214,7 +224,7 @@ class Correlation {
             Floats* sums = totals + (filter * deep.taps + planes.tap + i) * tall.taps * row_taps;
             for (Int k = 0; k < tall.taps; k++, sums += row_taps) {
               const Range rows = rows_[k].within({top, top + band_});
-              pace.advance((min(top + band_, height.end) - top) * box_.along[WIDTH].size() * row_taps);
+              pace.advance((min(top + band_, height.end) - top) * row_work_);
               if (!rows.size()) continue;
               const Int h = rows.begin * tall.stride + k * tall.dilation - tall.offset;
               const Floats *xs = x.at(x_member, planes.source + i * planes.source_step, h, 0),
@@ -232,7 +242,7 @@ class Correlation {
  private:
   // A segment, and the positions of a row that it meets.
   struct Strip {
-    decltype(correlate_rows_of(1)) kernel;
+    CorrelationKernel kernel;
     Int x, y, tap, length;
   };
 
@@ -241,6 +251,6 @@ class Correlation {
   Range* rows_;  // of y, that each row of the filter links with one of x
   const Axis* axes_;
   Box box_;
-  Int band_;
+  Int band_, row_work_;
   Products steps_;
 };

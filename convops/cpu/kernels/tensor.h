@@ -71,9 +71,14 @@ struct Tensor : Layout {
 
   INLINE Int bytes() const { return type == FLOAT32 ? 4 : 2; }  // of an element
 
-  // Channel i of each group of `count`.
+  // The channels from this one on, and channel i of each group of `count`.
+  INLINE Tensor from(Int channel) const {
+    Tensor some = *this;
+    some.data = (char*)data + channel * channel_stride * bytes();
+    return some;
+  }
   INLINE Tensor member(Int i, Int count) const {
-    Tensor some(*this, (char*)data + i * channel_stride * bytes());
+    Tensor some = from(i);
     some.channel_stride *= count;
     return some;
   }
@@ -105,29 +110,36 @@ template <Direction DIRECTION>
 OUT_OF_LINE void move_squares(const Tensor tensor, Int offset, Int lanes, Int count, Floats* vectors,
                               int width = 1, int gap = 0, Pace* pace = nullptr) {
   const float per_position = 1.f / width;
-  Int rows[LANES];  // a lane without a channel reads the last one again
-  for (int i = 0; i < LANES; i++) rows[i] = min(i, lanes - 1) * tensor.channel_stride;
+  const Stride rows(tensor.channel_stride * tensor.bytes());
   for (Int position = 0; position < count; position += LANES) {
-    Int first = min(position, count - LANES);  // the last square overlaps the one before
+    const Int first = min(position, count - LANES);  // the last square overlaps the one before
     if (pace) pace->advance(LANES * MOVE_WORK);
     Floats square[LANES];
-    tensor.at(offset + first, [&](auto* corner) INLINE_LAMBDA {
-      UNROLL for (int i = 0; i < LANES; i++) square[i] =
-          DIRECTION == READ ? load(corner + rows[i]) : vectors[first + i];
-    });
-    transpose(square);
     if constexpr (DIRECTION == READ) {
       const Floats middles = __builtin_convertvector(lane_numbers(), Floats) + (first + 0.5f);
-      const Ints gaps = __builtin_convertvector(middles * per_position, Ints) * int(gap * sizeof(Floats));
-      unsigned skipped[LANES];
-      *(UnalignedInts*)skipped = gaps;
-      asm("" : "+m"(skipped));  // loading a lane is cheaper than extracting it
-      UNROLL for (int i = 0; i < LANES; i++) * (Floats*)((char*)(vectors + first + i) + skipped[i]) =
-          square[i];
-    } else {
-      tensor.at(offset + first, [&](auto* corner) INLINE_LAMBDA {
+      int skipped[LANES];
+      *(UnalignedInts*)skipped =
+          __builtin_convertvector(middles * per_position, Ints) * int(gap * sizeof(Floats));
+      asm volatile("" : "+m"(skipped));  // loading a lane is cheaper than extracting it
+      if (pace && pace->lags) {
+        const char* ahead = (char*)tensor.data + (offset + first) * tensor.bytes() + Pace::PIECE;
+        UNROLL for (int i = 0; i < LANES; i++) prefetch(rows.walk(ahead, i));
+      }
+      tensor.at(offset + first, [&](auto* row) INLINE_LAMBDA {
         UNROLL for (int i = 0; i < LANES; i++) {
-          if (i < lanes) store(corner + rows[i], square[i]);
+          auto* elements = rows.walk(row, i);
+          square[i] = __builtin_expect(i < lanes, 1) ? load(elements) : Floats{};
+        }
+      });
+      transpose(square);
+      char* target = (char*)(vectors + first);
+      UNROLL for (int i = 0; i < LANES; i++)((Floats*)(target + skipped[i]))[i] = square[i];
+    } else {
+      UNROLL for (int i = 0; i < LANES; i++) square[i] = vectors[first + i];
+      transpose(square);
+      tensor.at(offset + first, [&](auto* row) INLINE_LAMBDA {
+        UNROLL for (int i = 0; i < LANES; i++) {
+          if (i < lanes) store(rows.walk(row, i), square[i]);
         }
       });
     }

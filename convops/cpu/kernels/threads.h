@@ -19,14 +19,16 @@ class Scratch {
  public:
   Scratch() = default;
   Scratch(const Scratch&) = delete;
-  ~Scratch() { __builtin_free(memory_); }
+  ~Scratch() { release(); }
 
   // Null if there is not enough memory. Growing loses the contents.
   OUT_OF_LINE Floats* reserve(Int vectors) {
     if (vectors > capacity_) {
-      __builtin_free(memory_);
-      memory_ = __builtin_malloc(vectors * sizeof(Floats) + 63);
-      capacity_ = memory_ ? vectors : -1;
+      release();
+      capacity_ = vectors > SLAB / 32 ? max(vectors, SLAB) : vectors;
+      if (capacity_ == SLAB) memory_ = swap_with_spares(nullptr);
+      if (!memory_) memory_ = __builtin_malloc(capacity_ * sizeof(Floats) + 63);
+      if (!memory_) capacity_ = -1;
     }
     return (Floats*)(((__UINTPTR_TYPE__)memory_ + 63) / 64 * 64);
   }
@@ -37,6 +39,27 @@ class Scratch {
   }
 
  private:
+  // Slabs are kept from call to call. malloc would return them to the system, and their page faults would
+  // take longer than a small convolution.
+  static constexpr Int SLAB = (1 << 20) / sizeof(Floats), MOST_SPARES = 64;
+
+  // Leaves a slab and gives null, or the reverse, if it can.
+  OUT_OF_LINE static void* swap_with_spares(void* slab) {
+    static void* spares[MOST_SPARES];
+    for (void*& spare : spares) {
+      void* held = __atomic_load_n(&spare, __ATOMIC_RELAXED);
+      if (!held != !slab &&
+          __atomic_compare_exchange_n(&spare, &held, slab, false, __ATOMIC_ACQ_REL, __ATOMIC_RELAXED))
+        return held;
+    }
+    return slab;
+  }
+
+  OUT_OF_LINE void release() {
+    __builtin_free(capacity_ == SLAB ? swap_with_spares(memory_) : memory_);
+    memory_ = nullptr;
+  }
+
   void* memory_ = nullptr;
   Int capacity_ = -1;
 };

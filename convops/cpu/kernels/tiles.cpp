@@ -19,6 +19,7 @@ struct Plan {
   Int extent[3];  // of a tile, in positions of y
   Int patience;   // the least work for each piece that is prefetched; 0 if none is
   Int streams;    // whether the result is too large to be worth caching
+  Int paired;     // see pairs.h
   Int bundle;     // blocks in a tile
   Int parts;      // into which the backward cuts the sums of a bundle
 
@@ -90,10 +91,9 @@ class Result {
   OUT_OF_LINE bool prepare(const Plan& plan, bool transposed, const Stage& source, const Box& box,
                            const Tensor* tensor) {
     const Int members = transposed ? plan.x_members : plan.y_members;
-    in_place_ =
-        tensor &&
-        (tensor->type == Layout::FLOAT32 || (ROUNDS_TO_BFLOAT16 && tensor->type == Layout::BFLOAT16)) &&
-        tensor->channel_stride == 1 && members == 1 && plan.groups >= LANES;
+    in_place_ = tensor &&
+                (tensor->type == Layout::FLOAT32 || (HAS_BFLOAT16 && tensor->type == Layout::BFLOAT16)) &&
+                tensor->channel_stride == 1 && members == 1 && plan.groups >= LANES;
     if (!stage.shape(box, in_place_ ? 0 : members)) return false;
     Target target{{}, stage.member_pitch * Int(sizeof(Floats)), Store::FLOATS};
     if (in_place_)
@@ -164,6 +164,7 @@ EXPORT Status convolve(const ConvolveCall& call, void* input_data, void* weight,
     Stage &source = space.x, &terms = space.y, &sums = space.forward.stage;
     if (space.number != tile.number) {
       const Box& box = transposed ? tile.x : tile.y;
+      source.paired = plan.paired;
       if (!source.shape(plan.sources(box, transposed), source_members,
                         padding(plan.axes[WIDTH], box.along[WIDTH], transposed)) ||
           !terms.shape(box, residual ? members : 0) ||
@@ -185,6 +186,7 @@ EXPORT Status convolve(const ConvolveCall& call, void* input_data, void* weight,
     for (Int i = 0; i < tile.blocks.size(); i++) {
       const Blocks block = tile.blocks.group(i, 1);
       source.move<READ>(input, tile.sample, block, space.lookahead);
+      source.pair();
       space.forward.compute(source, filters.of(block.begin), filters.biases(block.begin), output, tile.sample,
                             block, space.lookahead);
       terms.move<READ>(residual, tile.sample, block, space.lookahead);
@@ -253,7 +255,7 @@ EXPORT Status backward(const BackwardCall& call, void* grad_output_data, void* i
     const Axis& axis = plan.axes[WIDTH];
     const Int x_gap =
         max(padding(axis, from_x.along[WIDTH], false), padding(axis, tile.y.along[WIDTH], false));
-    space.number = tile.number;
+    space.number = tile.number, space.x.paired = space.y.paired = plan.paired;
     return space.x.shape(plan.sources(from_x, false), input ? plan.x_members : 0, x_gap) &&
            space.y.shape(y, plan.y_members, grad_input ? padding(axis, tile.x.along[WIDTH], true) : 0) &&
            (!activated || space.forward.prepare(plan, false, space.x, y, nullptr)) &&
@@ -292,15 +294,17 @@ EXPORT Status backward(const BackwardCall& call, void* grad_output_data, void* i
                                 lookahead);
           before_activation(plan.activation, space.forward.stage, space.y);
         }
-        if (grad_input) {
-          space.adjoint.compute(space.y, filter, nullptr, grad_input, tile.sample, block, lookahead);
-          space.adjoint.stage.move<WRITE>(grad_input, tile.sample, block, space.lookahead);
-        }
         // Summing by band, by tile and then by part keeps the rounding error of a long sum small.
         clear(totals, sums.pitch);
         if (grad_bias) add_bias_gradient(space.y, tile.y, totals + sums.pitch - plan.y_members);
+        space.y.pair();
+        if (grad_input) {
+          space.adjoint.compute(space.y, filter, nullptr, grad_input, tile.sample, block, lookahead);
+          space.adjoint.stage.move<WRITE>(grad_input, tile.sample, block, lookahead);
+        }
         if (grad_weight) {
-          if (!activated) space.x.move<READ>(input, tile.sample, block, space.lookahead);
+          if (!activated) space.x.move<READ>(input, tile.sample, block, lookahead);
+          space.x.pair();
           space.correlation.run(space.x, space.y, totals, lookahead);
         }
         Filters::add(totals, sums.pitch, sums.of(block.begin, item / bundles));

@@ -67,3 +67,41 @@ INLINE void transpose_columns(Int columns, const Floats* from, Floats* to) {
     transpose_columns<BACK, COLUMNS - 1>(columns, from, to);
   }
 }
+
+// The lanes of HANDS vectors, dealt out in turn like cards or, with BACK, gathered in again.
+template <int HANDS, bool BACK>
+INLINE void deal(Floats (&hands)[HANDS]) {
+  constexpr auto evens = [](int i) { return 2 * i; };
+  constexpr auto odds = [](int i) { return 2 * i + 1; };
+  constexpr auto lower = [](int i) { return i / 2 + i % 2 * LANES; };
+  constexpr auto upper = [](int i) { return i / 2 + i % 2 * LANES + LANES / 2; };
+  UNROLL for (int round = 0; round < (HANDS == 3 ? 1 : __builtin_ctz(HANDS)); round++) {
+    Floats old[HANDS];
+    UNROLL for (int i = 0; i < HANDS; i++) old[i] = hands[i];
+    if constexpr (HANDS == 3) {
+      transpose<(BACK ? HANDS : LANES), (BACK ? LANES : HANDS)>(old, hands);
+    } else {
+      UNROLL for (int i = 0; i < HANDS / 2; i++) {
+        const Floats a = old[BACK ? i : 2 * i], b = old[BACK ? HANDS / 2 + i : 2 * i + 1];
+        hands[BACK ? 2 * i : i] = BACK ? SHUFFLE(a, b, lower) : SHUFFLE(a, b, evens);
+        hands[BACK ? 2 * i + 1 : HANDS / 2 + i] = BACK ? SHUFFLE(a, b, upper) : SHUFFLE(a, b, odds);
+      }
+    }
+  }
+}
+
+INLINE bool can_deal(Int hands) { return hands == 2 || hands == 3 || hands == 4 || hands == 8; }
+
+// The same for each vector of some arrays that lie one after the other.
+template <bool BACK, int HANDS = 8>
+OUT_OF_LINE void deal(Int count, Floats* arrays, Int length) {
+  if constexpr (HANDS > 2) {
+    if (count < HANDS) return deal<BACK, (HANDS == 8 ? 4 : HANDS - 1)>(count, arrays, length);
+  }
+  for (Floats* end = arrays + length; arrays < end; arrays++) {
+    Floats hands[HANDS];
+    UNROLL for (int i = 0; i < HANDS; i++) hands[i] = arrays[i * length];
+    deal<HANDS, BACK>(hands);
+    UNROLL for (int i = 0; i < HANDS; i++) arrays[i * length] = hands[i];
+  }
+}

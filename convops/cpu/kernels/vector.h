@@ -66,6 +66,30 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// A distance in bytes, and its multiples. Four vectors then share one addition, as the addressing modes
+// allow.
+class Stride {
+ public:
+  INLINE explicit Stride(Int bytes) : one_(bytes), two_(hidden(2 * bytes)), three_(hidden(3 * bytes)) {}
+
+  // Vector j from `at`, for j = 0, 1, 2 and so on, in that order.
+  template <class Vector>
+  INLINE Vector* walk(Vector*& at, int j) const {
+    if (j > 0 && j % 4 == 0) at = hidden((Vector*)((char*)at + 4 * one_));
+    return (Vector*)((char*)at + (j % 4 == 3 ? three_ : j % 4 == 2 ? two_ : j % 4 * one_));
+  }
+
+ private:
+  // Or the compiler either adds for each vector, or keeps every multiple on the stack.
+  template <class Value>
+  INLINE static Value hidden(Value value) {
+    asm("" : "+r"(value));
+    return value;
+  }
+
+  Int one_, two_, three_;
+};
+
 INLINE Ints lane_numbers() { return Ints{EACH_LANE(int)}; }
 
 // Lane i of the result is lane `index(i)` of a and b side by side; `index` is a constant expression.
@@ -106,11 +130,11 @@ INLINE Floats load(const BFloat16* from) {
 #endif
 }
 
-// Whether the next function is a single instruction.
+// Whether the processor rounds to bfloat16, and multiplies it, in one instruction.
 #if defined(__AVX512BF16__)
-constexpr bool ROUNDS_TO_BFLOAT16 = true;
+constexpr bool HAS_BFLOAT16 = true;
 #else
-constexpr bool ROUNDS_TO_BFLOAT16 = false;
+constexpr bool HAS_BFLOAT16 = false;
 #endif
 
 INLINE void store(BFloat16* to, Floats values) {
