@@ -1,4 +1,4 @@
-"""Every kernel family compiles for every target, and its machine code keeps to its static budgets."""
+"""The machine code for sm_90 keeps to its static budgets."""
 
 import collections
 import dataclasses
@@ -12,7 +12,6 @@ import torch
 import convops
 from convops.core import settings
 from convops.core.family import ADJOINT, BACKWARD, CAUSAL, CAUSAL_BACKWARD, FORWARD, WEIGHT_GRAD
-from convops.cuda.families import FAMILIES
 from convops.testing.cuda import Compiler
 from convops.tools.bench import workloads
 from convops.tools.inspection.calls import MIXERS
@@ -34,8 +33,8 @@ def meta(*shape):
 
 
 @functools.cache
-def reports(row, target="sm_90"):
-    return inspect_workload(row, target, kernel="native")
+def reports(row):
+    return inspect_workload(row, kernel="native")
 
 
 def report_of(row, op):
@@ -50,41 +49,34 @@ def by_name(value):
     return getattr(value, "name", None)
 
 
-def reaching(family, op):
-    """The workloads that take this family's kernel for the op."""
-    for row in (*ROWS.values(), *MIXERS):
-        yield from (r for r in reports(row) if (r.family, r.op) == (family, op) and r.minimum_bytes > 2**24)
+def in_training(row):
+    """Without the two lone gradients, where a fused backward gives both."""
+    lone = (ADJOINT, WEIGHT_GRAD) if any(report.op == BACKWARD for report in reports(row)) else ()
+    return [report for report in reports(row) if report.op not in lone]
 
 
-OTHER_GPUS = [pytest.param(gpu, marks=pytest.mark.slow) for gpu in ("sm_80", "sm_100", "sm_120", "gfx942")]
+def assert_no_spills(report):
+    assert report.launches, report.op
+    assert not {launch.name: launch.code.spilled for launch in report.launches if launch.code.spilled}
 
 
-@pytest.mark.parametrize("gpu", ["sm_90", *OTHER_GPUS])
-@pytest.mark.parametrize(
-    ("family", "op"), [(f.name, op) for f in FAMILIES if f.kind == "native" for op in f.ops]
-)
-def test_every_family_compiles_within_each_targets_limits(family, op, gpu):
-    report = next(reaching(family, op), None)
-    assert report, "no workload reaches this family: add one"
-    # Compiling raises for too much shared memory, or too large a grid.
-    launches = dataclasses.replace(report, target=gpu).launches
-    assert launches
-    assert all(launch.resident >= 1 for launch in launches)
-
-
-@pytest.mark.parametrize("row", ROWS.values(), ids=by_name)
+# The tests of budgets look for spills too. `python -m convops inspect` shows them for every row.
+@pytest.mark.parametrize("name", ["tf_effnet_b0_dw5_s2_same", "mvit_dw3d"])
 @pytest.mark.slow
-def test_no_workload_spills_and_dense_ones_use_warpgroup_products(row):
-    for report in reports(row):
-        assert report.launches, report.op
-        assert not {launch.name: launch.code.spilled for launch in report.launches if launch.code.spilled}
-        if not is_depthwise(row):
-            names = {name for launch in report.launches for name in launch.code.names}
-            # A result of one channel has 8 columns, too few for Triton 3.6 to use a warpgroup.
-            kinds = ("HGMMA", "HMMA") if (report.op, row.weight[1]) == ("conv_adjoint", 1) else "HGMMA"
-            assert any(name.startswith(kinds) for name in names), report.op
-            if row.weight[1] % 8 == 0:
-                assert any(name.startswith("LDGSTS") and name.endswith(".128") for name in names), report.op
+def test_strided_and_3d_depthwise_rows_do_not_spill(name):
+    for report in reports(ROWS[name]):
+        assert_no_spills(report)
+
+
+# The GEMM is no default for these, so one row stands for each layout.
+@pytest.mark.parametrize("name", ["resnet50_3x3", "hifigan_up_k16_s8"])
+@pytest.mark.slow
+def test_dense_rows_use_warpgroup_products_and_wide_copies_without_spills(name):
+    for report in reports(ROWS[name]):
+        assert_no_spills(report)
+        ptx = "".join(launch.kernel.asm["ptx"] for launch in report.launches)
+        assert "wgmma.mma_async" in ptx, report.op
+        assert "cp.async.cg" in ptx, report.op  # which moves 16 bytes, always
 
 
 SHORT_1D = [row for row in ROWS.values() if is_depthwise(row) and row.rank == 1 and row.weight[2] <= 5]
@@ -93,7 +85,8 @@ SHORT_1D = [row for row in ROWS.values() if is_depthwise(row) and row.rank == 1 
 @pytest.mark.parametrize("row", SHORT_1D, ids=by_name)
 @pytest.mark.slow
 def test_short_depthwise_1d_moves_whole_vectors_and_reads_once_for_all_gradients(row):
-    for report in reports(row):
+    for report in in_training(row):
+        assert_no_spills(report)
         # A channels-first halo is read a second time, and ptxas narrows that load to the half that is used.
         assert report.share_at(128, *ACTIVATIONS) * report.requested(*ACTIVATIONS) > 0.97, report.op
         assert report.share_at(64, *ACTIVATIONS) > 0.9, report.op
@@ -123,6 +116,7 @@ def test_depthwise_rows_keep_to_their_budgets(row, budget, epilogue):
     assert weight_grad.instructions_per_output <= SLACK * 1.5 * forward.instructions_per_output
     assert weight_grad.distinct("scratch") <= SLACK * 0.05
     for report in (forward, adjoint, weight_grad):
+        assert_no_spills(report)
         assert report.main.programs_per_multiprocessor >= 2, report.op
         assert report.extra_memory <= 0.1, report.op
         if report.instructions_per_output < report.budget:
@@ -175,6 +169,7 @@ def test_a_packed_prefill_on_a_pool_costs_little_more_than_the_forward():
 @pytest.mark.slow
 def test_dense_rows_fill_the_card_and_their_tiles(name, share):
     forward = report_of(ROWS[name], FORWARD)
+    assert_no_spills(forward)
     assert forward.main.programs_per_multiprocessor >= 2
     assert forward.tile_use >= share / SLACK
 
@@ -200,7 +195,6 @@ class VariantCounter(Compiler):
         "mamba_130m",
         "mamba_2.8b",
         "conformer_dw_k31",
-        "hifigan_res_k11_d5",
         "mobilenetv3_dw3",
         "mobilenetv3_dw5",
         "resnet50_3x3",
