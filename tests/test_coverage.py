@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import convops
-from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD
+from convops.core.family import ADJOINT, BACKWARD, FORWARD, WEIGHT_GRAD
 from convops.cuda import vendor
 from convops.dispatch import plans
 from convops.fallback import halves
@@ -26,10 +26,11 @@ KERNELS = [
     for family in plans.BACKENDS[device.backend].families()
     for op in family.ops
 ]
-# The shapes of x, w and y, groups and dtype of problems that the samples lack: a long filter, one position.
+# The shapes of x, w and y, groups and dtype of problems that the samples lack.
 RARER = [
-    ((1, 2, 64), (2, 1, 17), (1, 2, 48), 2, torch.bfloat16),
-    ((2, 3, 1), (4, 3, 1), (2, 4, 1), 1, torch.float32),
+    ((1, 2, 64), (2, 1, 17), (1, 2, 48), 2, torch.bfloat16),  # a long filter
+    ((2, 3, 1), (4, 3, 1), (2, 4, 1), 1, torch.float32),  # one position
+    ((2, 2, 6, 5), (2, 1, 3, 3), (2, 2, 4, 3), 2, torch.float32),  # a depthwise 3×3
 ]
 
 
@@ -51,6 +52,7 @@ def calls(op, device):
             FORWARD: (x, w, None, None, y.shape[2:], *shared, None, 0.0),
             ADJOINT: (y, w, None, None, x.shape[2:], *shared, None, 0.0),
             WEIGHT_GRAD: (x, y, w.shape[2:], *shared, dtype),
+            BACKWARD: (y, x, w, None, *shared[:-1], None, 0.0, [True, True, False]),
         }
         if op in arguments:
             yield arguments[op], {}

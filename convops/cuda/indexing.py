@@ -89,6 +89,12 @@ def _oriented(tile, ALONG_ROWS: tl.constexpr, RUN: tl.constexpr):
 
 
 @triton.jit
+def by_rows(tile, WANTED: tl.constexpr):
+    """Turns the indices of a load without runs so that each thread gets a whole row, and its values back."""
+    return _oriented(tile, True, 1) if WANTED and len(tile.shape) == 2 else tile
+
+
+@triton.jit
 def _addresses(pointer, rows, columns, mask, ALONG_ROWS: tl.constexpr, RUN: tl.constexpr):
     offsets = rows[:, None] + columns[None, :]
     # Triton cannot see runs through `unravel`, and infers no multiples but those of 16.

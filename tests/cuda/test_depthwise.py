@@ -63,6 +63,7 @@ CASES = {
     "channels-last 3x3, ragged tiles": same((3, 72, 11, 15), (3, 3), True),
     "channels-last 7x7, groups of lanes": same((2, 96, 9, 27), (7, 7), True, dtype=torch.float16),
     "channels-last in pairs, stride 2": Case((2, 6, 21, 30), (2, 6, 11, 15), (3, 3), (0, 1), True, (2, 2)),
+    "channels-last 5x5, stride 2": Case((2, 8, 14, 14), (2, 8, 7, 7), (5, 5), (1, 1), True, (2, 2)),
     "rows of eights, 3d": same((2, 3, 3, 9, 24), (3, 3, 3), False),
     "rows of fours, stride 2": Case((3, 5, 30, 40), (3, 5, 15, 20), (3, 3), (1, 1), False, (2, 2)),
     "rows of pairs, cropped": Case((3, 5, 19, 34), (3, 5, 17, 30), (2, 3), (-1, -2), False),

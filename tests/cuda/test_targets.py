@@ -125,6 +125,26 @@ def test_depthwise_rows_keep_to_their_budgets(row, budget, epilogue):
             assert report.main.counts.multiply_adds, report.op
 
 
+FUSED_3X3 = [
+    (ROWS["mobilenetv3_dw3"], 45),
+    (changed("mobilenetv3_dw3", layout="channels_first"), 45),
+    (changed("mobilenetv3_dw3", activation="silu", bias=True), 80),
+    (ROWS["tf_effnet_b0_dw3_s2_same"], 65),
+]
+
+
+@pytest.mark.parametrize(("row", "budget"), FUSED_3X3, ids=by_name)
+@pytest.mark.slow
+def test_a_3x3_backward_reads_once_and_keeps_to_its_budget(row, budget):
+    report = report_of(row, BACKWARD)
+    assert report.instructions_per_output <= SLACK * budget
+    assert report.distinct(*ACTIVATIONS) < 1.15
+    assert report.distinct("scratch") <= 0.05
+    assert report.extra_memory <= 0.1
+    assert report.main.programs_per_multiprocessor >= 2 / SLACK
+    assert not report.main.code.spilled
+
+
 @pytest.mark.slow
 def test_a_slice_of_a_wider_tensor_keeps_its_budget_in_the_causal_op():
     x = meta(8, 2048, 3072)[..., :1536].mT

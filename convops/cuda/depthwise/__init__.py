@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family
-from convops.core.problem import Conv, WeightGrad
+from convops.core.family import ADJOINT, BACKWARD, FORWARD, WEIGHT_GRAD, Family
+from convops.core.problem import Backward, Relation
 from convops.cuda import limits
+from convops.cuda.depthwise import sweep
 from convops.cuda.depthwise.plans import launches
 from convops.cuda.depthwise.tiling import multiplier, roles
 
@@ -12,7 +13,9 @@ from convops.cuda.depthwise.tiling import multiplier, roles
 _LARGEST_MULTIPLIER = 15
 
 
-def _declines(problem: Conv | WeightGrad) -> str | None:
+def _declines(problem: Relation) -> str | None:
+    if isinstance(problem, Backward) and (reason := sweep.unsupported(problem)):
+        return reason
     if (inputs := roles(problem)[1].shape[1]) > 1:
         return f"needs one input channel in a group, not {inputs}"
     if multiplier(problem) > 1 and problem.groups == 1:
@@ -24,7 +27,7 @@ def _declines(problem: Conv | WeightGrad) -> str | None:
 
 FAMILY = Family(
     "depthwise",
-    (FORWARD, ADJOINT, WEIGHT_GRAD),
+    (FORWARD, ADJOINT, WEIGHT_GRAD, BACKWARD),
     plan=lambda problem: next(launches(problem)),
     declines=_declines,
     variants=lambda problem: list(launches(problem))[1:],

@@ -4,7 +4,16 @@
 import triton
 import triton.language as tl
 
-from convops.cuda.depthwise.patches import Dims, accumulate, dims, load_patch, store_patch, strides_of
+from convops.cuda.depthwise.patches import (
+    Dims,
+    accumulate,
+    dims,
+    load_bias,
+    load_patch,
+    load_taps,
+    store_patch,
+    strides_of,
+)
 from convops.cuda.epilogue import activate
 from convops.cuda.indexing import decode, unravel
 
@@ -74,8 +83,7 @@ def depthwise_convolve(
     first_height = _first_trip(row, starts.height, FORM.height)
     first_width = _first_trip(column, starts.width, FORM.width)
 
-    initial = tl.zeros(channel.shape, tl.float32) if bias is None else tl.load(bias + channel * bias_stride)
-    sums = (initial.to(tl.float32),) * tl.constexpr(FORM.height.tile * FORM.width.tile)
+    sums = (load_bias(bias, bias_stride, channel, INDEX),) * tl.constexpr(FORM.height.tile * FORM.width.tile)
     # One loop, since Triton's front end visits a body twice for each loop around it.
     PLANE_TRIPS: tl.constexpr = FORM.height.trips * FORM.width.trips
     TRIPS: tl.constexpr = FORM.depth.trips * PLANE_TRIPS
@@ -87,8 +95,9 @@ def depthwise_convolve(
         left, left_tap = _trip(*first_width, trip, FORM.width)
         volume = input + (image * input_strides.batch + source * input_strides.channel)
         inputs = load_patch(volume, input_strides, input_sizes, Dims(front, top, left), True, FORM.input)
-        filter, chunk = weight + kernel * weight_strides.channel, Dims(front_tap, top_tap, left_tap)
-        weights = load_patch(filter, weight_strides, taps, chunk, True, FORM.chunk)
+        weights = load_taps(
+            weight, weight_strides, taps, kernel, Dims(front_tap, top_tap, left_tap), FORM.chunk
+        )
         sums = accumulate(sums, inputs, weights, FORM.terms)
         # Taps past the filter's end are skipped, since a zero weight would not stop a NaN.
         if FORM.height.always < FORM.height.chunk or FORM.width.always < FORM.width.chunk:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from convops.cuda.indexing import decode, locate, stack, unsigned, unstack
+from convops.cuda.indexing import by_rows, decode, locate, stack, unsigned, unstack
 
 
 class Dims(NamedTuple):
@@ -66,6 +66,16 @@ def _accesses(volume, strides, sizes, corner, live, PATCH: tl.constexpr):
 
 
 @triton.jit
+def inside(volume, strides, sizes, corner, live, PATCH: tl.constexpr):
+    """Whether each value of a patch lies in the volume."""
+    _, masks = _accesses(volume, strides, sizes, corner, live, PATCH)
+    values = ()
+    for i in tl.static_range(len(masks)):
+        values += (masks[i],) * tl.constexpr(PATCH.pieces[i % len(PATCH.pieces)].width)
+    return values
+
+
+@triton.jit
 def load_patch(volume, strides, sizes, corner, live, PATCH: tl.constexpr):
     """In fp32, with zeros outside the volume and in lanes that are not live."""
     pointers, masks = _accesses(volume, strides, sizes, corner, live, PATCH)
@@ -79,6 +89,25 @@ def load_patch(volume, strides, sizes, corner, live, PATCH: tl.constexpr):
             piece = piece.to(tl.float32)
         values += unstack(piece, volume.shape[1]) if piece.shape[1] > volume.shape[1] else (piece,)
     return values
+
+
+@triton.jit
+def load_taps(weight, strides, taps, channel, corner, PATCH: tl.constexpr):
+    """One element at a time, since a weight's channels lie apart. It stays in the L1 cache."""
+    SEVERAL: tl.constexpr = channel.shape[1] > 1
+    filter = weight + by_rows(channel, SEVERAL) * strides.channel
+    corner = Dims(*[by_rows(first, SEVERAL) for first in corner])
+    return [by_rows(tap, SEVERAL) for tap in load_patch(filter, strides, taps, corner, True, PATCH)]
+
+
+@triton.jit
+def load_bias(bias, stride, channel, INDEX: tl.constexpr):
+    SEVERAL: tl.constexpr = channel.shape[1] > 1
+    if bias is None:
+        return tl.zeros(channel.shape, tl.float32)
+    else:
+        values = tl.load(bias + by_rows(channel, SEVERAL) * decode(stride, INDEX)[0])
+        return by_rows(values.to(tl.float32), SEVERAL)
 
 
 @triton.jit

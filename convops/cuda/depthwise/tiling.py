@@ -16,7 +16,7 @@ import math
 from typing import NamedTuple
 
 from convops.core import layout
-from convops.core.problem import Conv, Ints, Spec, WeightGrad
+from convops.core.problem import Conv, Ints, Relation, Spec, WeightGrad
 from convops.cuda.depthwise import stencil
 from convops.cuda.depthwise.stencil import Axis, Cut, Dimension
 from convops.cuda.limits import VECTOR_BYTES, run_of
@@ -71,24 +71,23 @@ def spatial(values: Ints, absent: int = 1) -> Ints:
     return (absent,) * (3 - len(values)) + values
 
 
-def roles(problem: Conv | WeightGrad) -> tuple[Spec, Spec]:
+def roles(problem: Relation) -> tuple[Spec, Spec]:
     """The tensor that tiles cut up, and the filter."""
-    if isinstance(problem, Conv):
-        return problem.output, problem.weight
-    return problem.grad_output, problem.grad_weight
+    _, weight, y = problem.xwy
+    return problem.output if isinstance(problem, Conv) else y, weight
 
 
-def leader(problem: Conv | WeightGrad) -> Spec:
+def leader(problem: Relation) -> Spec:
     """The tensor whose layout the lanes follow."""
-    return problem.output if isinstance(problem, Conv) else problem.input
+    return problem.output if isinstance(problem, Conv) else problem.xwy[0]
 
 
-def is_small(problem: Conv | WeightGrad) -> bool:
+def is_small(problem: Relation) -> bool:
     tiled, weight = roles(problem)
     return tiled.numel * math.prod(weight.shape[2:]) <= _SMALL_PROBLEM
 
 
-def multiplier(problem: Conv | WeightGrad) -> int:
+def multiplier(problem: Relation) -> int:
     return roles(problem)[1].shape[0] // problem.groups
 
 
@@ -121,7 +120,7 @@ def tilings(problem: Conv | WeightGrad, aligned: bool = True) -> list[Tiling]:
 
 def _styles(problem: Conv | WeightGrad, aligned: bool) -> list[Style]:
     tiled, weight = roles(problem)
-    residual, bias = (problem.residual, problem.bias) if isinstance(problem, Conv) else (None, None)
+    residual = problem.residual if isinstance(problem, Conv) else None
     planes = [spec for spec in (problem.input, tiled, residual) if spec is not None]
     if not layout.is_channels_last(leader(problem)):
         # Only two widths of access, to bound the variants. Planes are often 14 wide. A filter beyond 5×5 is
@@ -130,9 +129,8 @@ def _styles(problem: Conv | WeightGrad, aligned: bool) -> list[Style]:
         whole = [n for n in widths if all(run_of(spec, -1) >= n for spec in planes)]
         return [_CHANNELS_FIRST[n] for n in (*(whole if aligned else ()), 1)]
     channels = 1
-    if aligned and multiplier(problem) == 1 and (bias is None or bias.strides == (1,)):
-        # Four fp32 sums or weights fill the widest access. With eight, a thread's registers would hold
-        # too small a tile to share its inputs.
+    if aligned and multiplier(problem) == 1:
+        # With eight, a thread's registers would hold too small a tile to share its inputs.
         channels = next((n for n in (4, 2) if all(run_of(spec, 1) >= n for spec in planes)), 1)
     return [Style(sides, sides, channels) for sides in _CHANNELS_LAST_SIDES]
 

@@ -20,7 +20,7 @@ class Counts(NamedTuple):
 
 
 @triton.jit
-def _fold(sums, team, folds):
+def fold(sums, team, folds):
     """Add up lanes that lie a multiple of `team` apart, into the first of them, by halving `folds` times."""
     LANES: tl.constexpr = sums[0].shape[0]
     CHANNELS: tl.constexpr = sums[0].shape[1]
@@ -29,14 +29,14 @@ def _fold(sums, team, folds):
     BATCH: tl.constexpr = min(16 // CHANNELS, 1 << (len(sums).bit_length() - 1))
     place = tl.arange(0, BATCH * CHANNELS * LANES)
     flat = tl.reshape(tl.trans(stack(sums[:BATCH])), place.shape)
-    for fold in range(folds):
-        distance = (team << (folds - 1 - fold)).to(tl.int32)
+    for level in range(folds):
+        distance = (team << (folds - 1 - level)).to(tl.int32)
         has_partner = place % LANES + distance < LANES
         theirs = tl.gather(flat, place + tl.where(has_partner, distance, 0), 0)
         flat = tl.where(has_partner, flat + theirs, flat)
     folded = unstack(tl.trans(tl.reshape(flat, (BATCH * CHANNELS, LANES))), CHANNELS)
     if len(sums) > BATCH:
-        folded += _fold(sums[BATCH:], team, folds)
+        folded += fold(sums[BATCH:], team, folds)
     return folded
 
 
@@ -106,7 +106,7 @@ def depthwise_weight_grad(
         inputs = load_patch(volume, input_strides, input_sizes, corner, live, FORM.input)
         sums = accumulate(sums, inputs, grads, FORM.terms)
 
-    sums = _fold(sums, counts.team, counts.folds)
+    sums = fold(sums, counts.team, counts.folds)
     taps, partial_strides = dims(taps, INDEX), strides_of(partial_strides, INDEX)
     partials += part * taps.depth * partial_strides.depth + channel
     first_taps = Dims(depth_chunk, height_chunk * FORM.height.chunk, width_chunk * FORM.width.chunk)
