@@ -147,7 +147,7 @@ def _call(
     slope = negative_slope if activation == "leaky_relu" else DEFAULT_SLOPE
     # A named tuple would show in the time of a small call, so the two functions above unpack this one.
     scalars = stride, padding, after, extra, dilation, groups, padding_mode, activation, channels_last, slope
-    return shortcut.call(name, tensors, scalars, _convolution_op, _bind_convolution)
+    return shortcut.call(name, tensors, scalars, _convolution_op, _bind_convolution, composite.with_casts)
 
 
 def conv1d(
@@ -353,7 +353,9 @@ def causal_conv1d(
     """
     tensors = (input, weight, bias, initial_state, cu_seqlens, seq_idx, pre_gate, post_gate, residual)
     scalars = (_int("causal_conv1d", "dilation", dilation), activation, return_final_state)
-    output, final_state = shortcut.call("causal_conv1d", tensors, scalars, _causal_op, _bind_causal)
+    output, final_state = shortcut.call(
+        "causal_conv1d", tensors, scalars, _causal_op, _bind_causal, composite.with_casts
+    )
     return (output, final_state) if return_final_state else output
 
 
@@ -362,6 +364,9 @@ def _update_op(name: str, tensors: Values, scalars: Values) -> Tensor:
     return ops.causal_conv1d_update.default(
         *tensors[:4], dilation=dilation, activation=activation, **optional
     )
+
+
+_update_casts = functools.partial(composite.with_casts, at=2)
 
 
 def causal_conv1d_update(
@@ -410,7 +415,7 @@ def causal_conv1d_update(
         tensors += (pre_gate, post_gate, residual)
         tensors += (cu_seqlens, has_initial_state, write_indices, rewind, parents)
     scalars = (_int(name, "dilation", dilation), activation)
-    return shortcut.call(name, tensors, scalars, _update_op, composite.bind_step)
+    return shortcut.call(name, tensors, scalars, _update_op, composite.bind_step, _update_casts)
 
 
 def fft_conv1d(

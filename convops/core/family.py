@@ -80,3 +80,5 @@ class Backend:
     clock: Callable[[], Clock | None] = lambda: None
     # The card that runs a device's tensors, as `Problem.arch` names it.
     arch: Callable[[torch.device], str] = lambda device: ""
+    # Whether its fused backward recomputes an activation in less time than it takes to read the output.
+    bound_by_memory: bool = False

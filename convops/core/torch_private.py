@@ -160,6 +160,12 @@ def below_autograd(op: Op, keys: Keys, args: tuple[Any, ...]) -> Any:
         return op.redispatch(keys & _after_autograd_keyset, *args)
 
 
+def unrecorded(work: Callable[..., Any], *args: Any) -> Any:
+    """`work(*args)` below autograd and without grad mode, from wherever it is called."""
+    with _AutoDispatchBelowAutograd(), torch.set_grad_enabled(False):
+        return work(*args)
+
+
 def apply_function(function: Any, work: Callable[..., Any], facts: Any, *tensors: Any) -> Any:
     """Record `work(*tensors)` with `function`, whose forward gets a way to run it, `facts` and `tensors`."""
     if not _are_functorch_transforms_active():
@@ -197,23 +203,24 @@ def is_watched(input: Any) -> bool:
 
 
 @functools.cache
-def _plain_keys() -> Keys:
-    names = ("CPU", "CUDA", "MPS", "BackendSelect", "ADInplaceOrView", "AutogradFunctionality")
+def _plain_keys(autocast: bool) -> Keys:
+    names = ["CPU", "CUDA", "MPS", "BackendSelect", "ADInplaceOrView", "AutogradFunctionality"]
+    names += ["AutocastCPU", "AutocastCUDA", "AutocastMPS"] if autocast else []
     return functools.reduce(operator.or_, (Keys(getattr(torch._C.DispatchKey, name)) for name in names))
 
 
-def guards_if_plain(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
+def guards_if_plain(tensors: Sequence[torch.Tensor], autocast: bool = False) -> Callable[..., bool] | None:
     """A test that other tensors have these types, shapes, strides, dtypes, devices and needs for gradients.
 
     It also holds them, with the thread's state, to the same dispatch keys. None if those keys lead anywhere
-    but to autograd and a device: to autocast, torch.func or a tracer, or to resolving a lazy negation.
+    but to autograd, a device and, if allowed, autocast: to torch.func, a tracer or resolving a lazy negation.
     """
     if any(type(tensor) not in _PLAIN_TYPES for tensor in tensors):
         return None
     keys = functools.reduce(operator.or_, map(torch._C._dispatch_keys, tensors))
     keys = (keys | torch._C._dispatch_tls_local_include_set()) - torch._C._dispatch_tls_local_exclude_set()
     is_below_autograd = torch.is_grad_enabled() and not keys.has(torch._C.DispatchKey.AutogradFunctionality)
-    if is_below_autograd or keys | _plain_keys() != _plain_keys():
+    if is_below_autograd or keys | _plain_keys(autocast) != _plain_keys(autocast):
         return None
     check: Callable[..., bool]
     check = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check

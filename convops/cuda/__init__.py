@@ -73,4 +73,4 @@ def _clock() -> Clock | None:
     return _time_with_events
 
 
-BACKEND = Backend("cuda", _families, _tf32, _measures, _clock, _arch)
+BACKEND = Backend("cuda", _families, _tf32, _measures, _clock, _arch, bound_by_memory=True)

@@ -86,7 +86,7 @@ class KernelLaunch:
                 self._launch(device, tensors)
 
     def _launch(self, device: int, tensors: Tensors) -> None:
-        key = (device, *map(triton_private.pointer_traits, tensors))
+        key = (device, *triton_private.pointer_traits(tensors))
         if runner := self._runners.get(key):
             runner(tensors)
         else:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -21,6 +22,13 @@ _COPY_TILE = 8192  # 32 elements a thread: four 128-bit loads of each are in fli
 _COPY_SIDE = 64  # 128 bytes of 16-bit values, which is a whole cache line
 _SUM_TILE = 2048  # 16 fp32 values a thread, likewise four loads
 
+_Step = tuple[KernelLaunch, Callable[..., tuple[Tensor | None, ...]]]
+
+
+def _step(launch: KernelLaunch, first: int, second: int, *others: int) -> _Step:
+    """A launch, and what picks its tensors from the slots."""
+    return launch, operator.itemgetter(first, second, *others)
+
 
 class Schedule:
     """Call it with a problem's operands and results. Their names are those of the problem's fields.
@@ -32,26 +40,26 @@ class Schedule:
         names = problem.OPERANDS + problem.RESULTS
         self.specs: dict[str, Spec] = {name: spec for name in names if (spec := getattr(problem, name))}
         self._problem, self._slots = problem, {name: slot for slot, name in enumerate(names)}
-        self._workspace: list[Spec] = []
-        self._launches: list[tuple[KernelLaunch, Ints]] = []
-        self._finishing: list[tuple[KernelLaunch, Ints]] = []
+        self._workspace: list[tuple[Ints, torch.dtype]] = []
+        self._launches: list[_Step] = []
+        self._finishing: list[_Step] = []
 
     def add(self, launch: KernelLaunch, **names: str | None) -> None:
         """Each pointer gets the tensor of its own name or of the one in `names`, or else None."""
         wanted = (names.get(pointer, pointer) for pointer in launch.pointers)
-        self._launches.append((launch, tuple(self._slots.get(name or "", -1) for name in wanted)))
+        self._launches.append(_step(launch, *(self._slots.get(name or "", -1) for name in wanted)))
 
     def allocate(self, name: str, spec: Spec) -> int:
         self.specs[name] = spec
         self._slots[name] = len(self._problem.OPERANDS + self._problem.RESULTS) + len(self._workspace)
-        self._workspace.append(spec)
+        self._workspace.append(((spec.extent,), spec.dtype))
         return self._slots[name]
 
     def copy(self, name: str, dense: Spec, bundle: int = 1) -> None:
         """Stand a dense copy in for a tensor. An operand is copied now, and a result back at the end."""
         back, slot = name in self._problem.RESULTS, self._slots[name]
         launch = plan_copy(self.specs[name], dense, bundle, back)
-        (self._finishing if back else self._launches).append((launch, (slot, self.allocate(name, dense))))
+        (self._finishing if back else self._launches).append(_step(launch, slot, self.allocate(name, dense)))
 
     def partial_sums(self, name: str, result: str, parts: int, view: Spec | None = None) -> None:
         """Allocate `parts` fp32 copies of a result, or of a view of it, and sum them into it at the end.
@@ -65,13 +73,13 @@ class Schedule:
                 dense = layout.dense((parts, *specs[-1].shape), torch.float32)
                 slots += [self.allocate(copies, dense), self._slots[total]]
         if specs:
-            self._finishing.append((plan_sum(parts, *specs), (*slots, -1, -1)[:4]))
+            self._finishing.append(_step(plan_sum(parts, *specs), *(*slots, -1, -1)[:4]))
 
     def __call__(self, *tensors: Tensor | None) -> None:
         device = self._problem.device
-        slots = (*tensors, *[scratch((spec.extent,), spec.dtype, device) for spec in self._workspace], None)
-        for launch, picks in self._launches + self._finishing:
-            launch(*[slots[slot] for slot in picks])
+        slots = (*tensors, *[scratch(shape, dtype, device) for shape, dtype in self._workspace], None)
+        for launch, pick in self._launches + self._finishing:
+            launch(*pick(slots))
 
 
 def merged(spec: Spec, dims: Iterable[int]) -> tuple[Ints, Ints]:

@@ -24,12 +24,12 @@ _ON_ROCM = torch.version.hip is not None
 _BUFFER_BYTES = 2**31 - 1  # up to this size, AMD kernels address a storage with 32-bit offsets
 
 
-def pointer_traits(tensor: Tensor | None) -> tuple[Any, ...] | None:
-    """All that Triton specialises a kernel on, of one pointer."""
-    if tensor is None:
-        return None
-    small = _ON_ROCM and tensor.untyped_storage().nbytes() <= _BUFFER_BYTES
-    return tensor.dtype, tensor.data_ptr() % 16 == 0, small
+def pointer_traits(tensors: Sequence[Tensor | None]) -> list[Any]:
+    """All that Triton specialises a kernel on, of its pointers."""
+    traits: list[Any] = [None if t is None else (t.dtype, t.data_ptr() % 16 == 0) for t in tensors]
+    if _ON_ROCM:
+        traits += [t.untyped_storage().nbytes() <= _BUFFER_BYTES for t in tensors if t is not None]
+    return traits
 
 
 def direct_runner(compiled: Any, grid: Sequence[int], scalars: tuple[Any, ...]) -> Callable[..., None]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from convops.core import layout
+from convops.core import layout, torch_private
 from convops.core.family import Launch, Run
 from convops.core.problem import Problem, Spec
 from convops.core.settings import Emulator
@@ -88,8 +89,10 @@ def executor(problem: Problem, choice: Choice, emulator: Emulator | None) -> Run
     if kind == "native":
         emulated = emulator and (lambda *tensors: emulator.run(launch, problem, tensors))
         return _filling(emulated or launch, problem)
-    if kind == "composed":
-        return _adopting(launch, problem.results[: problem.returns])
+    if kind == "composed":  # its calls meet one state of the thread, and so find their shortcuts
+        return _adopting(
+            functools.partial(torch_private.unrecorded, launch), problem.results[: problem.returns]
+        )
     if emulator is not None and not emulator.computes:
         return _filling(lambda *_: None, problem)
     is_single = len(problem.results) == 1

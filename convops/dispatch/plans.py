@@ -12,8 +12,8 @@ from torch.autograd.graph import increment_version
 
 from convops import meta
 from convops.core import layout, settings, torch_private
-from convops.core.family import CAUSAL_UPDATE, Backend, Family, KernelUnavailable, Run
-from convops.core.problem import Problem
+from convops.core.family import BACKWARD, CAUSAL_UPDATE, Backend, Family, KernelUnavailable, Run
+from convops.core.problem import Problem, Spec
 from convops.core.schemas import Values, split
 from convops.core.settings import Emulator, Settings
 from convops.dispatch import execution, selection
@@ -64,6 +64,7 @@ def _plan(
 
 def forget() -> None:
     _plan.cache_clear()
+    _has_kernel.cache_clear()
 
 
 def plan_for(op: str, backend: Backend, operands: Values, scalars: Values, active: Settings) -> Plan:
@@ -137,21 +138,60 @@ def _run(op: str, device_type: str, operands: Values, scalars: Values) -> Any:
             choice = _fall_back(op, plan, choice, error, active)
 
 
-def bound(op: str, tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Run:
-    """`run` as a function of tensors like these, under the present settings and without autocast."""
+def bound(op: str, tensors: Values, scalars: Values) -> Run:
+    """`run` as a function of tensors like these, under the present settings and without autocast.
+
+    It keeps a plan for each position of the device's switches, and goes through `run` again when one changes:
+    by being measured, or by falling back from a kernel that only some addresses need.
+    """
     device_type = tensors[0].device.type
     backend, active = _situation(device_type)
-    if backend.name != "cpu":  # its plan follows switches such as TF32, and its kernels leave our caches warm
-        return lambda *operands: _run(op, device_type, operands, scalars)
-    plan = plan_for(op, backend, tensors, scalars, active)
-    execute = execution.executor(plan.problem, plan.default, None)
+    tf32 = backend.tf32 if tensors[0].dtype == torch.float32 else bool
+    measures = bool if op == CAUSAL_UPDATE else backend.measures
+    kept: dict[tuple[bool, bool], tuple[Plan, Choice, Run]] = {}
 
-    def checked(*operands: Any) -> Any:
-        for step in plan.admission:
-            step(operands)
-        return execute(*operands)
+    def keep(operands: Values) -> None:
+        plan = plan_for(op, backend, operands, scalars, active)
+        if choice := plan.measured if measures() else plan.default:
+            kept[tf32(), measures()] = plan, choice, execution.executor(plan.problem, choice, active.emulator)
 
-    return checked
+    def again(*operands: Any) -> Any:
+        if known := kept.get((tf32(), measuring := measures())):
+            plan, choice, execute = known
+            if choice is (plan.measured if measuring else plan.default):
+                for step in plan.admission:
+                    step(operands)
+                try:
+                    return execute(*operands)
+                except KernelUnavailable as error:
+                    _fall_back(op, plan, choice, error, active)
+        result = _run(op, device_type, operands, scalars)
+        keep(operands)
+        return result
+
+    keep(tensors)
+    return again
+
+
+@functools.lru_cache(signature.CACHE_SIZE)
+def _has_kernel(op: str, backend: Backend, forced: str | None, tensors: Values, scalars: Values) -> bool:
+    problem = meta.describe(op, tensors, scalars, backend.name)
+    families = degenerate.families(problem) or backend.families()
+    native = (family for family in families if op in family.ops and family.kind == "native")
+    return any(selection.obeys(family, forced) and not family.declines(problem) for family in native)
+
+
+def recomputes_for_free(output: Spec, tensors: Values, scalars: Values) -> bool:
+    """Whether `conv_backward`, given a gradient like `output` and then these, is one pass bound by memory."""
+    device, active = tensors[0].device, settings.current()
+    backend = backend_for(device.type, active.emulator)
+    if backend is None or not backend.bound_by_memory:
+        return False
+    try:
+        operands = ((*output, device), *signature.of_dense(tensors))
+        return _has_kernel(BACKWARD, backend, active.kernel, operands, scalars)
+    except (TypeError, RuntimeError):  # sizes are symbolic, or the forward is about to refuse the call
+        return False
 
 
 def predict(op: str, *args: Any) -> Any:

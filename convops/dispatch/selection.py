@@ -21,7 +21,7 @@ class Choice(NamedTuple):
     passed_over: tuple[tuple[str, str], ...] = ()  # each earlier family's name and reason
 
 
-def _obeys(family: Family, forced: str | None) -> bool:
+def obeys(family: Family, forced: str | None) -> bool:
     # A composed family calls the primitives, each of which obeys in its turn.
     return forced in (None, family.name, family.alias, family.kind) or family.kind == "composed"
 
@@ -44,7 +44,7 @@ def without(families: Sequence[Family], failed: Family, reason: str) -> list[Fam
 
 def choose(op: str, families: Sequence[Family], problem: Problem, forced: str | None, strict: bool) -> Choice:
     """The first family that neither declines nor defers, or else the first that only defers."""
-    eligible = [family for family in families if _obeys(family, forced)]
+    eligible = [family for family in families if obeys(family, forced)]
     reasons: dict[Family, str] = {}
     deferred = []
 
@@ -76,7 +76,7 @@ def choose(op: str, families: Sequence[Family], problem: Problem, forced: str | 
 def candidates(families: Sequence[Family], problem: Problem, forced: str | None) -> Iterator[Choice]:
     """Every family that can run the problem, with each of its tilings."""
     for family in families:
-        if _obeys(family, forced) and not family.declines(problem):
+        if obeys(family, forced) and not family.declines(problem):
             for launch in (family.plan(problem), *family.variants(problem)):
                 yield Choice(family, launch)
 

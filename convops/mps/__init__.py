@@ -9,4 +9,4 @@ def _families() -> tuple[Family, ...]:
     return FAMILIES
 
 
-BACKEND = Backend("mps", _families)
+BACKEND = Backend("mps", _families, bound_by_memory=True)

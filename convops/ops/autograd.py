@@ -25,6 +25,7 @@ from convops.core.problem import Causal, Ints
 from convops.core.schemas import PRIMITIVES, joined
 from convops.core.settings import Settings
 from convops.core.torch_private import Function
+from convops.dispatch import plans
 from convops.meta.contents import check_storage
 from convops.ops import shortcut
 from convops.ops.formulas.conv import bias_gradient
@@ -97,7 +98,7 @@ class _Convolved(NamedTuple):
     shared: Values  # stride, offset, dilation and groups
     activation: str | None
     slope: float
-    from_output: bool  # whether the output suffices for the activation's derivative
+    from_output: bool  # whether the activation's derivative is taken from the output
     fused: bool  # whether `conv_backward` gives the gradients, and recomputes for any other activation
     input: _Form
     weight: _Form
@@ -328,8 +329,13 @@ def _convolution(op: str, below: Run, tensors: Values, scalars: Values) -> Run:
     from_output = activations.output_suffices(name, slope)
     may_fuse = not transposed and weight.dtype.is_floating_point
     # Recomputing is cheaper than a saved tensor only for a depthwise filter, in the fused backward.
-    is_smooth = name is not None and not from_output
-    recomputed = may_fuse and is_smooth and residual is None and _is_depthwise(weight, shared[-1])
+    recomputed = may_fuse and name is not None and residual is None and _is_depthwise(weight, shared[-1])
+    if recomputed and from_output:  # the output saves the recomputing, but takes a pass of its own
+        output = layout.dense((*input.shape[:2], *size), input.dtype, channels_last)
+        wanted = (input.requires_grad, True, bias is not None and bias.requires_grad)
+        fused = (*shared, name, slope, wanted)
+        recomputed = weight.requires_grad and plans.recomputes_for_free(output, tensors[:3], fused)
+        from_output = not recomputed
     is_activated = name in activations.ACTIVATIONS and input.dtype.is_floating_point
     if is_activated and (tangents or not (from_output or recomputed)):
         return functools.partial(_activated_apart, op, scalars, name)

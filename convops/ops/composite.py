@@ -192,7 +192,7 @@ def causal_conv1d_update(
 
 
 def cast(tensor: Any, dtype: torch.dtype, unbatched: bool = False) -> Any:
-    if tensor is None or not tensor.is_floating_point() or tensor.dtype in (dtype, torch.float64):
+    if tensor is None or tensor.dtype in (dtype, torch.float64) or not tensor.is_floating_point():
         return tensor
     check_storage("autocast", **{"an input or a weight": tensor})
     if unbatched:
@@ -206,15 +206,18 @@ def cast(tensor: Any, dtype: torch.dtype, unbatched: bool = False) -> Any:
     return layout.arranged(tensor, channels_last).to(dtype)
 
 
-def under_autocast(op: Any, device_type: str, *args: Any, **kwargs: Any) -> Any:
-    """Cast the input and the weight to the active dtype, as stock does: any float but float64."""
-    dtype, arguments = torch.get_autocast_dtype(device_type), list(args)
-    at = [argument.name for argument in torch_private.schema(op).arguments[:3]].index("weight")
+def with_casts(args: Values, dtype: torch.dtype, at: int = 1) -> Values:
+    """Cast the input, and the weight that is `at`, as stock does: any float but float64."""
     input, weight = args[0], args[at]
     unbatched = at == 1 and input is not None and weight is not None and input.dim() < weight.dim()
-    arguments[0], arguments[at] = cast(input, dtype, unbatched), cast(weight, dtype)
+    return cast(input, dtype, unbatched), *args[1:at], cast(weight, dtype), *args[at + 1 :]
+
+
+def under_autocast(op: Any, device_type: str, *args: Any, **kwargs: Any) -> Any:
+    at = [argument.name for argument in torch_private.schema(op).arguments[:3]].index("weight")
+    args = with_casts(args, torch.get_autocast_dtype(device_type), at)
     with torch_private.autocast_disabled():
-        return op(*arguments, **kwargs)
+        return op(*args, **kwargs)
 
 
 COMPOSITES: dict[str, Callable[..., Any]] = {

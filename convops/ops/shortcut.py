@@ -8,6 +8,7 @@ leaves here a function with those decisions made, behind guards on all that they
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,7 @@ from convops.core.family import Run
 from convops.dispatch import plans
 
 Values = tuple[Any, ...]
+Casts = Callable[[Values, torch.dtype], Values]
 
 # By primitive: from the tensors and the other arguments of a valid call to a `Run`. The registry fills it.
 BINDERS: dict[str, Callable[[Values, Values], Run]] = {}
@@ -50,25 +52,42 @@ def _is_plain(scalar: Any) -> bool:
     return scalar is None or isinstance(scalar, (int, float, str, torch.dtype))
 
 
-def call(name: str, tensors: Values, scalars: Values, through_op: Run = _primitive, bind: Run = bind) -> Any:
+def _after_casts(casts: Casts, device_type: str, name: str, rest: Values, *tensors: Any) -> Any:
+    tensors = casts(tensors, torch.get_autocast_dtype(device_type))
+    with torch_private.autocast_disabled():
+        return call(name, tensors, *rest)
+
+
+def call(
+    name: str,
+    tensors: Values,
+    scalars: Values,
+    through_op: Run = _primitive,
+    bind: Run = bind,
+    casts: Casts | None = None,
+) -> Any:
     """`through_op(name, tensors, scalars)`. Lists among the scalars are given as tuples.
 
-    `bind` takes the same, and gives the function of the tensors that does it from then on, or None.
+    `bind` takes the same, and gives the function of the tensors that does it from then on, or None. `casts`
+    is what the op does to the tensors under autocast; without it, such a call has no shortcut.
     """
     if settings.PLAIN or torch_private.is_watched(tensors[0]):
         return through_op(name, tensors, scalars)
     # A guard takes each tensor once, and aborts the process on a nested one.
     distinct: list[Any] = []
-    places: dict[int, int] = {id(None): -1}
+    places: dict[int, int] = {}
+    roles = []
     for tensor in tensors:
-        if id(tensor) not in places:
-            if getattr(tensor, "is_nested", True):
-                return through_op(name, tensors, scalars)
-            places[id(tensor)] = len(distinct)
-            distinct.append(tensor)
-    roles = tuple([places[id(tensor)] for tensor in tensors])
+        if tensor is None:
+            roles.append(-1)
+        elif getattr(tensor, "is_nested", True):
+            return through_op(name, tensors, scalars)
+        else:
+            roles.append(place := places.setdefault(id(tensor), len(distinct)))
+            if place == len(distinct):
+                distinct.append(tensor)
     # The size only spreads a model's layers over more keys; the guards tell shapes apart.
-    key = (name, scalars, roles, tensors[0].numel(), torch.is_grad_enabled(), settings.current())
+    key = (name, scalars, tuple(roles), tensors[0].numel(), torch.is_grad_enabled(), settings.current())
     try:
         variants = _known.get(key, ())
     except TypeError:  # an argument is symbolic, or is of a type that the op refuses
@@ -77,9 +96,15 @@ def call(name: str, tensors: Values, scalars: Values, through_op: Run = _primiti
         if matches(*distinct):
             return run(*tensors)
 
-    result = through_op(name, tensors, scalars)
-    guards = torch_private.guards_if_plain(distinct) if _is_plain(scalars) else None
-    if guards is not None and (bound := bind(name, tensors, scalars)) is not None:
+    result, bound = through_op(name, tensors, scalars), None
+    if not _is_plain(scalars):
+        return result
+    if guards := torch_private.guards_if_plain(distinct):
+        bound = bind(name, tensors, scalars)
+    elif casts and (guards := torch_private.guards_if_plain(distinct, autocast=True)):
+        rest = (scalars, through_op, bind)
+        bound = functools.partial(_after_casts, casts, tensors[0].device.type, name, rest)
+    if guards and bound:
         if next(_filed) % _MOST_CALLS == 0:
             _known.clear()
         _known[key] = ((guards, bound), *_known.get(key, ())[: _MOST_VARIANTS - 1])

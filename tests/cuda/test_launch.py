@@ -151,7 +151,7 @@ def test_a_kernel_serves_only_pointers_like_those_it_was_compiled_for(driver):
 
 def test_on_rocm_a_storage_past_2_gb_gets_a_kernel_of_its_own(monkeypatch):
     monkeypatch.setattr(triton_private, "_ON_ROCM", True)
-    small, large = (triton_private.pointer_traits(GpuTensor(nbytes=n)) for n in (2**31 - 1, 2**31))
+    small, large = (triton_private.pointer_traits([GpuTensor(nbytes=n)]) for n in (2**31 - 1, 2**31))
     assert small != large
 
 

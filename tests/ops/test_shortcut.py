@@ -2,6 +2,7 @@
 
 import contextlib
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
 import convops
+from convops import functional
 from convops.core import settings, torch_private
 from convops.core.schemas import PRIMITIVES, SCHEMAS
 from convops.dispatch import plans
@@ -46,6 +48,36 @@ def call(request):
 def test_a_repeated_call_and_its_backward_plan_nothing(call, monkeypatch):
     monkeypatch.setattr(plans, "plan_for", lambda *_: pytest.fail("the call was dispatched"))
     assert_matches_reference(convops.conv2d, call)
+
+
+@pytest.mark.parametrize("name", ["conv1d", "causal_conv1d", "causal_conv1d_update"])
+def test_every_device_keeps_its_plans(target, name, monkeypatch):
+    args, kwargs = sample_inputs(name, target.device)[0]
+    assert_matches_reference(getattr(convops, name), args, kwargs)
+    monkeypatch.setattr(plans, "plan_for", lambda *_: pytest.fail("the call was dispatched"))
+    assert_matches_reference(getattr(convops, name), args, kwargs)
+
+
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose1d", "causal_conv1d", "causal_conv1d_update"])
+def test_under_autocast_a_repeated_call_casts_as_the_op_does(name, monkeypatch):
+    args, kwargs = sample_inputs(name, "cpu", requires_grad=name != "causal_conv1d_update")[0]
+    leaves = [t for t in tensors_in((args, kwargs)) if t.requires_grad]
+
+    def results(dtype):
+        with torch.autocast("cpu", dtype):
+            output = tensors_in(
+                getattr(convops, name)(*[t if leaves else t.clone() for t in args], **kwargs)
+            )[0]
+        assert output.dtype == dtype
+        return [output, *(leaves and torch.autograd.grad(output, leaves, torch.ones_like(output)))]
+
+    with mock.patch.object(settings, "PLAIN", True):
+        expected = {dtype: results(dtype) for dtype in (torch.bfloat16, torch.float16)}
+    for dtype in expected:
+        results(dtype), results(dtype)
+    monkeypatch.setattr(functional, "ops", None)
+    for dtype in expected:
+        torch.testing.assert_close(results(dtype), expected[dtype], rtol=0, atol=0, check_stride=True)
 
 
 def test_one_tensor_may_play_two_roles(monkeypatch):

@@ -22,11 +22,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convops.core import activations, geometry, layout
+from convops.core import activations, family, geometry, layout
 from convops.core.activations import DEFAULT_SLOPE
+from convops.ops import shortcut
 from convops.ops.formulas.conv import bias_gradient
-
-ops = torch.ops.convops
 
 
 def unpacked(cu_seqlens: Tensor, length: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -104,16 +103,14 @@ class _Filter:
     def forward(self, x: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
         size = (self.tape.size - self.tape.span,)
         epilogue = (self.tape.channels_last, activation, DEFAULT_SLOPE)
-        return ops.conv_forward(x, self.weight, bias, None, size, *self.shared, *epilogue)
+        return shortcut.call(family.FORWARD, (x, self.weight, bias, None), (size, *self.shared, *epilogue))
 
     def gradients(self, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Those of the tape and the weight, and the part of `grad` that counts."""
-        epilogue = (self.tape.channels_last, None, 0.0)
-        grad_x = ops.conv_adjoint(grad, self.weight, None, None, (self.tape.size,), *self.shared, *epilogue)
-        grad_weight = ops.conv_weight_grad(
-            x, grad, self.weight.shape[2:], *self.shared, False, self.weight.dtype
-        )
-        return grad_x, grad_weight[:, 0], grad
+        like_x = ((self.tape.size,), *self.shared, self.tape.channels_last, None, 0.0)
+        like_weight = (self.weight.shape[2:], *self.shared, False, self.weight.dtype)
+        grad_x = shortcut.call(family.ADJOINT, (grad, self.weight, None, None), like_x)
+        return grad_x, shortcut.call(family.WEIGHT_GRAD, (x, grad), like_weight)[:, 0], grad
 
 
 class _MaskedFilter:
@@ -141,9 +138,8 @@ class _MaskedFilter:
         _, weights, _, inputs = next(taps)
         pointwise = ((self.tape.length,), (1,), (0,), (1,), weights.shape[0])
         epilogue = (self.tape.channels_last, activation, DEFAULT_SLOPE)
-        return ops.conv_forward(inputs, weights[:, None], bias, sums, *pointwise, *epilogue).where(
-            self.live, 0
-        )
+        output = shortcut.call(family.FORWARD, (inputs, weights[:, None], bias, sums), pointwise + epilogue)
+        return output.where(self.live, 0)
 
     def gradients(self, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         grad_x, grad_taps = x.new_zeros(()), []
