@@ -17,7 +17,7 @@ from convops.core import torch_private
 
 Work = Callable[[], Any]
 
-_LEAST_ROUNDS, _MOST_ROUNDS = 5, 50
+_LEAST_ROUNDS, _MOST_ROUNDS, _MOST_WARM_UPS = 5, 50, 20
 _SAMPLE_SECONDS = 2e-3  # far above the cost of reading either kind of clock
 
 
@@ -39,11 +39,28 @@ def _seconds(work: Work, repeats: int, device: torch.device) -> float:
     return float(start.elapsed_time(end)) / 1e3 / repeats
 
 
+def _heap_end() -> int:
+    if platform.libc_ver()[0] != "glibc":
+        return 0
+    sbrk = ctypes.CDLL(None).sbrk
+    sbrk.argtypes, sbrk.restype = [ctypes.c_ssize_t], ctypes.c_size_t
+    return int(sbrk(0))
+
+
+def _warm_up(work: Work) -> None:
+    """A freed aligned block can be just too small for the next, so the heap may grow for several calls."""
+    for _ in range(_MOST_WARM_UPS):
+        end = _heap_end()
+        work()
+        if _heap_end() == end:
+            return
+
+
 def rounds(works: dict[str, Work], device: torch.device, budget: float) -> dict[str, list[float]]:
     """Seconds a call, after a warm-up. Contenders take turns, so that drift touches all of them alike."""
     repeats = {}
     for name, work in works.items():
-        work()
+        _warm_up(work)
         repeats[name] = max(1, min(1000, int(_SAMPLE_SECONDS / max(_seconds(work, 1, device), 1e-7))))
     samples: dict[str, list[float]] = {name: [] for name in works}
     deadline = time.perf_counter() + budget * len(works)
@@ -62,9 +79,8 @@ def medians(works: dict[str, Work], device: torch.device, budget: float) -> dict
 def rotating(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """Copies to use in turn, enough of them that a call does not find its input in the last-level cache."""
     count = max(2, min(16, -(-(2**27) // max(tensor.nbytes, 1))))
-    blanks = (
-        tensor.new_empty_strided(tensor.shape, tensor.stride()) for _ in range(count)
-    )  # a slice stays one
+    # A clone of a slice would be dense.
+    blanks = (tensor.new_empty_strided(tensor.shape, tensor.stride()) for _ in range(count))
     return itertools.cycle(
         [blank.copy_(tensor.detach()).requires_grad_(tensor.requires_grad) for blank in blanks]
     )
