@@ -27,12 +27,10 @@ SHORTEST_ALONG_TIME = 48
 FEWEST_SPECIALISED, NARROWEST_IN_REGISTERS = 1 << 18, 64
 _TAPES_ARE_SLOWER_ACROSS = 8
 _MOST_TAPS_IN_REGISTERS, _MOST_VECTORS_IN_A_WINDOW = 8, 8
-# In registers, a piece across channels has at least so many tokens and elements. Two must fit the
-# second-level cache, since the next is prefetched.
-_PIECE_IN_REGISTERS, _ELEMENTS_IN_REGISTERS = 8, 4096
-_PIECES_IN_A_STRETCH = 8
+# Along time a cut loses what was prefetched, so a call with lines for many threads gets few cuts.
+_PIECES_IN_A_STRETCH, _PIECES_IN_A_LONG_STRETCH, _MANY_LINES = 8, 64, 512
 # A longer sum in fp32 would lose digits.
-_MOST_STRETCHES_IN_A_SHARE = 256
+_MOST_PIECES_IN_A_SHARE = 2048
 # Across channels, an item reads whole pages of each token, unless that leaves too few items for the threads.
 _NARROWEST_GROUP, _WIDEST_GROUP, _FEWEST_ITEMS = 512, 2048, 16
 
@@ -96,20 +94,28 @@ def _group(channels: int, stretches: int, in_registers: bool) -> int:
     return 4 * ceil_div(channels, 4 * launch.lanes() * max(ceil_div(channels, widest), wanted))
 
 
+def _piece_in_registers(bytes_per_token: int) -> int:
+    """Across channels, in whole runs. It shares the second-level cache with the next, which is prefetched."""
+    return 4 if bytes_per_token > 1 << 15 else 8 if bytes_per_token > 1 << 11 else 32
+
+
 def _kernel(problem: Line, axis: Axis, tensors: Sequence[Spec | None]) -> Launch:
     (batch, channels), lanes, variant = problem.input.shape[:2], launch.lanes(), _variant(problem, axis)
     along_time, in_registers = variant["ALONG_TIME"], bool(variant["TAPS"])
     length, tokens_per_vector = max(axis.x_size, axis.y_size), lanes if along_time else 1
     piece = max(PIECE_ALONG_TIME if along_time else PIECE_ACROSS_CHANNELS, 4 * axis.span)
     piece = ceil_div(piece if in_registers else min(piece, length), tokens_per_vector) * tokens_per_vector
-    stretch = piece * _PIECES_IN_A_STRETCH
-    stretches = batch * ceil_div(length, stretch)
+    pieces = (
+        _PIECES_IN_A_LONG_STRETCH if along_time and batch * channels >= _MANY_LINES else _PIECES_IN_A_STRETCH
+    )
+    stretch = piece * pieces
+    stretches, all_pieces = batch * ceil_div(length, stretch), batch * ceil_div(length, piece)
     group = 1 if along_time else _group(channels, stretches, in_registers)
     if in_registers and not along_time:
-        piece = _PIECE_IN_REGISTERS * ceil_div(_ELEMENTS_IN_REGISTERS, _PIECE_IN_REGISTERS * group * lanes)
+        piece = _piece_in_registers(group * lanes * problem.input.dtype.itemsize * len(images(problem)))
     groups, work, shares = ceil_div(channels, group * lanes), batch * channels * length * axis.taps, stretches
     if variant["BACKWARD"]:
-        shares = max(launch.parts(stretches, groups, work), stretches // _MOST_STRETCHES_IN_A_SHARE)
+        shares = max(launch.parts(stretches, groups, work), all_pieces // _MOST_PIECES_IN_A_SHARE)
     ahead = piece if in_registers or launch.outgrows_cache(images(problem)) else 0
     streams = launch.outgrows_cache([problem.input])  # each result is about as large
 

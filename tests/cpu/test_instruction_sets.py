@@ -57,7 +57,6 @@ def test_the_arm64_build_matches_the_reference_under_emulation(
         sweep.sweep(sweep.grouped, 15)
         sweep.sweep_width((21, 1), torch.float16, "channels_last", 4)
         sweep.specialised_lines(3, torch.bfloat16, "channels_last", activation="silu", masked=True, count=3)
-        sweep.specialised_lines(13, torch.float32, "contiguous", count=2)
         sweep.sweep(sweep.update, 10)
         sweep.sweep(sweep.product, 3)
         sweep.decode(3, 4, "contiguous", (torch.float16, torch.float32))
@@ -68,6 +67,7 @@ def test_the_arm64_build_matches_the_reference_under_emulation(
 def test_clang_on_this_processor(clang, monkeypatch, restart):
     monkeypatch.setenv("CXX", f"{clang} -Wall -Werror")
     sweep.sweep(sweep.update, 30)
+    sweep.specialised_lines(3, torch.bfloat16, "contiguous", count=3)
     sweep.decode(4, 4, "contiguous", (torch.bfloat16, torch.float16))
 
 

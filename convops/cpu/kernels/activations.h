@@ -78,7 +78,7 @@ INLINE Floats silu(Floats z) { return z / (1 + decay(1, z)); }
 
 INLINE Floats silu_backward(Floats z, Floats grad) {
   Floats s = sigmoid(z);
-  return grad * s * (1 + z * (1 - s));
+  return grad * multiply_add(s, multiply_add(-z, s, z), s);
 }
 
 // z = activation(z)

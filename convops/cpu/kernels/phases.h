@@ -8,12 +8,13 @@
 
 constexpr int PHASES = 4, ROUND_TOKENS = PHASES * LANES;
 
-// Keeps multiply-adds in the order in which they are written. GCC's own needs more registers than x86 has.
-INLINE Floats in_turn(Floats sum) {
+// sum += a × b, in place and in turn. The order that GCC would choose needs more registers than x86 has.
+INLINE void accumulate(Floats& sum, Floats a, Floats b) {
 #if defined(__AVX2__)
-  asm volatile("" : "+v"(sum));
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = multiply_add(a, b, sum);
 #endif
-  return sum;
 }
 
 // From vectors of neighbouring tokens to a vector for each phase or, with BACK, the reverse.
@@ -56,7 +57,7 @@ struct Dealt {
 
   // Every fourth token from 4 × place + later on.
   INLINE Floats at(Int place, int later) const {
-    return opaque(load(rows + later % PHASES * pitch + place + later / PHASES));
+    return load(rows + later % PHASES * pitch + place + later / PHASES);
   }
 };
 
@@ -81,11 +82,13 @@ struct PhasedPiece {
       const Floats* weights = terms.weights;
       auto tap = [&](int k) INLINE_LAMBDA {
         const Floats weight = line.spread(*weights);
+        if (REGISTERS < 32) asm volatile("" ::: "memory");  // or it is held all the same
         weights += terms.direction;
         UNROLL for (int r = 0; r < ROUNDS; r++) {
           UNROLL for (int p = 0; p < PHASES; p++) {
-            if (p == PHASES - 1) held[r][(k + p) % PHASES] = x.at(place + r * LANES, k + p);
-            sums[r][p] = in_turn(multiply_add(weight, held[r][(k + p) % PHASES], sums[r][p]));
+            // Sixteen registers cannot hold a vector until its last use.
+            if (p == PHASES - 1 || (p == 0 && REGISTERS < 32)) held[r][(k + p) % PHASES] = x.at(place + r * LANES, k + p);
+            accumulate(sums[r][p], weight, held[r][(k + p) % PHASES]);
           }
         }
       };
@@ -118,14 +121,16 @@ struct PhasedPiece {
     for (Int first = 0, asked = 0; first < count; first += BATCH) {
       Floats sums[BATCH] = {};
       auto round = [&](Int done, bool is_last) INLINE_LAMBDA {
+        auto if_exists = [&](int p, Floats values) INLINE_LAMBDA {
+          return !is_last ? values : (Floats)((Ints)values & exists[p]);
+        };
         Floats factors[PHASES];
-        UNROLL for (int p = 0; p < PHASES; p++) factors[p] = y.at(done / PHASES, p);
+        UNROLL for (int p = 0; p < PHASES; p++) factors[p] = if_exists(p, y.at(done / PHASES, p));
         UNROLL for (int later = 0; later < BATCH + PHASES - 1; later++) {
           const Floats value = x.at((done + first) / PHASES, later);
           UNROLL for (int p = 0; p < PHASES; p++) {
             if (later < p || later - p >= BATCH) continue;
-            Floats &sum = sums[later - p], more = multiply_add(factors[p], value, sum);
-            sum = in_turn(!is_last ? more : exists[p] ? more : sum);
+            accumulate(sums[later - p], factors[p], if_exists(p, value));
           }
         }
       };

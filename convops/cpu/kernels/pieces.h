@@ -20,7 +20,7 @@ struct Upcoming {
   INLINE void ask(Int tokens, int vectors) const {
     for (int i = 0; i < count; i++) {
       const char* at = tensors[i].first + tokens / TOKENS_PER_VECTOR * tensors[i].step;
-      UNROLL for (int r = 0; r < vectors; r++, at += tensors[i].step) {
+      for (const char* end = at + vectors * tensors[i].step; at < end; at += CACHE_LINE) {
         if (ALONG_TIME) __builtin_prefetch(at);  // short enough for the first-level cache
         else prefetch(at);
       }

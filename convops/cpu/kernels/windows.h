@@ -29,18 +29,20 @@ INLINE Floats* area(const Plan& plan, Floats* memory, Area which) {
 }
 
 // The vectors that go through the filter together: LENGTH after each other, of BREADTH neighbouring lines.
-template <int LENGTH_, int BREADTH_>
+template <int LENGTH_, int BREADTH_, bool CHECKS_ = false>
 struct Run {
   static constexpr int LENGTH = LENGTH_, BREADTH = BREADTH_, SIZE = LENGTH * BREADTH;
   static constexpr int TOKENS = LENGTH * TOKENS_PER_VECTOR;
+  static constexpr bool CHECKS = CHECKS_;
 };
 
 // Across channels, the tokens of a tensor are often a multiple of 4 KiB apart, and then evict each other from
 // the first-level cache. So a run is as broad as a cache line, and is done with it at once.
 constexpr int LINES = ALONG_TIME ? 1 : min(CACHE_LINE / (LANES * sizeof(Element)), 4);
 using Interior = Run<ALONG_TIME ? 8 : min(8 / LINES, 4), LINES>;
+using Remainder = Run<1, LINES>;
 // At the ends of a sequence and of the channels, each access checks what exists.
-using Edge = Run<1, 1>;
+using Edge = Run<1, 1, true>;
 
 // The vectors of a run, token by token, and the LAG tokens before it.
 template <class Shape>
@@ -70,7 +72,7 @@ struct Window {
 // Where a run lies, and its loads and stores.
 template <class Shape>
 struct Place {
-  static constexpr bool CHECKS = __is_same(Shape, Edge);
+  static constexpr bool CHECKS = Shape::CHECKS;
   Int token, column, lanes;  // the column counts channels from the part's first
   bool streams;
 
@@ -124,7 +126,7 @@ template <class Shape>
 OUT_OF_LINE void slide(const Lines& lines, const Part& part, const Range steps, const Range some,
                        Floats* memory, Floats* totals) {
   constexpr int SIZE = Shape::SIZE, BREADTH = Shape::BREADTH;
-  constexpr bool CHECKS = Place<Shape>::CHECKS;
+  constexpr bool CHECKS = Shape::CHECKS;
   const Plan& plan = lines.plan;
   const Sequence sequence = part.sequence;
   const Line line = part.line;
@@ -170,25 +172,16 @@ OUT_OF_LINE void slide(const Lines& lines, const Part& part, const Range steps, 
 
     Place<Shape> here{steps.begin, i * LANES, min(plan.channels - line[i].channel(), LANES), streams};
     do {
-      // Across channels, edges have few tokens, and look ahead within each.
-      if (CHECKS && !ALONG_TIME) next.token = here.token, next.column = here.column + 16 * LANES;
-      next.ask(x);
-      if (PRE_GATE) next.ask(pre);
-      if (POST_GATE) next.ask(post);
-#if BACKWARD
-      next.ask(grad_y);
-      if (!streams && PRE_GATE) next.ask(grad_pre, LAG);
-      if (!streams && POST_GATE) next.ask(grad_post);
-#else
-      if (RESIDUAL) next.ask(residual);
-#endif
-      if (!streams) next.ask(result, BACKWARD * LAG);
-      if (ALONG_TIME) next.token += Shape::TOKENS;
-      else if ((next.column += SIZE * LANES) >= line.count * LANES) next.column = 0, next.token++;
-
+      // The prefetches are spread over the run, as the processor drops those that come too fast.
+      auto ask_result = [&](const TapeInPlace& tensor, int lag) INLINE_LAMBDA {
+        if (CHECKS && !ALONG_TIME) prefetch(tensor.at(here.token - lag) + here.column + 16 * LANES);
+        else if (!streams) next.ask(tensor, lag);
+      };
       Floats z[SIZE], values[SIZE], operands[SIZE];
+      next.ask(x);
       here.get(x, x_tokens, inputs.run());
       if (PRE_GATE) here.get(pre, x_tokens, operands);
+      ask_result(result, BACKWARD * LAG);
       here.each([&](int n, Int t) INLINE_LAMBDA {
         Floats& input = inputs.run()[n];
         if constexpr (PRE_GATE && BACKWARD)
@@ -201,6 +194,7 @@ OUT_OF_LINE void slide(const Lines& lines, const Part& part, const Range steps, 
       });
       here.each([&](int n, Int)
                     INLINE_LAMBDA { values[n] = z[n], activate_in_line(activation, values + n, 1); });
+      if (PRE_GATE) next.ask(pre);
       auto multiply = [&](Floats* products, const Floats* factors)
                           INLINE_LAMBDA { UNROLL for (int n = 0; n < SIZE; n++) products[n] *= factors[n]; };
       auto give = [&](const Place<Shape>& place, const TapeInPlace& tensor, Range wanted,
@@ -215,11 +209,13 @@ OUT_OF_LINE void slide(const Lines& lines, const Part& part, const Range steps, 
         UNROLL for (int n = 0; n < SIZE; n++) values[n] = plus_residual(values[n], operands[n]);
       }
       give(here, result, own, values);
+      if (RESIDUAL) next.ask(residual);
 #else
       Floats* const grads = windows[1].run();
       here.get(grad_y, sequence.y, grads);
       if (RESIDUAL) give(here, grad_residual, own, grads);
       if (POST_GATE) {
+        ask_result(grad_post, 0);
         multiply(values, grads), give(here, grad_post, own, values);
         here.get(post, sequence.y, operands), multiply(grads, operands);
       }
@@ -227,6 +223,7 @@ OUT_OF_LINE void slide(const Lines& lines, const Part& part, const Range steps, 
         activate_backward_in_line(activation, z + n, grads + n, 1);
         grads[n] = here.if_in(sequence.y, sequence.if_live(t, grads[n]), Floats{});
       });
+      next.ask(grad_y);
       here.each([&](int n, Int t) INLINE_LAMBDA {
         Floats* const sum = sums[n % BREADTH];
         sum[TAPS] += here.if_in(own, grads[n], Floats{});
@@ -256,11 +253,15 @@ OUT_OF_LINE void slide(const Lines& lines, const Part& part, const Range steps, 
       }
       if constexpr (PRE_GATE) {
         UNROLL for (int n = 0; n < SIZE; n++) operands[n] = values[n] * windows[WINDOWS - 2].vectors[n];
+        ask_result(grad_pre, LAG);
         give(earlier, grad_pre, given, operands);
         multiply(values, windows[WINDOWS - 1].vectors);
       }
       if (has_result) give(earlier, result, given, values);
 #endif
+      if (POST_GATE) next.ask(post);
+      if (ALONG_TIME) next.token += Shape::TOKENS;
+      else if ((next.column += SIZE * LANES) >= line.count * LANES) next.column = 0, next.token++;
       UNROLL for (int w = 0; w < WINDOWS; w++) windows[w].advance();
     } while ((here.token += Shape::TOKENS) < steps.end);
 
@@ -292,14 +293,21 @@ OUT_OF_LINE static void slide_along(const Lines& lines, const Part& part, Floats
   const Range steps = BACKWARD ? Range{tokens.begin, tokens.end + LAG} : tokens.within(sequence.y);
   const Int begin = tokens.begin + BACKWARD * LAG,
             last = min(min(tokens.end, sequence.y.end), sequence.x.end - lead);
-  const Range inner{begin, begin + Range{begin, last}.size() / Interior::TOKENS * Interior::TOKENS};
+  const Int inner = Range{begin, last}.size(), whole = line.whole() / LINES * LINES;
+  const Range runs{begin, begin + inner - inner % Interior::TOKENS},
+      rest{runs.end, begin + inner - inner % TOKENS_PER_VECTOR};
   for (Int t = steps.begin, end; t < steps.end; t = end) {
-    end = inner.holds(t)              ? (ALONG_TIME ? inner.end : min(t + plan.piece, inner.end))
-          : t < begin && inner.size() ? begin
-                                      : steps.end;
-    const Int whole = inner.holds(t) ? line.whole() / Interior::BREADTH * Interior::BREADTH : 0;
-    if (whole > 0) slide<Interior>(lines, part, {t, end}, {0, whole}, memory, totals);
-    if (whole < line.size()) slide<Edge>(lines, part, {t, end}, {whole, line.size()}, memory, totals);
+    Int done = whole;
+    if (runs.holds(t)) {
+      // Along time a piece only keeps the sums in the registers short.
+      end = min(t + (ALONG_TIME ? 64 * Interior::TOKENS : plan.piece), runs.end);
+      slide<Interior>(lines, part, {t, end}, {0, whole}, memory, totals);
+    } else if (rest.holds(t)) {
+      slide<Remainder>(lines, part, {t, end = rest.end}, {0, whole}, memory, totals);
+    } else {
+      end = t < begin && inner ? begin : steps.end, done = 0;
+    }
+    if (done < line.size()) slide<Edge>(lines, part, {t, end}, {done, line.size()}, memory, totals);
   }
 
 #if BACKWARD
@@ -310,12 +318,12 @@ OUT_OF_LINE static void slide_along(const Lines& lines, const Part& part, Floats
 #endif
 }
 
-// Along time, the few tokens before the first aligned vector of a long result go by themselves.
+// Along time, the few tokens before the first whole cache line of a long result go by themselves.
 INLINE void slide_aligned(const Lines& lines, const Part& part, const Tensor& result, Int shift,
                           Floats* memory, Floats* totals) {
   const auto& [sequence, line, tokens] = part;
   const Int offset = line.offset(result, sequence.row, sequence.start + tokens.begin + shift);
-  const Int head = -(offset + line.channel() * result.channel_stride) & (LANES - 1);
+  const Int head = -(offset + line.channel() * result.channel_stride) & (CACHE_LINE / sizeof(Element) - 1);
   const Int cut = tokens.begin + (ALONG_TIME && tokens.size() >= lines.plan.piece ? head : 0);
   if (cut > tokens.begin) slide_along(lines, {sequence, line, {tokens.begin, cut}}, memory, totals);
   slide_along(lines, {sequence, line, {cut, tokens.end}}, memory, totals);
