@@ -115,20 +115,21 @@ def _sweep(problem: Backward, style: Style) -> Sweep:
     grad_output, grad_left, grads = _patch(rows, needed, vector)
     window, warm_up = (kept + rows * down) * len(inputs), ceil_div(kept, rows * down)
 
-    pre_activations, input_gradients, filter_gradients = [], [], {}
+    pre_activations, input_gradients = [], []
+    filter_gradients: dict[int, list[tuple[int, int, int]]] = {}
     for i, output in itertools.product(range(rows), needed):
         grad = i * len(grads) + grads.index(output)
+        if is_owned := 0 <= output < columns:
+            products = filter_gradients.setdefault(grad - output % vector, [])
+            products.append((TAPS**2, grad, window))
         for tap, (a, column) in enumerate(itertools.product(taps, under(output))):
             row = i * down + a
             if column in own_inputs:
                 input_gradients.append((row * len(own_inputs) + column, grad, tap))
             if problem.activation:
                 pre_activations.append((grad, row * len(inputs) + inputs.index(column), tap))
-            if 0 <= output < columns:
-                products = filter_gradients.setdefault(grad - output % vector, [])
+            if is_owned:
                 products.append((tap, grad, row * len(inputs) + inputs.index(column)))
-        if 0 <= output < columns:
-            products.append((TAPS**2, grad, window))
     form = Step(
         input=input,
         grad_output=grad_output,
