@@ -49,14 +49,8 @@ def _defers_convolution(problem: tiles.Depthwise) -> str | None:
     symmetric = not any(frame.before or frame.after for frame in aten.frames(p))
     if not (large and symmetric and len(p.dtypes) == 1 and aten.runs_channels_last(p, ATEN_POLICY)):
         return None
-    if p.groups < launch.lanes():
-        return "with fewer channels than a vector has lanes, oneDNN needs no copy of the input"
-    if math.prod(p.weight.shape[2:]) > 9:
-        return None
-    if p.dilation[1] > 1:
-        return "dilation shortens the runs, which a small filter has too little work to make up for"
-    if p.input.dtype == torch.float32 and p.groups < 128 and launch.outgrows_cache([p.input, p.output]):
-        return "with few channels and a small filter, oneDNN reads memory in a better order"
+    if p.groups < min(launch.lanes(), 8) and math.prod(p.weight.shape[2:]) <= 25:
+        return "so few channels leave most lanes of a vector idle, and oneDNN needs no copy of the input"
     return None
 
 

@@ -20,9 +20,12 @@ Depthwise = Conv | WeightGrad | Backward
 # A tile costs more by degrees as it crowds the second-level cache: twice as much at this size.
 TILE_BYTES = 1 << 21
 # Starting a tile, and a stretch of memory, takes about as long as moving so many bytes.
-TILE_OVERHEAD, _STRETCH_OVERHEAD = 1 << 13, 128
+TILE_OVERHEAD, _STRETCH_OVERHEAD = 1 << 13, 192
 # Memory delivers a piece of pace.h in the time of about so many multiply-adds of vectors.
-_WORK_PER_PIECE = 60
+_WORK_PER_PIECE = 40
+# Tensors of fewer bytes are likely to be in the second-level cache, and are not prefetched.
+NEAR_BYTES = 1 << 19
+_FEWEST_ITEMS, _FEWEST_SHARED_CHANNELS = 16, 64
 # Making pairs costs about as much as so many multiply-adds, and they need long runs.
 FEWEST_SAVED_BY_PAIRS, _NARROWEST_PAIRED = 9, 11
 
@@ -60,9 +63,9 @@ def members_of(problem: Depthwise) -> tuple[int, int]:
     return x_members, filters // problem.groups
 
 
-def _tile(problem: Depthwise, axes: Sequence[Axis], members: tuple[int, int]) -> list[int]:
-    """The blocks in a tile, and its positions of y. Neighbours each stage their overlap."""
-    lanes, itemsize = launch.lanes(), problem.input.dtype.itemsize
+def _tile(problem: Depthwise, axes: Sequence[Axis]) -> list[int]:
+    """The blocks in a tile, and its positions of y: the whole sample, cut for as long as that costs less."""
+    lanes, itemsize, members = launch.lanes(), problem.input.dtype.itemsize, members_of(problem)
     whole = [ceil_div(problem.groups, lanes), *(axis.y_size for axis in axes)]
     channels_last = any(spec.strides[1] == 1 and spec.shape[1] > 1 for spec in images_of(problem))
     backward = not isinstance(problem, Conv)
@@ -72,6 +75,7 @@ def _tile(problem: Depthwise, axes: Sequence[Axis], members: tuple[int, int]) ->
         blocks, *extents = tile
         x = math.prod(axis.reach(n) for axis, n in zip(axes, extents, strict=True)) * members[0]
         y = math.prod(extents) * members[1]
+        # The bytes of the tensors, and some for the stage of one block.
         size = (x * (1 + backward) + y) * lanes * (blocks * itemsize + 2)
         stretch = itemsize * members[0] * lanes * blocks if channels_last else itemsize
         is_cut = channels_last and blocks < whole[0]
@@ -79,6 +83,7 @@ def _tile(problem: Depthwise, axes: Sequence[Axis], members: tuple[int, int]) ->
             if not is_cut:
                 stretch *= axes[dim].reach(extents[dim])
                 is_cut = extents[dim] < axes[dim].y_size
+        # Neighbours each stage their overlap, and may have to compute it too.
         overlap = (x / y) ** (3 if recomputes else 1)
         return overlap * (1 + size / TILE_BYTES + TILE_OVERHEAD / size) * (1 + _STRETCH_OVERHEAD / stretch)
 
@@ -104,15 +109,31 @@ def _is_paired(problem: Depthwise, axes: Sequence[Axis]) -> bool:
     return is_plain and is_worth and compiler.multiplies_pairs_faster()
 
 
+def _is_light(axes: Sequence[Axis]) -> bool:
+    """Whether staging x would be a large part of the work. Each class of a row's taps is then one segment."""
+    depth, height, width = axes
+    rows = depth.taps * height.taps
+    return width.dilation == 1 and width.taps <= 3 * width.stride and rows <= 3 * height.stride
+
+
 def _kernel(problem: Depthwise, entry: str, tensors: Sequence[Spec | None]) -> Launch:
-    p, images, axes = problem, images_of(problem), axes_of(problem)
-    (batch, *_), (filters, x_members, *_) = p.input.shape, p.xwy[1].shape
-    y_members = filters // p.groups
-    work = batch * filters * x_members * math.prod(axis.y_size * axis.taps for axis in axes)
-    bundle, *extents = _tile(p, axes, (x_members, y_members))
-    bundles = ceil_div(p.groups, bundle * launch.lanes())
+    p, images, axes, members = problem, images_of(problem), axes_of(problem), members_of(problem)
+    batch, blocks = p.input.shape[0], ceil_div(p.groups, launch.lanes())
+    work = batch * p.groups * math.prod(members) * math.prod(axis.y_size * axis.taps for axis in axes)
+    bundle, *extents = _tile(p, axes)
     tiles = batch * math.prod(ceil_div(axis.y_size, n) for axis, n in zip(axes, extents, strict=True))
+    # A small batch is shared out by its channels, since other tiles would give other bits.
+    wanted = ceil_div(min(_FEWEST_ITEMS, work // launch.WORK_PER_THREAD + 1), tiles)
+    bundle = min(bundle, max(ceil_div(blocks, wanted), _FEWEST_SHARED_CHANNELS // launch.lanes()))
+    bundles = ceil_div(blocks, bundle)
     parts = tiles if isinstance(p, Conv) else launch.parts(tiles, bundles, work)
+    is_far = sum(spec.numel * spec.dtype.itemsize for spec in images) > NEAR_BYTES
+    ways = (
+        _WORK_PER_PIECE * is_far,
+        launch.outgrows_cache(images[-1:]),
+        _is_paired(p, axes),
+        _is_light(axes),
+    )
     return launch.kernel(
         "tiles.cpp",
         {},
@@ -122,16 +143,9 @@ def _kernel(problem: Depthwise, entry: str, tensors: Sequence[Spec | None]) -> L
         slope=0 if isinstance(p, WeightGrad) else p.negative_slope,
         plan=(
             isinstance(p, Conv) and p.transposed,
-            *(batch, p.groups, x_members, y_members),
+            *(batch, p.groups, *members),
             *(field for axis in axes for field in (*axis, math.gcd(axis.stride, axis.dilation))),
-            *extents,
-            *(
-                _WORK_PER_PIECE * launch.outgrows_cache(images),
-                launch.outgrows_cache(images[-1:]),
-                _is_paired(p, axes),
-                bundle,
-                parts,
-            ),
+            *(*extents, *ways, bundle, parts),
         ),
         tensors=tensors,
     )

@@ -55,6 +55,7 @@ def test_small_groups_and_pairs_of_rows_match_the_reference(kind):
     ("width", "dtype", "layout"),
     [
         pytest.param((3, 1), torch.float32, "channels_last", id="streamed results"),
+        pytest.param((5, 2), torch.float32, "channels_last", id="read in place"),
         pytest.param((7, 1), torch.bfloat16, "channels_last", id="results rounded in registers"),
         pytest.param((2, 3), torch.float16, None, id="fewer taps than the stride"),
         pytest.param((11, 2), torch.float32, None, id="several segments for each phase"),
@@ -228,14 +229,9 @@ def test_few_channels_defer_to_onednn_only_where_it_wins():
         steps = convops.explain(convops.conv2d, x, w, groups=3).steps
         assert [step.family for step in steps] == ["aten", "vector"]
         assert convops.explain(convops.conv2d, x.contiguous(), w, groups=3).steps[0].family == "vector"
-        for channels, activation, family in [
-            (64, None, "aten"),
-            (64, "relu", "vector"),
-            (256, None, "vector"),
-        ]:
-            x, w = torch.empty(8, 64, 64, channels).permute(0, 3, 1, 2), torch.empty(channels, 1, 3, 3)
-            report = convops.explain(convops.conv2d, x, w, groups=channels, activation=activation)
-            assert report.steps[0].family == family
+        assert convops.explain(convops.conv2d, x, w, groups=3, activation="relu").steps[0].family == "vector"
+        x, w = torch.empty(8, 64, 64, 64).permute(0, 3, 1, 2), torch.empty(64, 1, 3, 3)
+        assert convops.explain(convops.conv2d, x, w, groups=64).steps[0].family == "vector"
 
 
 @pytest.mark.parametrize("op", [convops.conv1d, convops.conv_transpose1d], ids=lambda op: op.__name__)

@@ -22,7 +22,7 @@ class Lookahead : public Pace {
   // Tensors whose elements lie apart are left to the processor.
   OUT_OF_LINE void add(Direction direction, const Tensor& tensor, Int sample, Range channels,
                        const Box& box) {
-    if (!tensor || tensor.streams || !box.volume() || !(first_ || allocate())) return;
+    if (!tensor || !box.volume() || !(first_ || allocate())) return;
     const bool last = tensor.channel_stride == 1 && channels.size() > 1;
     Int size[4], stride[4], offset = sample * tensor.batch_stride + channels.begin * tensor.channel_stride;
     size[last ? 0 : 3] = channels.size(), stride[last ? 0 : 3] = tensor.channel_stride;
@@ -33,14 +33,19 @@ class Lookahead : public Pace {
     if (stride[0] != 1) return;
     for (int i = 1; i < 4 && (size[i] == 1 || stride[i] == size[0]); i++) size[0] *= size[i], size[i] = 1;
     const Int bytes = tensor.bytes();
-    Address* piece = first_ + (end - first_);
+    Address *piece = first_ + (end - first_), page = 0;
     ROLLED for (Int i = 0; i < size[3]; i++) {
       ROLLED for (Int j = 0; j < size[2]; j++) {
         Address start = (Address)tensor.data + (offset + i * stride[3] + j * stride[2]) * bytes;
         ROLLED for (Int k = 0; k < size[1]; k++, start += stride[1] * bytes) {
+          const Address stop = start + size[0] * bytes;
+          // Finding a page takes several times as long as fetching a line, so that is begun at once.
+          for (Address at = start; at < stop; at = (at | (PAGE - 1)) + 1) {
+            if (at / PAGE != page) prefetch((char*)at), page = at / PAGE;
+          }
+          if (tensor.streams || piece + (size[0] * bytes / PIECE + 2) > first_ + MOST_PIECES) continue;
           // The last piece of a stretch overlaps the one before, rather than reach beyond it.
-          const Address final = (start + size[0] * bytes - 1) / CACHE_LINE * CACHE_LINE + CACHE_LINE - PIECE;
-          if (piece + (size[0] * bytes / PIECE + 2) > first_ + MOST_PIECES) break;
+          const Address final = (stop - 1) / CACHE_LINE * CACHE_LINE + CACHE_LINE - PIECE;
           ROLLED for (Address at = start; at < final; at += PIECE)* piece++ = at;
           *piece++ = max(final, start);
         }
@@ -52,6 +57,7 @@ class Lookahead : public Pace {
   }
 
  private:
+  static constexpr Address PAGE = 4096;
   static constexpr Int MOST_PIECES = 4096;  // more would not stay in the cache
 
   INLINE bool allocate() {

@@ -17,18 +17,6 @@ INLINE void accumulate(Floats& sum, Floats a, Floats b) {
 #endif
 }
 
-// From vectors of neighbouring tokens to a vector for each phase or, with BACK, the reverse.
-template <bool BACK>
-INLINE void deal(Floats (&vectors)[PHASES]) {
-  constexpr auto first = [](int i) { return BACK ? i % 2 * LANES + i / 2 : 2 * i; };
-  constexpr auto second = [](int i) { return BACK ? i % 2 * LANES + i / 2 + LANES / 2 : 2 * i + 1; };
-  UNROLL for (int round = 0; round < 2; round++) {
-    const Floats a = vectors[0], b = vectors[BACK ? 2 : 1], c = vectors[BACK ? 1 : 2], d = vectors[3];
-    vectors[0] = SHUFFLE(a, b, first), vectors[BACK ? 1 : 2] = SHUFFLE(a, b, second);
-    vectors[BACK ? 2 : 1] = SHUFFLE(c, d, first), vectors[3] = SHUFFLE(c, d, second);
-  }
-}
-
 // Some tokens of a tape, dealt out, and zeros after them.
 struct Dealt {
   const float* rows;
@@ -44,7 +32,7 @@ struct Dealt {
     auto round = [&](auto vector) INLINE_LAMBDA {
       Floats vectors[PHASES];
       UNROLL for (int p = 0; p < PHASES; p++) vectors[p] = vector(p);
-      deal<false>(vectors);
+      deal<PHASES, false>(vectors);
       UNROLL for (int p = 0; p < PHASES; p++) memory[p * rounds] = vectors[p];
       memory++, from += ROUND_TOKENS;
     };
@@ -97,7 +85,7 @@ struct PhasedPiece {
       if (count % PHASES > 1) tap(1);
       if (count % PHASES > 2) tap(2);
       UNROLL for (int r = 0; r < ROUNDS; r++) {
-        deal<true>(sums[r]);
+        deal<PHASES, true>(sums[r]);
         UNROLL for (int p = 0; p < PHASES; p++)
           store(target.at(tokens.begin + done + r * ROUND_TOKENS + p * LANES), sums[r][p]);
       }

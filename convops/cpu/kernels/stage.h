@@ -5,37 +5,63 @@
 #include "threads.h"
 
 // The rows lie one after the other, with zeros before, between and after them that serve as padding.
-// Each of a group's channels, its members, has a box of its own.
+// Each of a group's channels, its members, has a box of its own. Or else the stage is only a view of a
+// channels-last tensor, which has no such zeros.
 class Stage {
  public:
   Box box;
   Int members, gap;
-  Int pitch[3], member_pitch;  // in vectors
-  Floats* data;
+  Int pitch[3];      // in bytes
+  Int member_pitch;  // in vectors
+  Floats* data;      // unless it is a view
+  char* corner;      // of the box
+  bool is_view;
   bool paired = false;  // whether the sweeps are to find it as `pair` leaves it
 
   // False if there is not enough memory.
-  OUT_OF_LINE bool shape(const Box& box, Int members, Int gap = 0) {
-    this->box = box, this->members = members, this->gap = gap;
-    pitch[WIDTH] = 1, pitch[HEIGHT] = box.along[WIDTH].size() + gap;
-    pitch[DEPTH] = box.along[HEIGHT].size() * pitch[HEIGHT];
-    member_pitch = box.along[DEPTH].size() * pitch[DEPTH];
+  OUT_OF_LINE bool shape(const Box& box, Int members, Int gap = 0, const Tensor* viewed = nullptr) {
+    this->box = box, this->members = members, this->gap = gap = viewed ? 0 : gap, is_view = viewed;
+    const Int row = box.along[WIDTH].size() + gap, plane = box.along[HEIGHT].size() * row;
+    const Int own[] = {plane, row, 1};
+    ROLLED for (int dim = DEPTH; dim <= WIDTH; dim++) {
+      pitch[dim] = viewed ? viewed->stride[dim] * viewed->bytes() : own[dim] * sizeof(Floats);
+    }
+    member_pitch = viewed ? 0 : box.along[DEPTH].size() * plane;
     Floats* first = memory_.reserve(vectors() + gap);
     if (!first) return false;
-    for (Int row = 0; gap && row <= vectors(); row += pitch[HEIGHT]) clear(first + row, gap);
-    data = first + gap;
+    for (Int i = 0; gap && i <= vectors(); i += row) clear(first + i, gap);
+    corner = (char*)(data = first + gap);
     return true;
   }
 
   INLINE Int vectors() const { return members * member_pitch; }
-  INLINE Int work() const { return members * box.volume() * MOVE_WORK; }
+  INLINE Int work() const { return is_view ? 0 : members * box.volume() * MOVE_WORK; }
   INLINE Int offset(int dim, Int position) const { return (position - box.along[dim].begin) * pitch[dim]; }
-  INLINE Floats* at(Int member, Int d, Int h, Int w) const {
-    return data + (member * member_pitch + offset(DEPTH, d) + offset(HEIGHT, h) + offset(WIDTH, w));
+  INLINE char* at(Int member, Int d, Int h, Int w) const {
+    return corner + member * member_pitch * sizeof(Floats) + offset(DEPTH, d) + offset(HEIGHT, h) +
+           offset(WIDTH, w);
+  }
+
+  // Turns a view to this sample and block.
+  INLINE void aim(const Tensor& tensor, Int sample, const Blocks& block) {
+    if (!is_view) return;
+    corner = (char*)tensor.data + (sample * tensor.batch_stride + block.first(block.begin)) * tensor.bytes();
+    ROLLED for (int dim = DEPTH; dim <= WIDTH; dim++) corner += box.along[dim].begin * pitch[dim];
   }
 
   template <Direction DIRECTION>
-  OUT_OF_LINE void move(const Tensor& tensor, Int sample, const Blocks& block, Pace& pace) const {
+  INLINE void move(const Tensor& tensor, Int sample, const Blocks& block, Pace& pace) {
+    if (DIRECTION == READ) aim(tensor, sample, block);
+    if (vectors()) copy<DIRECTION>(tensor, sample, block, pace);
+  }
+
+  INLINE void pair() const {
+    if (HAS_BFLOAT16 && paired) make_pairs(data, vectors(), pitch[HEIGHT] / sizeof(Floats), data);
+  }
+
+ private:
+  template <Direction DIRECTION>
+  OUT_OF_LINE void copy(const Tensor& tensor, Int sample, const Blocks& block, Pace& pace) const {
     // Channels-last members come as the vectors that hold them, which are then sorted.
     const bool as_vectors = can_deal(members) && tensor.channel_stride == 1 && block.overlaps;
     if (as_vectors && DIRECTION == WRITE) deal<true>(members, data, member_pitch);
@@ -48,10 +74,5 @@ class Stage {
     if (as_vectors && DIRECTION == READ) deal<false>(members, data, member_pitch);
   }
 
-  INLINE void pair() const {
-    if (HAS_BFLOAT16 && paired) make_pairs(data, vectors(), pitch[HEIGHT], data);
-  }
-
- private:
   Scratch memory_;
 };

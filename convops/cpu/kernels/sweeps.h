@@ -45,26 +45,27 @@ OUT_OF_LINE static Int padding(const Axis& axis, Range result, bool transposed) 
   return real.size() ? min(max(real.begin - reach.begin, reach.end - real.end), window) : 0;
 }
 
-// Where a box of results goes: to a stage, or straight to a tensor. In bytes.
-struct Target {
-  Int pitch[3], member_pitch;
-  Store store;
-};
+// Of a window of `count` positions. A view is taken only where no more than these are padding.
+INLINE Ends ends_of(const Stage& source, Range real, Int start, Int count, Int step) {
+  return {source.is_view && start < real.begin, source.is_view && start + (count - 1) * step >= real.end};
+}
 
 // y from x, or x from y.
 class Convolution {
  public:
   // False if there is not enough memory.
-  OUT_OF_LINE bool prepare(const Axis* axes, bool transposed, const Stage& source, const Box& box,
-                           Int members, const Target& target) {
+  OUT_OF_LINE bool prepare(const Axis* axes, bool transposed, const Stage& source, const Stage& target,
+                           Store store) {
+    const Box& box = target.box;
+    const Int members = target.members, source_step = source.pitch[WIDTH];
     const Range width = box.along[WIDTH], height = box.along[HEIGHT], depth = box.along[DEPTH];
     const Spacing spacing(axes[WIDTH], width.size(), transposed);
     const Int row_taps = axes[WIDTH].taps, plane_taps = axes[HEIGHT].taps * row_taps,
               taps = axes[DEPTH].taps * plane_taps;
-    members_ = members, target_member_pitch_ = target.member_pitch;
+    members_ = members;
     member_taps_ = transposed ? taps : source.members * taps;
 
-    // All runs have one length, so the last of a row may overlap the one before, and repeat its bits.
+    // All runs have one length, so the last of a row may overlap the one before.
     const Int shortest = max(width.size() / spacing.result, 1);
     const Int length = (kernel_ = run_kernel(shortest, source.paired)).length;
     const Int most = depth.size() * min(spacing.result, width.size()) * ceil_div(shortest + 1, length);
@@ -78,19 +79,20 @@ class Convolution {
 
     const Links down = axes[HEIGHT].links(0, transposed), across = axes[WIDTH].links(0, transposed);
     const Int steps = transposed ? axes[DEPTH].stride * axes[HEIGHT].stride * axes[WIDTH].stride : 1;
-    runs_ = {column,
-             column,
-             row,
-             row + height.size(),
-             spacing.source,
-             spacing.result * target.pitch[WIDTH],
-             spacing.hop() * across.source_step,
-             spacing.hop() * across.tap_step,
-             down.source_step * source.pitch[HEIGHT],
-             down.tap_step * row_taps,
-             target.pitch[HEIGHT],
-             length * (2 + source.members * taps / steps / (1 + source.paired)),
-             target.store};
+    runs_ = {
+        column,
+        column,
+        row,
+        row + height.size(),
+        spacing.source * source_step,
+        spacing.result * target.pitch[WIDTH],
+        spacing.hop() * across.source_step * source_step,
+        spacing.hop() * across.tap_step,
+        down.source_step * source.pitch[HEIGHT],
+        down.tap_step * row_taps,
+        target.pitch[HEIGHT],
+        length * (2 + source.is_view * MOVE_WORK / 2 + source.members * taps / steps / (1 + source.paired)),
+        store};
     const Range real = axes[WIDTH].sources(width, transposed);
     const Range window{real.begin - (length - 1) * spacing.source, real.end};
     for (Int h = height.begin; h < height.end; h++) {
@@ -116,13 +118,17 @@ class Convolution {
           const Segments* first = segment;
           for (Int member = 0; member < source.members; member++) {
             for (Int i = 0; i < planes.count; i++) {
-              const Int from = member * source.member_pitch + source.offset(WIDTH, links.source) +
+              const Int from = member * source.member_pitch * sizeof(Floats) +
+                               source.offset(WIDTH, links.source) +
                                source.offset(DEPTH, planes.source + i * planes.source_step);
               const Int tap = member * (transposed ? members * taps : taps) + links.tap +
                               (planes.tap + i * planes.tap_step) * plane_taps;
               auto add = [&](Int link, Int kind, Int count) INLINE_LAMBDA {
-                if (count)
-                  *segment++ = {from + link * links.source_step, tap + link * links.tap_step, kind, count};
+                if (!count) return;
+                const Int start = links.source + link * links.source_step;
+                const Ends ends = ends_of(source, real, start, length + kind - 1, spacing.source);
+                *segment++ = {from + (start - links.source) * source_step, tap + link * links.tap_step, kind,
+                              count, ends};
               };
               const Int begin = early * LONGEST_SEGMENT, end = links.count - late * LONGEST_SEGMENT;
               add(0, Segments::SECOND_HALF, early);
@@ -144,7 +150,7 @@ class Convolution {
   }
 
   // `biases` may be null.
-  OUT_OF_LINE void run(const Stage& source, const Floats* filters, const Floats* biases, char* target,
+  OUT_OF_LINE void run(const Stage& source, const Floats* filters, const Floats* biases, const Stage& target,
                        Pace& pace) const {
     const Floats zero{};
     if (HAS_BFLOAT16 && source.paired) {
@@ -152,8 +158,9 @@ class Convolution {
       filters = paired_filters_;
     }
     for (Int member = 0; member < members_; member++) {
-      kernel_.function(runs_, source.data, filters + member * member_taps_, biases ? biases + member : &zero,
-                       target + member * target_member_pitch_, pace);
+      kernel_.function(runs_, source.corner, filters + member * member_taps_,
+                       biases ? biases + member : &zero,
+                       target.corner + member * target.member_pitch * sizeof(Floats), pace);
     }
   }
 
@@ -162,7 +169,7 @@ class Convolution {
   Runs runs_;
   RunKernel kernel_;
   Floats* paired_filters_;
-  Int members_, member_taps_, filter_taps_, target_member_pitch_;
+  Int members_, member_taps_, filter_taps_;
 };
 
 // w from x and y. It goes by bands of rows, which stay in the first-level cache for all taps.
@@ -175,11 +182,11 @@ class Correlation {
     const Range width = box.along[WIDTH], real = axis.sources(width, false);
     const Spacing spacing(axis, width.size(), false);
     axes_ = axes, box_ = box;
-    band_ = max(BAND_BYTES / sizeof(Floats) / (x.pitch[HEIGHT] * axes[HEIGHT].stride + width.size()), 1);
+    band_ = max(BAND_BYTES / sizeof(Floats) / (real.size() * axes[HEIGHT].stride + width.size()), 1);
     band_ <<= x.paired;  // every other row is read
     row_work_ = ceil_div(width.size() * axis.taps, 1 + x.paired);
-    steps_ = {spacing.source, spacing.result, spacing.classes, axes[HEIGHT].stride * x.pitch[HEIGHT],
-              y.pitch[HEIGHT]};
+    steps_ = {spacing.source * x.pitch[WIDTH], spacing.result * y.pitch[WIDTH], spacing.classes,
+              axes[HEIGHT].stride * x.pitch[HEIGHT], y.pitch[HEIGHT]};
     Strip* strip = begin_ = strips_.reserve_for<Strip>(spacing.result * axis.taps);
     rows_ = rows_memory_.reserve_for<Range>(axes[HEIGHT].taps);
     if (!strip || !rows_) return false;
@@ -196,8 +203,14 @@ class Correlation {
           const Links all{w * axis.stride + tap * axis.dilation - axis.offset, w,
                           quotient_up(width.end - w, spacing.result), spacing.source, spacing.result};
           const Links some = all.within({real.begin - (taps - 1) * spacing.source, real.end});
-          if (some.count)
-            *strip++ = {correlation_kernel(taps, x.paired), some.source, some.tap, tap, some.count};
+          if (!some.count) continue;
+          const Ends ends = ends_of(x, real, some.source, some.count + taps - 1, spacing.source);
+          *strip++ = {correlation_kernel(taps, x.paired),
+                      some.source * x.pitch[WIDTH],
+                      some.tap * y.pitch[WIDTH],
+                      tap,
+                      some.count,
+                      ends};
         }
       });
     }
@@ -227,10 +240,10 @@ class Correlation {
               pace.advance((min(top + band_, height.end) - top) * row_work_);
               if (!rows.size()) continue;
               const Int h = rows.begin * tall.stride + k * tall.dilation - tall.offset;
-              const Floats *xs = x.at(x_member, planes.source + i * planes.source_step, h, 0),
-                           *ys = y.at(y_member, d, rows.begin, 0);
+              const char *xs = x.at(x_member, planes.source + i * planes.source_step, h, 0),
+                         *ys = y.at(y_member, d, rows.begin, 0);
               for (const Strip* strip = begin_; strip < end_; strip++)
-                strip->kernel(steps_, xs + strip->x, ys + strip->y, strip->length, rows.size(),
+                strip->kernel(steps_, xs + strip->x, ys + strip->y, strip->length, rows.size(), strip->ends,
                               sums + strip->tap);
             }
           }
@@ -244,6 +257,7 @@ class Correlation {
   struct Strip {
     CorrelationKernel kernel;
     Int x, y, tap, length;
+    Ends ends;
   };
 
   Scratch strips_, rows_memory_;

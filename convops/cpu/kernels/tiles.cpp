@@ -3,8 +3,9 @@
 //
 // The work is cut into tiles: a box of positions, of one sample, for some blocks of lanes. Block by block,
 // the box is staged in the cache as floats with their padding, so one set of loops, compiled once, serves
-// every layout, dtype and filter, and no lane is lost on a narrow image. Meanwhile the next tile arrives
-// from memory. The backward takes all gradients from a block while it is staged.
+// every layout, dtype and filter, and no lane is lost on a narrow image. Only a light filter reads
+// channels-last floats where they lie. Meanwhile the next tile arrives from memory. The backward takes all
+// gradients from a block while it is at hand.
 #include "activations.h"
 #include "filters.h"
 #include "lookahead.h"
@@ -20,6 +21,7 @@ struct Plan {
   Int patience;   // the least work for each piece that is prefetched; 0 if none is
   Int streams;    // whether the result is too large to be worth caching
   Int paired;     // see pairs.h
+  Int views;      // whether the filter is light, and has one segment for each class of taps in a row
   Int bundle;     // blocks in a tile
   Int parts;      // into which the backward cuts the sums of a bundle
 
@@ -82,49 +84,47 @@ struct Tile {
   }
 };
 
-// A convolution, with the place for its result: the tensor itself where that holds whole vectors that are
-// cheap to store.
+// Whether each block of a tensor is whole vectors of this type.
+INLINE bool has_vectors(const Plan& plan, const Tensor& tensor, Layout::Type type) {
+  return tensor && tensor.type == type && tensor.channel_stride == 1 && plan.groups >= LANES &&
+         plan.x_members * plan.y_members == 1;
+}
+
+// The tensor, if a light filter had better read it where it lies, given the padding and the step of its runs.
+OUT_OF_LINE static const Tensor* viewed(const Plan& plan, const Tensor& tensor, Int padding, Int step) {
+  // Vectors that are a multiple of 512 bytes apart fall in a few cache sets, which a run overfills.
+  const bool is_aliased = tensor.stride[WIDTH] * step * sizeof(float) % 512 == 0;
+  return plan.views && padding <= step && !is_aliased && has_vectors(plan, tensor, Layout::FLOAT32) ? &tensor
+                                                                                                    : nullptr;
+}
+
+// A convolution, with the place for its result: a view of the tensor, if one is given and cheap to store to.
 class Result {
  public:
   Stage stage;
 
   OUT_OF_LINE bool prepare(const Plan& plan, bool transposed, const Stage& source, const Box& box,
                            const Tensor* tensor) {
-    const Int members = transposed ? plan.x_members : plan.y_members;
-    in_place_ = tensor &&
-                (tensor->type == Layout::FLOAT32 || (HAS_BFLOAT16 && tensor->type == Layout::BFLOAT16)) &&
-                tensor->channel_stride == 1 && members == 1 && plan.groups >= LANES;
-    if (!stage.shape(box, in_place_ ? 0 : members)) return false;
-    Target target{{}, stage.member_pitch * Int(sizeof(Floats)), Store::FLOATS};
-    if (in_place_)
-      target.store = tensor->type != Layout::FLOAT32 ? Store::BFLOAT16S
-                     : tensor->streams               ? Store::STREAMED
-                                                     : Store::FLOATS;
-    origin_ = 0;
-    ROLLED for (int dim = DEPTH; dim <= WIDTH; dim++) {
-      target.pitch[dim] =
-          in_place_ ? tensor->stride[dim] * tensor->bytes() : stage.pitch[dim] * sizeof(Floats);
-      origin_ += box.along[dim].begin * target.pitch[dim];
-    }
-    return convolution_.prepare(plan.axes, transposed, source, box, members, target);
+    const bool rounds = HAS_BFLOAT16 && tensor && has_vectors(plan, *tensor, Layout::BFLOAT16);
+    if (tensor && !rounds && !has_vectors(plan, *tensor, Layout::FLOAT32)) tensor = nullptr;
+    const Store store = rounds                      ? Store::BFLOAT16S
+                        : tensor && tensor->streams ? Store::STREAMED
+                                                    : Store::FLOATS;
+    return stage.shape(box, transposed ? plan.x_members : plan.y_members, 0, tensor) &&
+           convolution_.prepare(plan.axes, transposed, source, stage, store);
   }
 
-  // What is left in the stage is then to be moved to the tensor.
+  // The stage is then to be moved to the tensor.
   INLINE void compute(const Stage& source, const Floats* filters, const Floats* biases, const Tensor& tensor,
-                      Int sample, const Blocks& block, Pace& pace) const {
-    char* target =
-        !in_place_ ? (char*)stage.data
-                   : (char*)tensor.data +
-                         (sample * tensor.batch_stride + block.first(block.begin)) * tensor.bytes() + origin_;
-    convolution_.run(source, filters, biases, target, pace);
+                      Int sample, const Blocks& block, Pace& pace) {
+    stage.aim(tensor, sample, block);
+    convolution_.run(source, filters, biases, stage, pace);
   }
 
   INLINE Int work() const { return convolution_.work(); }
 
  private:
   Convolution convolution_;
-  bool in_place_;
-  Int origin_;
 };
 
 // What a thread keeps from tile to tile. Those of one number have the same tables.
@@ -159,14 +159,22 @@ EXPORT Status convolve(const ConvolveCall& call, void* input_data, void* weight,
   auto tile_of = [&](Int item) {
     return Tile(plan, item / tiles % bundles, item / tiles / bundles, item % tiles);
   };
+  auto fetch = [&](const Tile& tile, Lookahead& lookahead) OUT_OF_LINE {
+    const Box& box = transposed ? tile.x : tile.y;
+    tile.fetch(lookahead, WRITE, output, members, box);
+    tile.fetch(lookahead, READ, input, source_members, plan.sources(box, transposed));
+    tile.fetch(lookahead, READ, residual, members, box);
+  };
   return in_parallel<Workspace>(plan.threads, items, [&](Int item, Workspace& space) {
     const Tile tile = tile_of(item);
     Stage &source = space.x, &terms = space.y, &sums = space.forward.stage;
+    if (space.number < 0 && plan.patience) fetch(tile, space.lookahead);
     if (space.number != tile.number) {
       const Box& box = transposed ? tile.x : tile.y;
       source.paired = plan.paired;
-      if (!source.shape(plan.sources(box, transposed), source_members,
-                        padding(plan.axes[WIDTH], box.along[WIDTH], transposed)) ||
+      const Int gap = padding(plan.axes[WIDTH], box.along[WIDTH], transposed);
+      const Tensor* view = viewed(plan, input, gap, transposed ? 1 : plan.axes[WIDTH].stride);
+      if (!source.shape(plan.sources(box, transposed), source_members, gap, view) ||
           !terms.shape(box, residual ? members : 0) ||
           !space.forward.prepare(plan, transposed, source, box, is_bare ? &output : nullptr)) {
         return false;
@@ -175,11 +183,7 @@ EXPORT Status convolve(const ConvolveCall& call, void* input_data, void* weight,
     }
     space.lookahead.finish();
     if (plan.patience && item + 1 < items) {
-      const Tile next = tile_of(item + 1);
-      const Box& box = transposed ? next.x : next.y;
-      next.fetch(space.lookahead, WRITE, output, members, box);
-      next.fetch(space.lookahead, READ, input, source_members, plan.sources(box, transposed));
-      next.fetch(space.lookahead, READ, residual, members, box);
+      fetch(tile_of(item + 1), space.lookahead);
       space.lookahead.spread(plan.patience, tile.blocks.size() * (source.work() + terms.work() +
                                                                   space.forward.work() + sums.work()));
     }
@@ -217,18 +221,19 @@ INLINE void each_row(Int members, const Box& box, Function function) {
 OUT_OF_LINE static void before_activation(const Activation& activation, const Stage& z, const Stage& grads) {
   const Range width = z.box.along[WIDTH];
   each_row(z.members, z.box, [&](Int member, Int d, Int h) {
-    activate_backward(activation, z.at(member, d, h, width.begin), grads.at(member, d, h, width.begin),
-                      width.size());
+    activate_backward(activation, (Floats*)z.at(member, d, h, width.begin),
+                      (Floats*)grads.at(member, d, h, width.begin), width.size());
   });
 }
 
 OUT_OF_LINE static void add_bias_gradient(const Stage& grads, const Box& box, Floats* totals) {
   each_row(grads.members, box, [&](Int member, Int d, Int h) {
-    const Floats *grad = grads.at(member, d, h, box.along[WIDTH].begin),
-                 *end = grad + box.along[WIDTH].size();
+    const char* grad = grads.at(member, d, h, box.along[WIDTH].begin);
+    auto next = [&, step = grads.pitch[WIDTH]]() { return load((const float*)((grad += step) - step)); };
     Floats sums[4] = {};
-    for (; grad + 4 <= end; grad += 4) UNROLL for (int i = 0; i < 4; i++) sums[i] += grad[i];
-    ROLLED for (; grad < end; grad++) sums[0] += *grad;
+    Int left = box.along[WIDTH].size();
+    for (; left >= 4; left -= 4) UNROLL for (int i = 0; i < 4; i++) sums[i] += next();
+    ROLLED for (; left > 0; left--) sums[0] += next();
     totals[member] += (sums[0] + sums[1]) + (sums[2] + sums[3]);
   });
 }
@@ -250,14 +255,23 @@ EXPORT Status backward(const BackwardCall& call, void* grad_output_data, void* i
   auto tile_of = [&](Int item, Int i) { return Tile(plan, item % bundles, i / tiles, i % tiles); };
   auto grads_of = [&](const Tile& tile) { return grad_input ? tile.readers(plan) : tile.y; };
 
+  auto fetch = [&](const Tile& tile, Lookahead& lookahead) OUT_OF_LINE {
+    const Box y = grads_of(tile);
+    tile.fetch(lookahead, WRITE, grad_input, plan.x_members, tile.x);
+    tile.fetch(lookahead, READ, grad_output, plan.y_members, y);
+    tile.fetch(lookahead, READ, input, plan.x_members, plan.sources(activated ? y : tile.y, false));
+  };
   auto prepare = [&](const Tile& tile, Workspace& space) OUT_OF_LINE {
     const Box y = grads_of(tile), &from_x = activated ? y : tile.y;
     const Axis& axis = plan.axes[WIDTH];
     const Int x_gap =
         max(padding(axis, from_x.along[WIDTH], false), padding(axis, tile.y.along[WIDTH], false));
+    const Int y_gap = grad_input ? padding(axis, tile.x.along[WIDTH], true) : 0;
     space.number = tile.number, space.x.paired = space.y.paired = plan.paired;
-    return space.x.shape(plan.sources(from_x, false), input ? plan.x_members : 0, x_gap) &&
-           space.y.shape(y, plan.y_members, grad_input ? padding(axis, tile.x.along[WIDTH], true) : 0) &&
+    return space.x.shape(plan.sources(from_x, false), input ? plan.x_members : 0, x_gap,
+                         viewed(plan, input, x_gap, axis.stride)) &&
+           space.y.shape(y, plan.y_members, y_gap,
+                         activated ? nullptr : viewed(plan, grad_output, y_gap, 1)) &&
            (!activated || space.forward.prepare(plan, false, space.x, y, nullptr)) &&
            (!grad_input || space.adjoint.prepare(plan, true, space.y, tile.x, &grad_input)) &&
            space.correlation.prepare(plan.axes, space.x, space.y, tile.y);
@@ -269,15 +283,12 @@ EXPORT Status backward(const BackwardCall& call, void* grad_output_data, void* i
     Floats* totals = space.totals.reserve(sums.pitch);
     for (Int number = share.begin; number < share.end; number++) {
       const Tile tile = tile_of(item, number);
+      if (space.number < 0 && plan.patience) fetch(tile, space.lookahead);
       if (!totals || (space.number != tile.number && !prepare(tile, space))) return false;
       Lookahead& lookahead = space.lookahead;
       lookahead.finish();
       if (const bool is_last = number + 1 == share.end; plan.patience && item + is_last < items) {
-        const Tile next = tile_of(item + is_last, is_last ? share_of(item + 1).begin : number + 1);
-        const Box y = grads_of(next);
-        next.fetch(lookahead, WRITE, grad_input, plan.x_members, next.x);
-        next.fetch(lookahead, READ, grad_output, plan.y_members, y);
-        next.fetch(lookahead, READ, input, plan.x_members, plan.sources(activated ? y : next.y, false));
+        fetch(tile_of(item + is_last, is_last ? share_of(item + 1).begin : number + 1), lookahead);
         lookahead.spread(
             plan.patience,
             blocks.size() * (space.x.work() + space.y.work() + (activated ? space.forward.work() : 0) +

@@ -168,10 +168,18 @@ INLINE void store(Float16* to, Floats values) {
   *(Shorts*)to = narrow;
 }
 #else
-// Not _Float16, which GCC lacks in C++ for arm64 before version 13.
-typedef __fp16 Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
-INLINE Floats load(const Float16* from) { return __builtin_convertvector(*(const Halves*)from, Floats); }
-INLINE void store(Float16* to, Floats values) { *(Halves*)to = __builtin_convertvector(values, Halves); }
+// GCC converts a vector of __fp16 lane by lane, and before version 13 has no _Float16 in C++ for arm64.
+INLINE Floats load(const Float16* from) {
+  Floats values;
+  asm("fcvtl %0.4s, %1.4h" : "=w"(values) : "w"(*(const Shorts*)from));
+  return values;
+}
+
+INLINE void store(Float16* to, Floats values) {
+  Shorts narrow;
+  asm("fcvtn %0.4h, %1.4s" : "=w"(narrow) : "w"(values));
+  *(Shorts*)to = narrow;
+}
 #endif
 
 template <class Half>
