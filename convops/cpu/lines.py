@@ -168,9 +168,9 @@ def plan_convolution(problem: Conv | Backward) -> Launch:
     p, axis = problem, axes_of(problem)[2]
     weight, bias, plain = as_weight(p.weight), as_sample(p.bias), (None,) * 5  # no state, packing or gate
     if isinstance(p, Backward):
-        results, rest = (p.grad_input, as_weight(p.grad_weight), as_sample(p.grad_bias)), (None,) * 4
-        run = _kernel(p, axis, (p.grad_output, None, p.input, weight, bias, *plain, *results, *rest))
-        return lambda grad, x, w, bias, *results: run(grad, None, x, w, bias, *plain, *results, *rest)
+        results, others = (p.grad_input, as_weight(p.grad_weight), as_sample(p.grad_bias)), (None,) * 4
+        run = _kernel(p, axis, (p.grad_output, None, p.input, weight, bias, *plain, *results, *others))
+        return lambda grad, x, w, bias, *results: run(grad, None, x, w, bias, *plain, *results, *others)
     if p.transposed:  # the adjoint is the convolution with the filter read backwards, from its last tap
         axis = axis._replace(x_size=axis.y_size, y_size=axis.x_size, offset=axis.span - axis.offset)
         weight = as_weight(p.weight._replace(strides=(*p.weight.strides[:2], -p.weight.strides[2])))

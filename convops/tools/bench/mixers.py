@@ -90,7 +90,7 @@ def prefill(sequences: int, tokens: int, device: torch.device, dtype: torch.dtyp
 def drafts(batch: int, count: int, device: torch.device, dtype: torch.dtype) -> Case:
     """A token and `count` drafts, after 0 to all of the last ones were rejected.
 
-    The simpler call is a step of one token on the same pool.
+    The simpler call is a step of the first token alone, on the same pool.
     """
     rows = torch.randperm(batch, generator=torch.Generator().manual_seed(0)).to(device)
     rewind, columns = torch.arange(batch, device=device) % (count + 1), SPAN + count
@@ -101,15 +101,15 @@ def drafts(batch: int, count: int, device: torch.device, dtype: torch.dtype) -> 
         pool[rows] = history[..., -columns:]
         return post * _filtered(history, weight)
 
-    token, pre_gate, post_gate, _ = _operands(batch, 1, device, dtype)
+    operands = _operands(batch, 1 + count, device, dtype)
+    pre_gate, post_gate = (gate[..., :1] for gate in operands[1:3])
     options: dict[str, Any] = {"pre_gate": pre_gate, "post_gate": post_gate, "state_indices": rows}
     return _served(
-        (
-            *_operands(batch, 1 + count, device, dtype),
-            *random_tensors(device, dtype, (batch, CHANNELS, columns)),
-        ),
+        (*operands, *random_tensors(device, dtype, (batch, CHANNELS, columns))),
         stock,
-        lambda *tensors: functional.causal_conv1d_update(token, tensors[4], tensors[3], **options),
+        lambda x, pre, post, weight, pool: functional.causal_conv1d_update(
+            x[..., :1], pool, weight, **options
+        ),
         state_indices=rows,
         rewind=rewind,
     )
