@@ -49,10 +49,11 @@ def _heap_end() -> int:
 
 def _warm_up(work: Work) -> None:
     """A freed aligned block can be just too small for the next, so the heap may grow for several calls."""
+    ends = [_heap_end()] * 2
     for _ in range(_MOST_WARM_UPS):
-        end = _heap_end()
         work()
-        if _heap_end() == end:
+        ends.append(_heap_end())
+        if ends[-1] == ends[-2] == ends[-3]:
             return
 
 
