@@ -96,7 +96,7 @@ def _group(channels: int, stretches: int, in_registers: bool) -> int:
 
 def _piece_in_registers(bytes_per_token: int) -> int:
     """Across channels, in whole runs. It shares the second-level cache with the next, which is prefetched."""
-    return 4 if bytes_per_token > 1 << 15 else 8 if bytes_per_token > 1 << 11 else 32
+    return 4 if bytes_per_token > 1 << 14 else 8 if bytes_per_token > 1 << 11 else 32
 
 
 def _kernel(problem: Line, axis: Axis, tensors: Sequence[Spec | None]) -> Launch:

@@ -18,8 +18,8 @@ constexpr int SPAN = DILATION * (TAPS - 1);
 constexpr int KEPT = ceil_div(SPAN, TOKENS_PER_VECTOR), LAG = KEPT * TOKENS_PER_VECTOR;
 
 // What a line carries from piece to piece: the last LAG tokens of its gated input and, in the backward, of
-// the gradient, the input and the gate.
-constexpr int WINDOWS = !BACKWARD ? 1 : PRE_GATE ? 4 : 2, CARRIED = WINDOWS * KEPT;
+// the gradient.
+constexpr int WINDOWS = 1 + BACKWARD, CARRIED = WINDOWS * KEPT;
 
 // The scratch of a part, with a few vectors for each line.
 enum Area { CARRIED_AREA, SPARE_AREA, OPENING_AREA, CLOSING_AREA, AREAS };
@@ -184,8 +184,6 @@ OUT_OF_LINE void slide(const Lines& lines, const Part& part, const Range steps, 
       ask_result(result, BACKWARD * LAG);
       here.each([&](int n, Int t) INLINE_LAMBDA {
         Floats& input = inputs.run()[n];
-        if constexpr (PRE_GATE && BACKWARD)
-          windows[WINDOWS - 2].run()[n] = input, windows[WINDOWS - 1].run()[n] = operands[n];
         if (PRE_GATE) input = rounded_to<Element>(input * operands[n]);
         z[n] = filters[n % BREADTH][TAPS];
         each_tap(n, t, [&](int k, Int source, Floats value) INLINE_LAMBDA {
@@ -251,11 +249,10 @@ OUT_OF_LINE void slide(const Lines& lines, const Part& part, const Range steps, 
         const Tape opening(area(plan, memory, OPENING_AREA), -SPAN, CARRIED);
         store_lanes(opening[i].at(earlier.token), earlier.lanes_in({-SPAN, 0}), *values);
       }
-      if constexpr (PRE_GATE) {
-        UNROLL for (int n = 0; n < SIZE; n++) operands[n] = values[n] * windows[WINDOWS - 2].vectors[n];
+      if (PRE_GATE) {
         ask_result(grad_pre, LAG);
-        give(earlier, grad_pre, given, operands);
-        multiply(values, windows[WINDOWS - 1].vectors);
+        earlier.get(x, given, operands), multiply(operands, values), give(earlier, grad_pre, given, operands);
+        earlier.get(pre, given, operands), multiply(values, operands);
       }
       if (has_result) give(earlier, result, given, values);
 #endif
