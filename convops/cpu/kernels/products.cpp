@@ -48,8 +48,9 @@ OUT_OF_LINE void dot_tile(const Call& call, const float* left, const ELEMENT* we
   if (i < length) add(i, [&](auto* from) OUT_OF_LINE { return load_strided(from, 1, length - i); });
   Floats kept[COUNT][WIDTH];
   UNROLL for (int r = 0; r < COUNT; r++) UNROLL for (int f = 0; f < WIDTH; f++) kept[r][f] = sums[r][f];
+  const int width = min(filters, WIDTH);
   ROLLED for (int r = 0; r < COUNT; r++)
-    ROLLED for (int f = 0; f < min(filters, WIDTH); f++) result[r * call.filters + f] = sum_of_lanes(kept[r][f]);
+    ROLLED for (int f = 0; f < width; f++) result[r * call.filters + f] = sum_of_lanes(kept[r][f]);
 }
 
 EXPORT Status run(const Call& call, const float* left, const ELEMENT* weight, float* result) {
