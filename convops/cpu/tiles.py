@@ -17,10 +17,11 @@ from convops.cpu.launch import as_sample, as_weight, images_of
 
 Depthwise = Conv | WeightGrad | Backward
 
-# A tile costs more by degrees as it crowds the second-level cache: twice as much at this size.
+# A tile costs more by degrees as it crowds the second-level cache: three times as much at this size.
 TILE_BYTES = 1 << 21
 # Starting a tile, and a stretch of memory, takes about as long as moving so many bytes.
 TILE_OVERHEAD, _STRETCH_OVERHEAD = 1 << 13, 192
+_ROW_OVERHEAD = 12  # the same for a row, in positions
 # Memory delivers a piece of pace.h in the time of about so many multiply-adds of vectors.
 _WORK_PER_PIECE = 40
 # Tensors of fewer bytes are likely to be in the second-level cache, and are not prefetched.
@@ -85,7 +86,8 @@ def _tile(problem: Depthwise, axes: Sequence[Axis]) -> list[int]:
                 is_cut = extents[dim] < axes[dim].y_size
         # Neighbours each stage their overlap, and may have to compute it too.
         overlap = (x / y) ** (3 if recomputes else 1)
-        return overlap * (1 + size / TILE_BYTES + TILE_OVERHEAD / size) * (1 + _STRETCH_OVERHEAD / stretch)
+        crowding = 1 + size / TILE_BYTES + (size / TILE_BYTES) ** 2 + TILE_OVERHEAD / size
+        return overlap * crowding * (1 + _STRETCH_OVERHEAD / stretch) * (1 + _ROW_OVERHEAD / extents[2])
 
     def cut(tile: list[int], dim: int) -> list[int]:
         count = ceil_div(whole[dim], tile[dim]) * 3 // 2 + (tile[dim] == whole[dim])
