@@ -50,7 +50,7 @@ def _stock_wins(p: Conv, device: str, facts: Facts) -> str | None:
     # Unless it is frozen, stock spends a pass on the epilogue, which only our slowest problems outweigh.
     if not facts.is_frozen and (p.groups >= 128 or p.input.numel < 2**18):
         return None
-    is_light = taps <= 9 * step or p.output.numel * taps < 2**21
+    is_light = taps <= 25 * step or p.output.numel * taps < 2**21
     return "oneDNN is as fast on a small filter, or on few outputs" if is_light else None
 
 

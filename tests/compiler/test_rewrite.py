@@ -392,7 +392,7 @@ def test_a_primitive_gives_way_too():
 
 
 @pytest.mark.parametrize(
-    "taps, activation, route", [(3, F.relu, None), (3, F.silu, "ours"), (7, F.relu, "ours")]
+    "taps, activation, route", [(5, F.relu, None), (3, F.silu, "ours"), (7, F.relu, "ours")]
 )
 @torch.no_grad()
 def test_a_frozen_filter_is_left_where_onednn_is_as_fast(taps, activation, route):
