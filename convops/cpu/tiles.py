@@ -86,7 +86,9 @@ def _tile(problem: Depthwise, axes: Sequence[Axis]) -> list[int]:
                 is_cut = extents[dim] < axes[dim].y_size
         # Neighbours each stage their overlap, and may have to compute it too.
         overlap = (x / y) ** (3 if recomputes else 1)
-        crowding = 1 + size / TILE_BYTES + (size / TILE_BYTES) ** 2 + TILE_OVERHEAD / size
+        # What a channels-first tile pushes out of the cache comes back in order, and so more cheaply.
+        share = size / TILE_BYTES / (1 if channels_last else 3)
+        crowding = 1 + share + share**2 + TILE_OVERHEAD / size
         return overlap * crowding * (1 + _STRETCH_OVERHEAD / stretch) * (1 + _ROW_OVERHEAD / extents[2])
 
     def cut(tile: list[int], dim: int) -> list[int]:

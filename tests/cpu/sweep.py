@@ -28,7 +28,7 @@ SMOOTH = [name for name in ACTIVATIONS if "relu" not in name and name != "hardsw
 def planned_as_large():
     """Small problems get what large ones do: many tiles, pieces and parts."""
     with (
-        mock.patch.multiple(tiles, TILE_BYTES=1 << 13, TILE_OVERHEAD=1 << 10, NEAR_BYTES=0),
+        mock.patch.multiple(tiles, TILE_BYTES=1 << 12, TILE_OVERHEAD=1 << 10, NEAR_BYTES=0),
         mock.patch.multiple(lines, PIECE_ALONG_TIME=60, PIECE_ACROSS_CHANNELS=9, SHORTEST_ALONG_TIME=8),
         mock.patch.multiple(launch, WORK_PER_THREAD=64, CACHED_BYTES=0),
         convops.use_kernel("native"),
