@@ -159,11 +159,15 @@ def _check_model(caller: str, model: Any) -> None:
 
 def _is_faster(name: str, layer: Any) -> bool:
     """Whether a layer gains in eager mode, as far as can be told without its input."""
-    if layer.groups > 1:
-        return bool(layer.in_channels == layer.out_channels == layer.groups)
+    if layer.in_channels == layer.out_channels == layer.groups > 1:
+        return True
     # Reading `weight` would run its parametrizations, and spectral norm's has a state.
     tensor = next(layer.parameters(), None)
-    is_patches = (layer.weight if tensor is None else tensor).is_cpu and layer.stride == layer.kernel_size
+    if not (layer.weight if tensor is None else tensor).is_cpu:
+        return False
+    if layer.groups > 1:  # enough small groups to fill a vector
+        return bool(layer.groups >= 16 and max(layer.in_channels, layer.out_channels) <= 8 * layer.groups)
+    is_patches = layer.stride == layer.kernel_size
     return is_patches and math.prod(layer.stride) >= (16 if layer.transposed else 256)
 
 

@@ -258,6 +258,12 @@ def test_faster_leaves_dense_layers_stock():
     assert type(model[0]) is nn.Conv2d and isinstance(model[1], convops.nn.Conv2d)
 
 
+@pytest.mark.parametrize("channels, groups, is_faster", [(128, 32, True), (512, 32, False), (8, 2, False)])
+def test_faster_takes_many_small_groups(channels, groups, is_faster):
+    layer = nn.Conv2d(channels, channels, 3, groups=groups)
+    assert bool(convops.convert(layer, layers="faster").converted) == is_faster
+
+
 def test_choosing_the_faster_layers_runs_no_parametrization():
     layer = parametrizations.spectral_norm(nn.Conv2d(8, 8, 3, groups=8), n_power_iterations=1)
     before = copy.deepcopy(layer.state_dict())

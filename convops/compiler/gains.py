@@ -89,6 +89,10 @@ def route(p: Conv, facts: Facts) -> tuple[str | None, str]:
         reason = _stock_wins(p, backend.name, facts) or ""
         if not reason or (facts.is_ours and backend.name != "cpu"):
             return OURS, "it is depthwise"
+    elif chosen.kind == "native" and backend.name == "cpu" and p.groups > 1:
+        if facts.is_trained or p.weight.shape[1] <= 4 or math.prod(p.stride) == 1:
+            return OURS, "its groups are small"
+        reason = "oneDNN is as fast on a strided filter in groups of over 4 channels"
     elif facts.is_ours and chosen.kind == "native":
         return OURS, "it runs our kernel"
     elif (

@@ -403,3 +403,17 @@ def test_a_frozen_filter_is_left_where_onednn_is_as_fast(taps, activation, route
     with torch._inductor.config.patch(freezing=True):
         report = convops.explain(compiled, last(4, 64, 28, 28), torch.empty(64, 1, taps, taps))
     assert report.rewrites[0].route == route
+
+
+@pytest.mark.parametrize(
+    "members, stride, route", [(4, 2, "ours"), (8, 1, "ours"), (8, 2, None), (16, 1, None)]
+)
+@torch.no_grad()
+def test_small_groups_are_rewritten_with_their_neighbours(members, stride, route):
+    def function(x, w, b):
+        return norm(F.conv2d(x, w, None, stride, 1, groups=16), b).relu()
+
+    channels = 16 * members
+    tensors = torch.randn(2, channels, 28, 28), torch.randn(channels, members, 3, 3), torch.randn(channels)
+    assert convops.explain(torch.compile(function, backend="convops"), *tensors).rewrites[0].route == route
+    assert_as_eager(torch.compile(function, backend=Rewriting()), function, tensors, False)
