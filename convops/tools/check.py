@@ -21,7 +21,7 @@ from convops.tools import machine
 _LARGER: list[tuple[tuple[int, ...], int, str, dict[str, Any]]] = [
     ((2, 24, 2051), 4, "contiguous", {"padding": "causal", "activation": "silu"}),
     ((2, 264, 75), 3, "channels_last", {"padding": 2}),
-    ((2, 8, 300), 31, "contiguous", {"padding": "same"}),
+    ((8, 8, 1032), 31, "contiguous", {"padding": "same"}),
     ((2, 72, 14, 15), 3, "channels_last", {"padding": "same", "stride": 2}),
     ((2, 8, 20, 28), 7, "contiguous", {"padding": 3, "activation": "gelu"}),
     ((2, 4, 20, 20), 13, "contiguous", {"padding": 6}),
