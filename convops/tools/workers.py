@@ -50,6 +50,10 @@ def _settle(device: str) -> None:
         torch.get_device_module(device).empty_cache()
 
 
+def _does_not_apply(error: Exception) -> bool:
+    return isinstance(error, (Skip, torch.OutOfMemoryError)) or "MPS backend out of memory" in str(error)
+
+
 def _serve(pipe: Any, log: str, device: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
     os.dup2(
@@ -67,10 +71,9 @@ def _serve(pipe: Any, log: str, device: str) -> None:
                 result = job.work()
                 _settle(device)
                 pipe.send((PASSED, result))
-            except (Skip, torch.OutOfMemoryError) as error:
-                pipe.send((SKIPPED if blame == FAILED else blame, str(error)))
-            except Exception:
-                pipe.send((blame, traceback.format_exc()))
+            except Exception as error:
+                is_skipped = blame == FAILED and _does_not_apply(error)
+                pipe.send((SKIPPED, str(error)) if is_skipped else (blame, traceback.format_exc()))
 
 
 class _Worker:

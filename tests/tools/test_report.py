@@ -104,11 +104,9 @@ def test_the_probes_of_a_full_run_reach_every_cuda_family():
 
 
 def test_the_cases_of_a_full_run_exist():
-    known = [
-        *suites.SUITES["workloads"](torch.device("cuda")),
-        *suites.SUITES["sequence"](torch.device("cuda")),
-    ]
-    assert set(timings._CASES) <= set(known)
+    named = ("workloads", "sequence", "families")
+    known = {name for suite in named for name in suites.SUITES[suite](torch.device("cuda"))}
+    assert {*timings._CASES, *timings._SMALLER_CASES} <= known
 
 
 def test_a_folder_that_cannot_be_written_is_named_before_any_work(tmp_path, capsys):

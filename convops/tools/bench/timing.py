@@ -120,13 +120,21 @@ def peak_bytes(work: Work, device: torch.device) -> int | None:
     return torch.cuda.max_memory_allocated() - before
 
 
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from <malloc.h>
+
+
+def _mallopt(option: int, value: int) -> bool:
+    return platform.libc_ver()[0] == "glibc" and bool(ctypes.CDLL(None).mallopt(option, value))
+
+
+def return_freed_memory() -> None:
+    """Have glibc unmap every large block. The reference of a 31×31 filter otherwise strands 6 GB of them."""
+    _mallopt(_MMAP_THRESHOLD, 2**17)
+
+
 def keep_freed_memory() -> bool:
     """Have glibc reuse freed blocks. By default it maps each large one afresh, and page faults are timed."""
-    if platform.libc_ver()[0] != "glibc":
-        return False
-    trim_threshold, mmap_max = -1, -4  # from <malloc.h>
-    libc = ctypes.CDLL(None)
-    return bool(libc.mallopt(mmap_max, 0) and libc.mallopt(trim_threshold, -1))
+    return _mallopt(_MMAP_MAX, 0) and _mallopt(_TRIM_THRESHOLD, -1)
 
 
 def device_name(device: torch.device) -> str:

@@ -22,11 +22,17 @@ from convops.tools.workers import Job
 REHEARSAL, CEILINGS, CASES, HOST, MODELS = "values at full size", "ceilings", "cases", "host", "models"
 
 # Of bench's suites, one case for each way in which a family can gain or lose, the commonest first.
+_SEQUENCES = ("causal_silu_last", "causal_silu_first", "causal_packed", "decode_b32")
 _CASES = (
-    *("causal_silu_last", "causal_silu_first", "causal_packed", "decode_b32", "hyena_dw_k3_full_pad"),
+    *(*_SEQUENCES, "hyena_dw_k3_full_pad"),
     *("mobilenetv3_dw3", "convnext_t_dw7_56", "conformer_dw_k31", "resnet50_3x3", "resnext50_g32"),
     *("mamba_130m", "mobilenetv3_dw5", "tf_effnet_b0_dw3_s2_same", "largek_dw31_56", "convmixer_dw9"),
     *("mvit_dw3d", "regnety032_gw24", "resnet50_1x1", "ldm_vae_down_asym", "hifigan_up_k16_s8"),
+)
+# For a large filter at those sizes, oneDNN would take up to 18 GB.
+_SMALLER_CASES = (
+    *(*_SEQUENCES, "1d_k3_first", "3x3_last", "7x7_last", "1d_k31_first", "dense", "grouped"),
+    *("1d_k5_last", "3x3_first", "3x3_s2_same_last", "7x7_first", "31x31_first", "3x3x3_first", "transposed"),
 )
 _CASE_GIBIBYTES = 4
 
@@ -47,7 +53,7 @@ def _host_cases() -> dict[str, Callable[..., Case]]:
 
 
 def _sized_for(rig: Rig) -> torch.device:
-    """Any other device gets the sizes of a CPU."""
+    """All but a large GPU get the sizes of a CPU."""
     return rig.device if rig.device.type == "cuda" and rig.memory > 12 * GIB else torch.device("cpu")
 
 
@@ -58,7 +64,7 @@ def _forced(family: str, function: Function, *tensors: Tensor) -> Tensor:
 
 def _case(rig: Rig, stage: str, name: str) -> Case:
     builders: dict[str, Callable[..., Any]] = _host_cases()
-    for suite in ("workloads", "sequence") * (name not in builders):
+    for suite in ("workloads", "sequence", "families") * (name not in builders):
         builders |= suites.SUITES[suite](_sized_for(rig))
     case: Case = builders[name](rig.device, rig.dtype)
     ours = case.contenders[OURS]
@@ -96,6 +102,8 @@ def _rehearse(rig: Rig, stage: str, name: str) -> dict[str, Any]:
     if stage == MODELS:
         _model(rig, name, 0.0)
         return {}
+    if not rig.quick:
+        timing.return_freed_memory()
     case = _case(rig, stage, name)
     return {mode: measure.verify(case, mode, _others(case)) for mode in measure.modes(case)}
 
@@ -103,7 +111,8 @@ def _rehearse(rig: Rig, stage: str, name: str) -> dict[str, Any]:
 def rehearsals(rig: Rig) -> Iterator[Job]:
     """The models come first, since they have the most to compile."""
     small = list(_host_cases())[: 1 if rig.quick else None]
-    for stage, names in ((MODELS, _networks(rig)), (CASES, small if rig.quick else _CASES), (HOST, small)):
+    large = _CASES if _sized_for(rig).type == "cuda" else _SMALLER_CASES
+    for stage, names in ((MODELS, _networks(rig)), (CASES, small if rig.quick else large), (HOST, small)):
         for name in names:
             work = rig.work(_rehearse, stage, name)
             yield Job(REHEARSAL, f"{stage}: {name}", work, rig.width(0 if rig.quick else _CASE_GIBIBYTES))
@@ -124,6 +133,8 @@ def ceilings(rig: Rig) -> Job:
 
 
 def _time(rig: Rig, stage: str, name: str, wrong: dict[str, Any], ceilings: Any) -> dict[str, Any]:
+    if rig.device.type == "cpu" and not rig.quick:
+        timing.keep_freed_memory()
     if stage == MODELS:
         return _model(rig, name, 5 * _budget(rig))
     case = _case(rig, stage, name)
