@@ -36,7 +36,10 @@ def test_depthwise_layers_are_ours_and_all_others_cudnns_however_they_are_run(ro
         route, _ = gains.route(steps[0].problem, gains.Facts(True, True, False, True))
     assert {step.kind for step in steps} - {"composed"} == {"native" if is_depthwise else "aten"}
     assert route == (gains.OURS if is_depthwise else gains.ATEN)
-    assert gains.has_faster_kernel(row.weight, row.stride, row.groups, row.transposed, "cuda") == is_depthwise
+    kind = getattr(torch.nn, f"Conv{'Transpose' * row.transposed}{row.rank}d")
+    channels = row.x[1], steps[0].problem.output.shape[1]
+    layer = kind(*channels, row.weight[2:], row.stride, groups=row.groups, device="meta")
+    assert bool(convops.convert(layer, layers="faster").converted) == is_depthwise
 
 
 HUGE = [
