@@ -29,10 +29,10 @@ _CASES = (
     *("mamba_130m", "mobilenetv3_dw5", "tf_effnet_b0_dw3_s2_same", "largek_dw31_56", "convmixer_dw9"),
     *("mvit_dw3d", "regnety032_gw24", "resnet50_1x1", "ldm_vae_down_asym", "hifigan_up_k16_s8"),
 )
-# For a large filter at those sizes, oneDNN would take up to 18 GB.
+# At those sizes a large filter would cost a CPU up to 18 GB, and timing even a small 31×31 takes minutes.
 _SMALLER_CASES = (
     *(*_SEQUENCES, "1d_k3_first", "3x3_last", "7x7_last", "1d_k31_first", "dense", "grouped"),
-    *("1d_k5_last", "3x3_first", "3x3_s2_same_last", "7x7_first", "31x31_first", "3x3x3_first", "transposed"),
+    *("1d_k5_last", "3x3_first", "3x3_s2_same_last", "7x7_first", "3x3x3_first", "transposed"),
 )
 _CASE_GIBIBYTES = 4
 
