@@ -9,6 +9,8 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from convops.core.family import Clock, Family, KernelUnavailable, Launch
 from convops.core.problem import Problem
 
@@ -86,21 +88,25 @@ _TIMINGS = 5
 
 def fastest(
     choices: Sequence[Choice], run: Callable[[Choice], Any], clock: Clock, problem: Problem, strict: bool
-) -> Choice:
-    """Time each choice, after one run that compiles it. A tie goes to the earlier."""
+) -> Choice | None:
+    """Time each choice, after one run that compiles it. A tie goes to the earlier. None if none could run."""
 
     def seconds(choice: Choice) -> float:
         try:
             run(choice)
+            return statistics.median(clock(lambda: run(choice), problem.device) for _ in range(_TIMINGS))
         except KernelUnavailable as error:
             excuse(error, strict)
-            return math.inf
-        return statistics.median(clock(lambda: run(choice), problem.device) for _ in range(_TIMINGS))
+        except torch.OutOfMemoryError:  # cuDNN's own search also passes over a workspace that does not fit
+            pass
+        return math.inf
 
     if len(choices) == 1:
         return choices[0]
     timed = [(seconds(choice), choice) for choice in choices]
-    winner = min(timed, key=lambda pair: pair[0])[1]
+    least, winner = min(timed, key=lambda pair: pair[0])
+    if least == math.inf:
+        return None
     others = (
         (choice.family.name, f"measured at {t * 1e6:.1f} µs" if t < math.inf else "is unavailable")
         for t, choice in timed

@@ -120,6 +120,25 @@ def test_measuring_passes_over_a_tiling_that_cannot_be_built_unless_strict(bench
         assert winner() == 3
 
 
+def test_measuring_passes_over_what_runs_out_of_memory_and_keeps_no_winner_if_all_do(bench):
+    free = [0]
+
+    def needing(memory, number):
+        def launch(*tensors):
+            if memory > free[0]:
+                raise torch.OutOfMemoryError("the test's card is full")
+            bench.launch(number)(*tensors)
+
+        return Family(str(number), (FORWARD,), lambda problem: launch)
+
+    families = needing(9, 1), needing(1, 5), needing(1, 3)
+    bench.install(*families, name="cuda", measures=lambda: True, clock=lambda: bench.clock)
+    with pytest.raises(torch.OutOfMemoryError):
+        winner()
+    free[0] = 1
+    assert [winner(), winner()] == [3, 3]
+
+
 def test_forcing_holds_for_the_backward_of_calls_inside_and_for_one_thread_only(bench):
     bench.install(bench.family("a", 1), bench.family("b", 2))
     x, elsewhere = ARGS[0].clone().requires_grad_(), []
