@@ -153,7 +153,7 @@ def jobs(rig: Rig) -> Iterator[Job]:
         for stage, function in (("graph capture", _captured), ("side streams", _on_a_side_stream)):
             for probe, family in pairs:
                 yield Job(stage, f"{family}, {probe.op}", rig.work(function, probe, kernel=family))
-        for probe in _PROBES[: 1 if rig.quick else None : 2]:
+        for probe in [probe for probe in _PROBES if not probe.updates][: 1 if rig.quick else None]:
             yield Job("measured selection", f"{probe.op} {probe.weight}", rig.work(_measured, probe))
     for probe, family in pairs:
         if rig.families[family] == "native" and not probe.updates:
