@@ -343,6 +343,10 @@ class _Streamed(_Layer):
             items: Any = padding if isinstance(padding, Sequence) else [padding] * (len(self.kernel_size) - 1)
             self.padding = tuple(tuple(item) if _is_pair(item) else item for item in items)
         self.start, self._convops_slots = start, streaming.Open()
+        tuners.watch()
+
+    def _convops_is_plain(self) -> bool:
+        return False
 
     def _convops_run(self, input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
         refuse_torchscript_onnx()

@@ -45,6 +45,11 @@ def _on_adoption(parent: torch.nn.Module, name: str, child: Any) -> None:
     if name != "base_layer" or not type(parent).__module__.startswith("peft."):
         return
     layer = child.get_base_layer() if hasattr(child, "get_base_layer") else child
+    if hasattr(layer, "_convops_slots"):
+        raise RuntimeError(
+            f"{type(layer).__name__}: peft cannot adapt a stream layer, as its adapter would carry no state "
+            "and see later frames; adapt the weight with torch.nn.utils.parametrize instead"
+        )
     if not hasattr(layer, "_convops_is_plain") or layer._convops_is_plain() or hasattr(parent, name):
         return
     methods = (getattr(type(layer), method).__module__ for method in ("forward", "_conv_forward"))

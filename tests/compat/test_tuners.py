@@ -74,6 +74,13 @@ def test_lora_on_the_causal_layer(activation):
         wrapper(x, pre_gate=x)
 
 
+@pytest.mark.models
+@pytest.mark.parametrize("activation", [None, "elu"])
+def test_peft_is_refused_on_a_stream_layer(activation):
+    with pytest.raises(RuntimeError, match="StreamConv1d: peft cannot adapt a stream layer"):
+        tuned(convops.nn.StreamConv1d(2, 2, 3, activation=activation))
+
+
 def test_the_causal_layer_refuses_a_conv1ds_arguments_from_anyone_else():
     with pytest.raises(TypeError):
         convops.nn.CausalConv1d(4, 4, 3)
