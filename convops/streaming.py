@@ -1,4 +1,7 @@
-"""`stream`: where the stream layers of a model keep their states between calls, apart for each thread."""
+"""`stream`: where the stream layers of a model keep their states between calls, apart for each thread.
+
+A model that is pickled while a stream is open names the two hooks, so they are never renamed.
+"""
 
 from __future__ import annotations
 
@@ -28,10 +31,10 @@ class Slot:
         if self.state is None or self.restarted is None or input.dim() != rank + 2:
             return self.state
         first = input[:, :, :1]
-        fits = (
-            first.shape == self.state[:, :, :1].shape
-        )  # if not, the chunk is empty or the op will refuse it
-        return torch.where(self.restarted, first, self.state) if fits else self.state
+        if first.shape != self.state[:, :, :1].shape:  # the chunk is empty, or the op will refuse it
+            return self.state
+        # Autograd cannot save a mask that was made in inference mode.
+        return torch.where(self.restarted.clone(), first, self.state)
 
     def after(self, input: Tensor, state: Tensor, rank: int) -> None:
         self.state = None if state.shape[-rank] == 0 else state
@@ -66,7 +69,7 @@ _hooked: dict[torch.nn.Module, int] = {}  # by how many open streams
 _lock = threading.Lock()
 
 
-# A compiled graph needs neither hook, as Dynamo stores the states only when it has run to its end.
+# A whole graph needs neither hook, as Dynamo stores the states only when it has run to its end.
 def _begin_call(module: torch.nn.Module, args: Any) -> None:
     if not torch.compiler.is_dynamo_compiling():
         for each in _streams.stack:
@@ -77,6 +80,11 @@ def _end_call(module: torch.nn.Module, args: Any, output: Any) -> None:
     if not torch.compiler.is_dynamo_compiling():
         for each in _streams.stack:
             each._end(module)
+
+
+# A model whose graph breaks does need them, and Dynamo would compile each by itself, to nothing.
+torch_private.never_compile(_begin_call)
+torch_private.never_compile(_end_call)
 
 
 def _count_stream(module: torch.nn.Module, change: int) -> None:
@@ -109,6 +117,8 @@ def _restarted(name: str, layer: Any, slot: Slot, rows: Any) -> Contents:
     if state.dim() != len(layer.stride) + 2:
         raise ValueError(f"reset: rows were given, but {name} streams an unbatched input")
     mask = _mask(rows, len(state), name)
+    if layer.start == "replicate" and state.shape[2] == 0:  # no row has begun
+        return None, None
     span = geometry.span(layer.kernel_size[0], layer.dilation[0])
     if waiting := state.shape[2] - geometry.history(span, layer.stride[0], layer.transposed):
         if mask.all():
@@ -204,7 +214,8 @@ class Stream:
         return self
 
     def __exit__(self, kind: Any, *details: Any) -> None:
-        if kind is KeyboardInterrupt and self._call is not None:  # torch runs no hook for that
+        # torch runs no hook for KeyboardInterrupt, SystemExit and their like.
+        if kind is not None and not issubclass(kind, Exception) and self._call is not None:
             self._hold(self._call.slots)
         for name, layer in self._layers.items():
             layer._convops_slots.stack.remove(self._slots[name])

@@ -82,6 +82,17 @@ def test_reset_restarts_those_rows_and_no_others(codec, rows):
         assert_near(run(codec, then, [0, 1, 17]), expected)
 
 
+def test_rows_may_be_reset_before_a_first_frame_and_in_inference_mode():
+    layer, x = nn.StreamConv1d(2, 2, 3, start="replicate"), torch.randn(2, 2, 4, requires_grad=True)
+    with convops.stream(layer, {"": x[..., :0]}) as s:
+        with torch.inference_mode():
+            s.reset([0])
+            layer(torch.randn(2, 2, 4))
+            s.reset([0, 1])
+        streamed = layer(x)
+    assert_near(*(torch.autograd.grad(y.square().sum(), x)[0] for y in (streamed, layer(x))))
+
+
 def test_a_reset_that_is_refused_changes_nothing(codec):
     x = torch.randn(2, 2, 24)
     with convops.stream(codec) as s:
@@ -117,18 +128,36 @@ def test_a_call_that_fails_in_a_later_layer_leaves_the_stream_as_it_was(codec, c
     assert_near(torch.cat([head, middle, tail], 2), model(x))
 
 
-def test_an_interrupted_call_is_undone_when_it_leaves_the_block(codec):
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit])
+def test_an_interrupted_call_is_undone_when_it_leaves_the_block(codec, kind):
     def interrupt(*_):
-        raise KeyboardInterrupt
+        raise kind
 
     x, s = torch.randn(1, 2, 24), convops.stream(codec)
-    with pytest.raises(KeyboardInterrupt), s:
+    with pytest.raises(kind), s:
         head = codec(x[..., :7])
         with codec[1].register_forward_pre_hook(interrupt):
             codec(x)
     with s:
         tail = codec(x[..., 7:])
     assert_near(torch.cat([head, tail], 2), codec(x))
+
+
+def test_a_compiled_call_that_fails_after_a_graph_break_leaves_the_stream_as_it_was():
+    class Broken(torch.nn.Sequential):
+        def forward(self, x):
+            y = self[0](x)
+            torch._dynamo.graph_break()
+            return y.view(2, 4)
+
+    model, x = Broken(nn.StreamConv1d(2, 2, 3)), torch.randn(1, 2, 8)
+    compiled = torch.compile(model, backend="eager")
+    with torch.no_grad(), convops.stream(model):
+        head = compiled(x[..., :4])
+        with pytest.raises(RuntimeError, match="invalid for input of size"):
+            compiled(x[..., :3])
+        tail = compiled(x[..., 4:])
+    assert_near(torch.cat([head, tail], 1), model[0](x[0]))
 
 
 def test_explain_leaves_a_stream_as_it_was(codec):
