@@ -245,9 +245,9 @@ def test_a_compiled_model_has_one_graph_to_begin_and_one_to_continue(codec):
         with torch.no_grad(), convops.stream(codec):
             return torch.cat([compiled(chunk.contiguous()) for chunk in x.split(12, 2)], 2)
 
-    assert_near(streamed(), expected)
-    with ThreadPoolExecutor(1) as pool:
-        assert_near(pool.submit(streamed).result(), expected)
+    for _ in range(2):  # new threads, since Dynamo also guards on what earlier tests left in this one
+        with ThreadPoolExecutor(1) as pool:
+            assert_near(pool.submit(streamed).result(), expected)
     assert counter.frame_count == 2
 
 

@@ -30,7 +30,7 @@ PUBLIC = {
     f"{_DROP_IN}.causal_conv1d_varlen": ["causal_conv1d_varlen_states"],
     f"{_DROP_IN}.cpp_functions": [f"causal_conv1d_{kind}_function" for kind in ("fwd", "bwd", "update")],
 }
-COMMANDS = ("demo", "check", "bench", "inspect")
+COMMANDS = ("demo", "check", "bench", "inspect", "report")
 
 
 def _parameters(function):
