@@ -51,6 +51,9 @@ def _defers_convolution(problem: tiles.Depthwise) -> str | None:
         return None
     if p.groups < min(launch.lanes(), 8) and math.prod(p.weight.shape[2:]) <= 25:
         return "so few channels leave most lanes of a vector idle, and oneDNN needs no copy of the input"
+    is_light = math.prod(p.weight.shape[2:]) <= 9 and max(p.dilation) == 1 and p.input.dtype == torch.float32
+    if is_light and max(p.stride) > 1:
+        return "a small strided filter does not pay for the staging of its tiles, which oneDNN does without"
     return None
 
 

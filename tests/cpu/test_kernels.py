@@ -232,6 +232,7 @@ def test_few_channels_defer_to_onednn_only_where_it_wins():
         assert convops.explain(convops.conv2d, x, w, groups=3, activation="relu").steps[0].family == "vector"
         x, w = torch.empty(8, 64, 64, 64).permute(0, 3, 1, 2), torch.empty(64, 1, 3, 3)
         assert convops.explain(convops.conv2d, x, w, groups=64).steps[0].family == "vector"
+        assert convops.explain(convops.conv2d, x, w, None, 2, 1, groups=64).steps[0].family == "aten"
 
 
 @pytest.mark.parametrize("op", [convops.conv1d, convops.conv_transpose1d], ids=lambda op: op.__name__)
