@@ -96,10 +96,13 @@ def _dtype_on_cpu(problem: Relation, padding: Ints, size: Ints) -> torch.dtype:
     """Without oneDNN, ATen keeps partial sums in 16 bits, and is slower than in fp32.
 
     With it, a weight gradient reads unwritten memory if it pads a dimension shorter than a window or stride.
+    With AVX-512 BF16, it never returns from a wide depthwise filter whose channels fit in one vector.
     """
     dtype = _common_dtype(problem)
     if dtype not in (torch.float16, torch.bfloat16):
         return dtype
+    if problem.depthwise and problem.groups <= 16 and problem.xwy[1].shape[-1] > 8:
+        return torch.float32
     dims = zip(padding, size, problem.xwy[1].shape[2:], problem.dilation, problem.stride, strict=True)
     short = (pad > 0 and (n <= geometry.span(k, d) or n < s) for pad, n, k, d, s in dims)
     return dtype if torch_private.onednn_supports(dtype) and not any(short) else torch.float32

@@ -28,3 +28,15 @@ def test_a_widely_padded_and_strided_depth_has_the_right_weight_gradient(
     options = {"stride": (stride, 3, 2), "padding": (padding, 0, 0)}
     assert_matches_reference(convops.conv3d, (x, w), options)
     assert_matches_reference(convops.conv_transpose3d, (convops.conv3d(x, w, **options), w), options)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("channels, taps", [(3, 15), (16, 31)])
+def test_a_wide_16_bit_filter_on_a_few_channels_returns(channels, taps, dtype):
+    """With AVX-512 BF16, oneDNN's code generator loops for ever."""
+    x = LAYOUTS["channels_last"](torch.randn(2, channels, 30, 150, dtype=dtype))
+    w = torch.randn(channels, 1, 1, taps, dtype=dtype)
+    options = {"padding": (0, taps // 2), "groups": channels}
+    assert_matches_reference(convops.conv2d, (x, w), options)
+    with convops.use_kernel("aten"):
+        assert_matches_reference(convops.conv2d, (x, w), options)
