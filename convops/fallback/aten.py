@@ -97,13 +97,17 @@ def _dtype_on_cpu(problem: Relation, padding: Ints, size: Ints) -> torch.dtype:
 
     With it, a weight gradient reads unwritten memory if it pads a dimension shorter than a window or stride.
     With AVX-512 BF16, it never returns from a wide depthwise filter whose channels fit in one vector.
+    With AMX, a stride along the width gives wrong values if the result is a single column.
     """
     dtype = _common_dtype(problem)
     if dtype not in (torch.float16, torch.bfloat16):
         return dtype
-    if problem.depthwise and problem.groups <= 16 and problem.xwy[1].shape[-1] > 8:
+    _, w, y = problem.xwy
+    if problem.depthwise and problem.groups <= 16 and w.shape[-1] > 8:
         return torch.float32
-    dims = zip(padding, size, problem.xwy[1].shape[2:], problem.dilation, problem.stride, strict=True)
+    if problem.rank > 1 and problem.stride[-1] > 1 and y.shape[-1] == 1:
+        return torch.float32
+    dims = zip(padding, size, w.shape[2:], problem.dilation, problem.stride, strict=True)
     short = (pad > 0 and (n <= geometry.span(k, d) or n < s) for pad, n, k, d, s in dims)
     return dtype if torch_private.onednn_supports(dtype) and not any(short) else torch.float32
 

@@ -40,3 +40,10 @@ def test_a_wide_16_bit_filter_on_a_few_channels_returns(channels, taps, dtype):
     assert_matches_reference(convops.conv2d, (x, w), options)
     with convops.use_kernel("aten"):
         assert_matches_reference(convops.conv2d, (x, w), options)
+
+
+@pytest.mark.parametrize("size, taps, stride", [((14, 3), (3, 3), (1, 2)), ((4, 9, 4), (4, 4, 3), (3, 1, 2))])
+def test_a_strided_bfloat16_filter_gives_a_single_column_right(size, taps, stride):
+    """With AMX, oneDNN's is wrong."""
+    x, w = torch.randn(2, 32, *size).bfloat16(), torch.randn(17, 32, *taps).bfloat16()
+    assert_matches_reference(getattr(convops, f"conv{len(size)}d"), (x, w), {"stride": stride})
