@@ -18,9 +18,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from convops.core import activations, geometry, layout, torch_private
+from convops.core import activations, geometry, layout
 from convops.core.family import ADJOINT, BACKWARD, FORWARD, WEIGHT_GRAD, Family, Launch, no_reason
 from convops.core.problem import Backward, Conv, Ints, Relation, Spec, WeightGrad
+from convops.fallback import onednn
 
 # In one sample: 2^31 bytes of fp32, which 16-bit calls may be widened to. Past it, vendors' offsets overflow.
 MOST_ELEMENTS = 2**29
@@ -49,18 +50,13 @@ def frame(length: int, windows: int, span: int, stride: int, offset: int) -> Fra
     return framed
 
 
-def _misreads_depth(problem: Relation, padding: int) -> bool:
-    """With AVX-512, oneDNN's 3d weight gradient can be wrong, or crash, if it pads a strided depth widely."""
-    return problem.device.type == "cpu" and problem.rank == 3 and problem.stride[0] > 1 and padding > 1
-
-
 def frames(problem: Relation) -> list[Frame]:
     x, w, y = problem.xwy
     dims = zip(
         x.shape[2:], y.shape[2:], w.shape[2:], problem.dilation, problem.stride, problem.offset, strict=True
     )
     first, *rest = (frame(length, n, geometry.span(k, d), s, offset) for length, n, k, d, s, offset in dims)
-    if not isinstance(problem, Conv) and _misreads_depth(problem, first.padding):
+    if not isinstance(problem, Conv) and onednn.misreads_depth(problem, first.padding):
         first = Frame(0, first.before + first.padding, first.after + first.padding, first.slack)
     return [first, *rest]
 
@@ -76,40 +72,6 @@ def wants_channels_last(problem: Conv | WeightGrad) -> bool:
     """Whether the caller works channels-last, so that ATen doing the same would save copies."""
     x, _, y = problem.xwy
     return layout.is_channels_last(x) or layout.is_channels_last(y)
-
-
-def _channels_last_is_safe_on_cpu(problem: Relation, width: int, weight_grad: bool) -> bool:
-    """The classes of problem in which `make fuzz` finds no wrong value. `width` is that of x as ATen sees it.
-
-    ATen's wrong values need 16 bits in 3d, a single channel, or a tensor of a single column.
-    With AVX2, a strided 1×1 weight gradient can write past oneDNN's scratch if channels leave a vector short.
-    """
-    x, w, y = problem.xwy
-    if weight_grad and math.prod(w.shape[2:]) == 1 and math.prod(problem.stride) > 1 and w.shape[1] % 16:
-        return False
-    if problem.rank == 3 and _common_dtype(problem) != torch.float32:
-        return False
-    return all(n > 1 for n in (x.shape[1], y.shape[1], width, y.shape[-1]))
-
-
-def _dtype_on_cpu(problem: Relation, padding: Ints, size: Ints) -> torch.dtype:
-    """Without oneDNN, ATen keeps partial sums in 16 bits, and is slower than in fp32.
-
-    With it, a weight gradient reads unwritten memory if it pads a dimension shorter than a window or stride.
-    With AVX-512 BF16, it never returns from a wide depthwise filter whose channels fit in one vector.
-    With AMX, a stride along the width gives wrong values if the result is a single column.
-    """
-    dtype = _common_dtype(problem)
-    if dtype not in (torch.float16, torch.bfloat16):
-        return dtype
-    _, w, y = problem.xwy
-    if problem.depthwise and problem.groups <= 16 and w.shape[-1] > 8:
-        return torch.float32
-    if problem.rank > 1 and problem.stride[-1] > 1 and y.shape[-1] == 1:
-        return torch.float32
-    dims = zip(padding, size, w.shape[2:], problem.dilation, problem.stride, strict=True)
-    short = (pad > 0 and (n <= geometry.span(k, d) or n < s) for pad, n, k, d, s in dims)
-    return dtype if torch_private.onednn_supports(dtype) and not any(short) else torch.float32
 
 
 def _common_dtype(problem: Relation) -> torch.dtype:
@@ -128,13 +90,16 @@ def safe_dtype(problem: Conv, channels_last: bool, weight_grad: bool) -> torch.d
     dims = slice(1 if problem.device.type == "cpu" else 0, None)
     if not all(math.prod(spec.shape[dims]) < MOST_ELEMENTS for spec in (x, y)):
         return None
+    dtype = _common_dtype(problem)
     if problem.device.type != "cpu":
-        return None if problem.depthwise else _common_dtype(problem)  # cuDNN would be free to use TF32
-    if weight_grad and _misreads_depth(problem, problem.offset[0]):
+        return None if problem.depthwise else dtype  # cuDNN would be free to use TF32
+    if weight_grad and onednn.misreads_depth(problem, problem.offset[0]):
         return None
-    if channels_last and not _channels_last_is_safe_on_cpu(problem, x.shape[-1], weight_grad):
+    if channels_last and not onednn.is_safe_channels_last(problem, dtype, x.shape[-1], weight_grad):
         return None
-    return _dtype_on_cpu(problem, problem.offset, x.shape[2:])
+    return onednn.safe_dtype(
+        problem, dtype, problem.offset, x.shape[2:], adjoint=True, weight_grad=weight_grad
+    )
 
 
 def dense(shape: Ints, dtype: torch.dtype, channels_last: bool) -> Spec:
@@ -182,8 +147,15 @@ class _Call:
         self.dtype, self.device = _common_dtype(problem), problem.device
         if self.device.type == "cpu":  # also where the CPU stands in for another device
             size, has_weight_grad = framed_size(problem), not isinstance(problem, Conv)
-            self.channels_last &= _channels_last_is_safe_on_cpu(problem, size[-1], has_weight_grad)
-            self.dtype = _dtype_on_cpu(problem, tuple(frame.padding for frame in frames(problem)), size)
+            self.channels_last &= onednn.is_safe_channels_last(problem, self.dtype, size[-1], has_weight_grad)
+            self.dtype = onednn.safe_dtype(
+                problem,
+                self.dtype,
+                tuple(frame.padding for frame in frames(problem)),
+                size,
+                adjoint=not isinstance(problem, Conv) or problem.transposed,  # a joint backward has one
+                weight_grad=has_weight_grad,
+            )
         if not self.dtype.is_floating_point:  # only the CPU has these, and only in int64 for every op
             self.dtype, self.device, self.channels_last = torch.int64, torch.device("cpu"), False
         self.lifted = problem.rank == 1

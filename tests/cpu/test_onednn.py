@@ -6,6 +6,7 @@ from convops.cpu.families import ATEN_POLICY
 from convops.fallback import aten
 from convops.testing.compare import assert_matches_reference
 from convops.testing.layouts import LAYOUTS
+from tests.memory import new_memory_holding_nans
 
 
 @pytest.mark.parametrize("channels", [2, 7, 12, 32])
@@ -42,8 +43,32 @@ def test_a_wide_16_bit_filter_on_a_few_channels_returns(channels, taps, dtype):
         assert_matches_reference(convops.conv2d, (x, w), options)
 
 
-@pytest.mark.parametrize("size, taps, stride", [((14, 3), (3, 3), (1, 2)), ((4, 9, 4), (4, 4, 3), (3, 1, 2))])
-def test_a_strided_bfloat16_filter_gives_a_single_column_right(size, taps, stride):
+@pytest.mark.parametrize(
+    "size, taps, stride",
+    [
+        pytest.param((14, 3), (3, 3), (2, 2), id="one column"),
+        pytest.param((4, 9, 4), (4, 4, 3), (3, 1, 2), id="one column in 3d"),
+        pytest.param((140,), (8,), (4,), id="a long stride"),
+        pytest.param((12, 36), (4, 4), (4, 4), id="patches"),
+    ],
+)
+def test_a_strided_bfloat16_forward_is_right(size, taps, stride):
     """With AMX, oneDNN's is wrong."""
-    x, w = torch.randn(2, 32, *size).bfloat16(), torch.randn(17, 32, *taps).bfloat16()
+    x, w = torch.randn(2, 16, *size).bfloat16(), torch.randn(17, 16, *taps).bfloat16()
     assert_matches_reference(getattr(convops, f"conv{len(size)}d"), (x, w), {"stride": stride})
+
+
+@pytest.mark.parametrize(
+    "size, taps, stride",
+    [((6, 11, 18), (3, 5, 4), (2, 1, 1)), ((6, 32), (1, 2), (2, 1)), ((6, 65), (2, 4), (2, 2))],
+    ids=["planes in no window", "a full row", "a full strided row"],
+)
+def test_strided_bfloat16_gradients_read_no_unwritten_memory(size, taps, stride):
+    """With AMX, oneDNN's do. It shows only if that memory holds a NaN."""
+    x, w = torch.randn(2, 32, *size).bfloat16(), torch.randn(3, 32, *taps).bfloat16()
+    conv, conv_transpose = (getattr(convops, f"{name}{len(size)}d") for name in ("conv", "conv_transpose"))
+    leftover = [(n - k) % s for n, k, s in zip(size, taps, stride, strict=True)]
+    y = conv(x, w, stride=stride)
+    with new_memory_holding_nans():
+        assert_matches_reference(conv, (x, w), {"stride": stride})
+        assert_matches_reference(conv_transpose, (y, w), {"stride": stride, "output_padding": leftover})

@@ -2,12 +2,10 @@
 
 import argparse
 import collections
-import ctypes
 import functools
 import importlib
 import math
 import os
-import platform
 import random
 import sys
 
@@ -17,6 +15,7 @@ from convops.dispatch import plans
 from convops.fallback import aten
 from convops.testing import fuzz
 from convops.tools.workers import PASSED, Job, Pool
+from tests.memory import new_memory_holding_nans
 from tests.targets import TARGETS
 
 _TARGETS = {str(target): target for target in TARGETS}
@@ -33,8 +32,6 @@ def _route(op, problem, family):
 @functools.cache
 def _instrumented(target):
     """Prepares a worker. Gives the count of routes, which every plan then adds to."""
-    if platform.libc_ver()[0] == "glibc":  # fill new memory with NaNs, so that reading it unwritten shows
-        ctypes.CDLL(None).mallopt(-6, 256)  # M_PERTURB
     if target.backend == "cuda" and target.emulated:  # by its estimate, it would leave such small cases alone
         importlib.import_module("convops.cuda.banded")._DIRECT = math.inf
     reached, plan_for = collections.Counter(), plans.plan_for
@@ -51,7 +48,7 @@ def _instrumented(target):
 def _case(target, seed):
     reached = _instrumented(target)
     reached.clear()
-    with settings.changed(strict=True), target.active():
+    with settings.changed(strict=True), target.active(), new_memory_holding_nans():
         fuzz.check(random.Random(seed), target)
     return reached
 

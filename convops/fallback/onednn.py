@@ -1,0 +1,73 @@
+"""The classes of problem that ATen gets wrong on the CPU, as random sweeps such as `make fuzz` found them.
+
+`padding` and `size` are those of x as ATen sees it.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from convops.core import geometry, torch_private
+from convops.core.problem import Ints, Relation
+
+
+def misreads_depth(problem: Relation, padding: int) -> bool:
+    """With AVX-512, a 3d weight gradient can be wrong, or crash, if it pads a strided depth widely."""
+    return problem.device.type == "cpu" and problem.rank == 3 and problem.stride[0] > 1 and padding > 1
+
+
+def is_safe_channels_last(problem: Relation, dtype: torch.dtype, width: int, weight_grad: bool) -> bool:
+    """Wrong values need 16 bits in 3d, a single channel, or a tensor of a single column.
+
+    With AVX2, a strided 1×1 weight gradient can write past its scratch if channels leave a vector short.
+    """
+    x, w, y = problem.xwy
+    if weight_grad and math.prod(w.shape[2:]) == 1 and math.prod(problem.stride) > 1 and w.shape[1] % 16:
+        return False
+    if problem.rank == 3 and dtype != torch.float32:
+        return False
+    return all(n > 1 for n in (x.shape[1], y.shape[1], width, y.shape[-1]))
+
+
+def _fails_in_16_bits(problem: Relation, padding: Ints, size: Ints, adjoint: bool, weight_grad: bool) -> bool:
+    (_, w, y), stride = problem.xwy, problem.stride
+    spans = [geometry.span(k, d) for k, d in zip(w.shape[2:], problem.dilation, strict=True)]
+    # A weight gradient reads unwritten memory if it pads a dimension shorter than a window or a stride.
+    dims = zip(padding, size, spans, stride, strict=True)
+    if any(pad > 0 and (n <= span or n < step) for pad, n, span, step in dims):
+        return True
+    # With AVX-512 BF16, it never returns from a wide depthwise filter whose channels fit in one vector.
+    if problem.depthwise and problem.groups <= 16 and w.shape[-1] > 8:
+        return True
+    # The rest need AMX. Any pass can fail with unlike strides in a plane, or a strided single column.
+    if problem.rank > 1 and (stride[-2] != stride[-1] or (stride[-1] > 1 and y.shape[-1] == 1)):
+        return True
+    # The forward folds a long stride into a few channels, and is wrong if it can only fold a part.
+    if stride[-1] >= 4 and w.shape[1] < 32 and w.shape[1] % 2 == 0:
+        return True
+    # The adjoint is wrong if the last planes are in no window.
+    has_strided_depth = problem.rank == 3 and stride[0] > 1
+    if (
+        adjoint
+        and has_strided_depth
+        and geometry.covered(y.shape[2], spans[0], stride[0]) < size[0] + padding[0]
+    ):
+        return True
+    # A strided weight gradient keeps rows in blocks of 32, and reads past one that is nearly full.
+    overlaps = max(stride) > 1 and spans[-1] >= 2 * stride[-1] - 1
+    return weight_grad and overlaps and -((size[-1] + 2 * padding[-1]) // stride[-1]) % 32 < 4
+
+
+def safe_dtype(
+    problem: Relation, dtype: torch.dtype, padding: Ints, size: Ints, *, adjoint: bool, weight_grad: bool
+) -> torch.dtype:
+    """Without oneDNN, ATen keeps partial sums in 16 bits, and is slower than in fp32."""
+    if dtype not in (torch.float16, torch.bfloat16):
+        return dtype
+    if not torch_private.onednn_supports(dtype) or _fails_in_16_bits(
+        problem, padding, size, adjoint, weight_grad
+    ):
+        return torch.float32
+    return dtype
