@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import torch
@@ -31,33 +32,39 @@ def is_safe_channels_last(problem: Relation, dtype: torch.dtype, width: int, wei
     return all(n > 1 for n in (x.shape[1], y.shape[1], width, y.shape[-1]))
 
 
-def _fails_in_16_bits(problem: Relation, padding: Ints, size: Ints, adjoint: bool, weight_grad: bool) -> bool:
-    (_, w, y), stride = problem.xwy, problem.stride
-    spans = [geometry.span(k, d) for k, d in zip(w.shape[2:], problem.dilation, strict=True)]
-    # A weight gradient reads unwritten memory if it pads a dimension shorter than a window or a stride.
-    dims = zip(padding, size, spans, stride, strict=True)
-    if any(pad > 0 and (n <= span or n < step) for pad, n, span, step in dims):
-        return True
+def _spans(problem: Relation) -> list[int]:
+    return [geometry.span(k, d) for k, d in zip(problem.xwy[1].shape[2:], problem.dilation, strict=True)]
+
+
+def _fails_in_16_bits(problem: Relation, padding: Ints, size: Ints) -> bool:
     # With AVX-512 BF16, it never returns from a wide depthwise filter whose channels fit in one vector.
-    if problem.depthwise and problem.groups <= 16 and w.shape[-1] > 8:
+    if problem.depthwise and problem.groups <= 16 and problem.xwy[1].shape[-1] > 8:
         return True
-    # The rest need AMX. Any pass can fail with unlike strides in a plane, or a strided single column.
+    # A weight gradient reads unwritten memory if it pads a dimension shorter than a window or a stride.
+    dims = zip(padding, size, _spans(problem), problem.stride, strict=True)
+    return any(pad > 0 and (n <= span or n < stride) for pad, n, span, stride in dims)
+
+
+def _fails_with_amx(problem: Relation, padding: Ints, size: Ints, adjoint: bool, weight_grad: bool) -> bool:
+    (_, w, y), spans, stride = problem.xwy, _spans(problem), problem.stride
+    # Any pass can fail with unlike strides in a plane, or on a strided single column.
     if problem.rank > 1 and (stride[-2] != stride[-1] or (stride[-1] > 1 and y.shape[-1] == 1)):
         return True
     # The forward folds a long stride into a few channels, and is wrong if it can only fold a part.
     if stride[-1] >= 4 and w.shape[1] < 32 and w.shape[1] % 2 == 0:
         return True
     # The adjoint is wrong if the last planes are in no window.
-    has_strided_depth = problem.rank == 3 and stride[0] > 1
-    if (
-        adjoint
-        and has_strided_depth
-        and geometry.covered(y.shape[2], spans[0], stride[0]) < size[0] + padding[0]
-    ):
+    has_planes = adjoint and problem.rank == 3 and stride[0] > 1
+    if has_planes and geometry.covered(y.shape[2], spans[0], stride[0]) < size[0] + padding[0]:
         return True
-    # A strided weight gradient keeps rows in blocks of 32, and reads past one that is nearly full.
-    overlaps = max(stride) > 1 and spans[-1] >= 2 * stride[-1] - 1
-    return weight_grad and overlaps and -((size[-1] + 2 * padding[-1]) // stride[-1]) % 32 < 4
+    # A weight gradient reads unwritten memory after a row, if the filter is two strides wide.
+    is_wide = weight_grad and 1 < stride[-1] <= (spans[-1] + 1) // 2
+    return is_wide and (padding[-1] == 0 or (problem.rank > 1 and stride[-1] > 2))
+
+
+@functools.cache
+def _has_amx() -> bool:
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
 def safe_dtype(
@@ -66,8 +73,8 @@ def safe_dtype(
     """Without oneDNN, ATen keeps partial sums in 16 bits, and is slower than in fp32."""
     if dtype not in (torch.float16, torch.bfloat16):
         return dtype
-    if not torch_private.onednn_supports(dtype) or _fails_in_16_bits(
-        problem, padding, size, adjoint, weight_grad
-    ):
+    if not torch_private.onednn_supports(dtype) or _fails_in_16_bits(problem, padding, size):
+        return torch.float32
+    if _has_amx() and _fails_with_amx(problem, padding, size, adjoint, weight_grad):
         return torch.float32
     return dtype
