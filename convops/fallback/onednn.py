@@ -59,7 +59,8 @@ def _fails_with_amx(problem: Relation, padding: Ints, size: Ints, adjoint: bool,
         return True
     # A weight gradient reads unwritten memory after a row, if the filter is two strides wide.
     is_wide = weight_grad and 1 < stride[-1] <= (spans[-1] + 1) // 2
-    return is_wide and (padding[-1] == 0 or (problem.rank > 1 and stride[-1] > 2))
+    is_centred = padding[-1] > 0 and 2 * padding[-1] <= spans[-1]
+    return is_wide and not (is_centred and (problem.rank == 1 or stride[-1] == 2))
 
 
 @functools.cache
