@@ -13,19 +13,20 @@ from convops.core.family import Family, Launch
 from convops.core.geometry import ceil_div
 from convops.core.problem import Causal, CausalBackward, Conv, Spec, WeightGrad
 from convops.cpu import causal, launch, linear, lines, tiles, update
+from convops.cpu.axes import Axis, Depthwise, axes_of
 from convops.fallback import aten, halves
 
 NAME = "vector"
 _MOST_MEMBERS = 8
 
 
-def _declines_convolution(problem: tiles.Depthwise) -> str | None:
+def _declines_convolution(problem: Depthwise) -> str | None:
     if not problem.depthwise and (problem.groups == 1 or max(tiles.members_of(problem)) > _MOST_MEMBERS):
         return f"the convolution is neither depthwise nor in groups of up to {_MOST_MEMBERS} channels"
     return launch.unsupported(problem)
 
 
-def _defers_groups(p: tiles.Depthwise) -> str | None:
+def _defers_groups(p: Depthwise) -> str | None:
     """Our lanes hold groups, and oneDNN's the channels of one."""
     (x, _, y), filters = p.xwy, math.prod(tiles.members_of(p))
     lanes_in_use = p.groups / (ceil_div(p.groups, launch.lanes()) * launch.lanes())
@@ -38,7 +39,7 @@ def _defers_groups(p: tiles.Depthwise) -> str | None:
     return None
 
 
-def _defers_convolution(problem: tiles.Depthwise) -> str | None:
+def _defers_convolution(problem: Depthwise) -> str | None:
     """oneDNN's 2d forward is good, and its other passes are not. Small calls are all overhead either way."""
     p = problem
     if not p.depthwise:
@@ -57,10 +58,10 @@ def _defers_convolution(problem: tiles.Depthwise) -> str | None:
     return None
 
 
-def _without_unit_width(problem: tiles.Depthwise) -> tiles.Depthwise:
+def _without_unit_width(problem: Depthwise) -> Depthwise:
     """The kernels run along the last dimension, so one that only holds a single position is dropped."""
     p = problem
-    if p.rank == 1 or tiles.axes_of(p)[2]._replace(stride=1, dilation=1) != tiles.Axis():
+    if p.rank == 1 or axes_of(p)[2]._replace(stride=1, dilation=1) != Axis():
         return p
     changes: dict[str, Any] = {name: getattr(p, name)[:-1] for name in ("stride", "offset", "dilation")}
     for name, spec in zip(p.OPERANDS + p.RESULTS, p.operands + p.results, strict=True):
@@ -69,7 +70,7 @@ def _without_unit_width(problem: tiles.Depthwise) -> tiles.Depthwise:
     return _without_unit_width(dataclasses.replace(p, **changes))
 
 
-def _plan_convolution(problem: tiles.Depthwise) -> Launch:
+def _plan_convolution(problem: Depthwise) -> Launch:
     problem = _without_unit_width(problem)
     if problem.depthwise and not isinstance(problem, WeightGrad) and lines.suits(problem):
         return lines.plan_convolution(problem)

@@ -10,8 +10,8 @@ from convops.core.family import Launch
 from convops.core.geometry import ceil_div
 from convops.core.problem import Backward, Causal, CausalBackward, CausalBase, CausalUpdate, Conv, Spec
 from convops.cpu import launch
+from convops.cpu.axes import Axis, axes_of
 from convops.cpu.launch import as_indices, as_sample, as_weight, images_of
-from convops.cpu.tiles import Axis, axes_of
 
 Line = Conv | Backward | CausalBase
 

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
-from convops.core import geometry
 from convops.core.family import Launch
 from convops.core.geometry import ceil_div
 from convops.core.problem import Backward, Conv, Spec, WeightGrad
-from convops.cpu import compiler, launch
+from convops.cpu import compiler, launch, sheets
+from convops.cpu.axes import Axis, Depthwise, axes_of
 from convops.cpu.launch import as_sample, as_weight, images_of
-
-Depthwise = Conv | WeightGrad | Backward
 
 # A tile costs more by degrees as it crowds the second-level cache: three times as much at this size.
 TILE_BYTES = 1 << 21
@@ -29,33 +26,6 @@ NEAR_BYTES = 1 << 19
 _FEWEST_ITEMS, _FEWEST_SHARED_CHANNELS = 16, 64
 # Making pairs costs about as much as so many multiply-adds, and they need long runs.
 FEWEST_SAVED_BY_PAIRS, _NARROWEST_PAIRED = 9, 11
-
-
-class Axis(NamedTuple):
-    """`Axis` in axis.h."""
-
-    x_size: int = 1
-    y_size: int = 1
-    taps: int = 1
-    stride: int = 1
-    offset: int = 0
-    dilation: int = 1
-
-    @property
-    def span(self) -> int:
-        return geometry.span(self.taps, self.dilation)
-
-    def reach(self, extent: int) -> int:
-        """The positions of x in a tile with this many of y."""
-        return max(min(geometry.covered(extent, self.span, self.stride), self.x_size), extent)
-
-
-def axes_of(problem: Depthwise) -> list[Axis]:
-    """Depth, height and width. Those that the problem lacks come first."""
-    p = problem
-    x, w, y = (p.input, p.weight, p.grad_output) if isinstance(p, Backward) else p.xwy
-    fields = (x.shape[2:], y.shape[2:], w.shape[2:], p.stride, p.offset, p.dilation)
-    return [Axis()] * (3 - p.rank) + [Axis(*values) for values in zip(*fields, strict=True)]
 
 
 def members_of(problem: Depthwise) -> tuple[int, int]:
@@ -122,21 +92,26 @@ def _is_light(axes: Sequence[Axis]) -> bool:
 
 def _kernel(problem: Depthwise, entry: str, tensors: Sequence[Spec | None]) -> Launch:
     p, images, axes, members = problem, images_of(problem), axes_of(problem), members_of(problem)
-    batch, blocks = p.input.shape[0], ceil_div(p.groups, launch.lanes())
+    if on_sheets := sheets.suit(p, axes):
+        axes, tensors = [axes[0], axes[2], axes[1]], [sheets.turned(spec) for spec in tensors]
+    block = 1 if on_sheets else launch.lanes()
+    batch, blocks = p.input.shape[0], ceil_div(p.groups, block)
     work = batch * p.groups * math.prod(members) * math.prod(axis.y_size * axis.taps for axis in axes)
-    bundle, *extents = _tile(p, axes)
+    bundle, *extents = (sheets.tile if on_sheets else _tile)(p, axes)
     tiles = batch * math.prod(ceil_div(axis.y_size, n) for axis, n in zip(axes, extents, strict=True))
     # A small batch is shared out by its channels, since other tiles would give other bits.
     wanted = ceil_div(min(_FEWEST_ITEMS, work // launch.WORK_PER_THREAD + 1), tiles)
-    bundle = min(bundle, max(ceil_div(blocks, wanted), _FEWEST_SHARED_CHANNELS // launch.lanes()))
+    bundle = min(bundle, max(ceil_div(blocks, wanted), 1 if on_sheets else _FEWEST_SHARED_CHANNELS // block))
     bundles = ceil_div(blocks, bundle)
     parts = tiles if isinstance(p, Conv) else launch.parts(tiles, bundles, work)
     is_far = sum(spec.numel * spec.dtype.itemsize for spec in images) > NEAR_BYTES
     ways = (
         _WORK_PER_PIECE * is_far,
         launch.outgrows_cache(images[-1:]),
-        _is_paired(p, axes),
-        _is_light(axes),
+        _is_paired(p, axes) and not on_sheets,
+        _is_light(axes) and not on_sheets,
+        on_sheets,
+        sheets.margin(axes[1]),
     )
     return launch.kernel(
         "tiles.cpp",

@@ -1,6 +1,7 @@
 """Seeded random calls of the CPU kernels against the reference."""
 
 import contextlib
+import math
 import random
 from unittest import mock
 
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 import convops
 from convops.core.activations import ACTIVATIONS
 from convops.core.problem import GATES
-from convops.cpu import launch, linear, lines, tiles
+from convops.cpu import launch, linear, lines, sheets, tiles
 from convops.ops import shortcut
 from convops.testing import fuzz
 from convops.testing.compare import assert_matches_reference
@@ -131,6 +132,40 @@ def in_pairs(draw):
         draw.check(
             op, *args, groups=c, padding=[(draw.randint(0, k - 1), draw.randint(0, k - 1)) for k in taps]
         )
+
+
+@contextlib.contextmanager
+def sheets_wherever_possible():
+    with mock.patch.multiple(sheets, TRANSPOSED=math.inf, VECTORS_PER_TAP=0, PLANE=600, VOLUME=2000):
+        yield
+
+
+def on_sheets(draw):
+    """Channels-first rows that fill a vector, at stride 1. The other dimensions are free."""
+    draw.mixes, draw.layout, rank, c = False, "contiguous", draw.choice([2, 2, 3]), draw.choice([1, 3, 18])
+    taps, stride, dilation = (
+        [draw.choice(values) for _ in range(rank)] for values in ((1, 2, 3, 3, 5), (1, 1, 1, 2), (1, 1, 2))
+    )
+    taps[-1], stride[-1] = draw.choice([taps[-1], taps[-1], 11]), 1
+    spans = [d * (k - 1) for k, d in zip(taps, dilation, strict=True)]
+    padding = [(draw.randint(-1, span + 1), draw.randint(-1, span + 1)) for span in spans[:-1]]
+    padding.append((draw.randint(0, spans[-1]), draw.randint(0, spans[-1])))
+    extra = [
+        draw.choice([3, 4, 18]),
+        draw.choice([3, 9, 14, 41]),
+        draw.choice([16, 17, 32, draw.randint(16, 70)]),
+    ]
+    sizes = [span + n for span, n in zip(spans, extra[-rank:], strict=True)]
+    x = draw.input(draw.randint(1, 2), c, *sizes[:-1], sizes[-1] + 3)[..., draw.choice([0, 3]) :]
+    args = (x, draw.operand(c, 1, *taps, scale=math.prod(taps) ** -0.5), draw.maybe(draw.operand(c)))
+    op = getattr(convops, f"conv{draw.choice(['', '', '_transpose'])}{rank}d")
+    kwargs = {"stride": stride, "padding": padding, "dilation": dilation, "groups": c}
+    if draw.random() < 0.3:
+        kwargs["residual"] = draw.operand(
+            *op(*(t if t is None else t.to("meta") for t in args), **kwargs).shape
+        )
+    with sheets_wherever_possible():
+        draw.check(op, *args, **kwargs, activation=draw.maybe(draw.choice(SMOOTH)))
 
 
 def causal(draw):
@@ -279,6 +314,7 @@ def sweep_each_source():
         sweep(kind, 50)
     sweep(product, 10)
     sweep(grouped, 15)
+    sweep(on_sheets, 15)
     sweep_width((3, 1), torch.float32, "channels_last", 15)
     sweep_width((21, 1), torch.bfloat16, "channels_last", 6)
     specialised_lines(3, torch.bfloat16, "contiguous", GATES, "silu", count=4)

@@ -55,6 +55,7 @@ def test_the_arm64_build_matches_the_reference_under_emulation(
     with arm64.emulated([*command, "-Wall", "-Werror"], qemu, tmp_path) as sources:
         sweep.sweep(sweep.convolution, 40)
         sweep.sweep(sweep.grouped, 15)
+        sweep.sweep(sweep.on_sheets, 6)
         sweep.sweep_width((21, 1), torch.float16, "channels_last", 4)
         sweep.specialised_lines(3, torch.bfloat16, "channels_last", activation="silu", masked=True, count=3)
         sweep.sweep(sweep.update, 10)

@@ -51,6 +51,26 @@ def test_small_groups_and_pairs_of_rows_match_the_reference(kind):
     sweep.sweep(kind, 40)
 
 
+def test_sheets_match_the_reference():
+    sweep.sweep(sweep.on_sheets, 60)
+
+
+@pytest.mark.parametrize("padding", [0, 1])
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_on_sheets_a_nan_reaches_neither_the_next_row_nor_the_next_channel(padding, activation):
+    x, w = torch.rand(2, 3, 9, 21), torch.rand(3, 1, 3, 3)
+    x[0, 0, 4, -1] = x[1, 1, 5, 0] = math.nan
+
+    def finite(op):
+        leaves = [t.detach().requires_grad_() for t in (x, w)]
+        output = op(*leaves, groups=3, padding=padding, activation=activation)
+        return [t.isfinite() for t in (output, *torch.autograd.grad(output, leaves, torch.ones_like(output)))]
+
+    expected = finite(lambda *args, **kwargs: reference(convops.conv2d, *args, **kwargs))
+    with sweep.planned_as_large(), sweep.sheets_wherever_possible():
+        assert all(map(torch.equal, finite(convops.conv2d), expected))
+
+
 @pytest.mark.parametrize(
     ("width", "dtype", "layout"),
     [

@@ -14,9 +14,11 @@ class Filters {
   const Box taps;
   const Int pitch;  // vectors per block
 
-  Filters(const Blocks& blocks, const Box& taps, Int copies = 1, Members members = {})
+  Filters(const Blocks& blocks, const Box& taps, Int copies = 1, Members members = {},
+          bool for_sheets = false)
       : taps(taps),
         pitch(members.x * members.y * taps.volume() + members.biases),
+        for_sheets_(for_sheets),
         members_(members),
         blocks_(blocks),
         copies_(copies),
@@ -53,6 +55,7 @@ class Filters {
   template <Direction DIRECTION>
   OUT_OF_LINE void move_all(const Blocks& blocks, const Tensor& weight, const Tensor& bias) {
     Floats* filter = of(blocks.begin);
+    if (for_sheets_) return move_splats<DIRECTION>(blocks, weight, bias);
     for (Int y = 0; weight && y < members_.y; y++) {
       for (Int x = 0; x < members_.x; x++, filter += taps.volume())
         move<DIRECTION>(weight.member(y, members_.y), blocks, x, taps, filter, pitch);
@@ -61,6 +64,28 @@ class Filters {
       move<DIRECTION>(bias.member(i, members_.biases), blocks, 0, 0, 1, biases(blocks.begin) + i, pitch);
   }
 
+  // A sheet's block is one channel: a tap is in every lane, and its gradient is their sum.
+  template <Direction DIRECTION>
+  INLINE void move_splats(Range channels, const Tensor& weight, const Tensor& bias) {
+    const Int height = taps.along[HEIGHT].size(), width = taps.along[WIDTH].size();
+    ROLLED for (Int i = 0; i < pitch; i++) {
+      const Tensor& tensor = i < pitch - 1 ? weight : bias;
+      if (!tensor) continue;
+      const Int tap = i % (pitch - 1), *stride = tensor.stride;
+      const Int offset = tap / width / height * stride[DEPTH] + tap / width % height * stride[HEIGHT] +
+                         tap % width * stride[WIDTH];
+      ROLLED for (Int first = channels.begin; first < channels.end; first += LANES) {
+        const Int count = min(channels.end - first, LANES);
+        Floats values{};
+        ROLLED for (Int c = 0; DIRECTION == WRITE && c < count; c++) values[c] =
+            sum_of_lanes(of(first + c)[i]);
+        move<DIRECTION>(tensor.from(first), Blocks(count, false), offset, 0, 1, &values, 0);
+        ROLLED for (Int c = 0; DIRECTION == READ && c < count; c++) of(first + c)[i] = splat(values[c]);
+      }
+    }
+  }
+
+  bool for_sheets_;
   Members members_;
   Blocks blocks_;
   Int copies_;

@@ -37,7 +37,7 @@ struct Column {
 
 // A row of the target, with the first row of the source and of the filter that it takes, and how many.
 struct Row {
-  Int source, tap, count;
+  Int target, source, tap, count;
 };
 
 // How results reach the target. Only whole cache lines are worth streaming.
@@ -49,7 +49,7 @@ struct Runs {
   const Row *rows, *rows_end;
   Int source_step, target_step;               // along a run
   Int source_hop, tap_hop;                    // from a tap of some segments to the next
-  Int source_pitch, tap_pitch, target_pitch;  // from a row to the next
+  Int source_pitch, tap_pitch;                // from a row to the next
   Int work;                                   // of a run
   Store store;
 };
@@ -87,7 +87,7 @@ OUT_OF_LINE void convolve_runs(const Runs& runs, const char* source, const Float
   constexpr int HALF = LENGTH / 2;
   for (const Column* column = runs.columns; column < runs.columns_end; column++) {
     char* target = targets + column->target;
-    for (const Row* row = runs.rows; row < runs.rows_end; row++, target += runs.target_pitch) {
+    for (const Row* row = runs.rows; row < runs.rows_end; row++) {
       pace.advance(runs.work);
       Floats sums[LENGTH];
       UNROLL for (int r = 0; r < LENGTH; r++) sums[r] = *bias;
@@ -109,7 +109,7 @@ OUT_OF_LINE void convolve_runs(const Runs& runs, const char* source, const Float
         }
       }
       const Stride step(runs.target_step);
-      char* results = target;
+      char* results = target + row->target;
       if (STREAMS_VECTORS && !PAIRED && runs.store == Store::STREAMED) {
         UNROLL for (int r = 0; r < LENGTH; r++) stream((float*)step.walk(results, r), sums[r]);
       } else if (HAS_BFLOAT16 && runs.store == Store::BFLOAT16S) {

@@ -69,7 +69,8 @@ class Convolution {
     const Int shortest = max(width.size() / spacing.result, 1);
     const Int length = (kernel_ = run_kernel(shortest, source.paired)).length;
     const Int most = depth.size() * min(spacing.result, width.size()) * ceil_div(shortest + 1, length);
-    Row* row = rows_.reserve_for<Row>(height.size());
+    const Int rows = quotient_up(height.size(), target.hop());
+    Row* row = rows_.reserve_for<Row>(rows);
     Column* column = columns_.reserve_for<Column>(most);
     const Int per_column = source.members * axes[DEPTH].taps * min(2 * spacing.hop() + 2, row_taps);
     Segments* segment = segments_.reserve_for<Segments>(most * per_column);
@@ -83,21 +84,23 @@ class Convolution {
         column,
         column,
         row,
-        row + height.size(),
+        row + rows,
         spacing.source * source_step,
         spacing.result * target.pitch[WIDTH],
         spacing.hop() * across.source_step * source_step,
         spacing.hop() * across.tap_step,
         down.source_step * source.pitch[HEIGHT],
         down.tap_step * row_taps,
-        target.pitch[HEIGHT],
         length * (2 + source.is_view * MOVE_WORK / 2 + source.members * taps / steps / (1 + source.paired)),
         store};
     const Range real = axes[WIDTH].sources(width, transposed);
     const Range window{real.begin - (length - 1) * spacing.source, real.end};
-    for (Int h = height.begin; h < height.end; h++) {
-      const Links links = axes[HEIGHT].links(h, transposed).within(source.box.along[HEIGHT]);
-      *row++ = {source.offset(HEIGHT, links.source), links.tap * row_taps, real.size() ? links.count : 0};
+    for (Int i = 0; i < rows; i++) {
+      const Int h = min(height.begin + i * target.hop(), height.end - target.hop());  // the last may overlap
+      const Links all = axes[HEIGHT].links(h, transposed);
+      const Links links = source.is_sheet ? all : all.within(source.box.along[HEIGHT]);
+      *row++ = {target.offset(HEIGHT, h), source.offset(HEIGHT, links.source), links.tap * row_taps,
+                real.size() ? links.count : 0};
     }
     for (Int d = depth.begin; d < depth.end; d++) {
       const Links planes = axes[DEPTH].links(d, transposed).within(source.box.along[DEPTH]);
@@ -181,20 +184,22 @@ class Correlation {
     const Axis& axis = axes[WIDTH];
     const Range width = box.along[WIDTH], real = axis.sources(width, false);
     const Spacing spacing(axis, width.size(), false);
-    axes_ = axes, box_ = box;
+    axes_ = axes, box_ = box, hop_ = x.hop();
     band_ = max(BAND_BYTES / sizeof(Floats) / (real.size() * axes[HEIGHT].stride + width.size()), 1);
-    band_ <<= x.paired;  // every other row is read
+    band_ *= x.paired ? 2 : hop_;  // of pairs, every other row is read
     row_work_ = ceil_div(width.size() * axis.taps, 1 + x.paired);
     steps_ = {spacing.source * x.pitch[WIDTH], spacing.result * y.pitch[WIDTH], spacing.classes,
-              axes[HEIGHT].stride * x.pitch[HEIGHT], y.pitch[HEIGHT]};
+              hop_ * axes[HEIGHT].stride * x.pitch[HEIGHT], hop_ * y.pitch[HEIGHT]};
     Strip* strip = begin_ = strips_.reserve_for<Strip>(spacing.result * axis.taps);
     rows_ = rows_memory_.reserve_for<Range>(axes[HEIGHT].taps);
-    if (!strip || !rows_) return false;
+    tail_taps_ = box.along[HEIGHT].size() % hop_ ? axes[DEPTH].taps * axes[HEIGHT].taps * axis.taps : 0;
+    tails_ = tails_memory_.reserve(tail_taps_);
+    if (!strip || !rows_ || !tails_) return false;
     for (Int k = 0; k < axes[HEIGHT].taps; k++) {
       const Links readers{k * axes[HEIGHT].dilation - axes[HEIGHT].offset, 0, box.along[HEIGHT].end,
                           axes[HEIGHT].stride, 1};
       const Links inside = readers.within(x.box.along[HEIGHT]);
-      rows_[k] = {inside.tap, inside.tap + inside.count};
+      rows_[k] = x.is_sheet ? box.along[HEIGHT] : Range{inside.tap, inside.tap + inside.count};
     }
     for (Int w = width.begin; real.size() && w < width.begin + spacing.result; w++) {
       spacing.each_segment<LONGEST_CORRELATION>(axis.taps, [&](Int tap, Int taps, Int count) {
@@ -219,32 +224,46 @@ class Correlation {
   }
 
   INLINE Int work(Int filters) const {
-    const Int rows = box_.along[DEPTH].size() * box_.along[HEIGHT].size();
+    const Int rows = box_.along[DEPTH].size() * quotient_up(box_.along[HEIGHT].size(), hop_);
     return filters * rows * axes_[DEPTH].taps * axes_[HEIGHT].taps * row_work_;
   }
 
   // Adds to `totals`, which are laid out as the filters of a block.
-  OUT_OF_LINE void run(const Stage& x, const Stage& y, Floats* totals, Pace& pace) const {
+  INLINE void run(const Stage& x, const Stage& y, Floats* totals, Pace& pace) const {
+    const Range height = box_.along[HEIGHT];
+    const int left = tail_taps_ ? height.size() % LANES : 0;
+    sweep(x, y, {height.begin, height.end - left}, totals, pace);
+    if (!left) return;
+    // The lanes beyond a sheet's column are dropped: their y is zero, but their x need not be finite.
+    clear(tails_, tail_taps_);
+    sweep(x, y, {height.end - left, height.end}, tails_, pace);
+    for (Int i = 0; i < tail_taps_; i++) totals[i] += lane_numbers() < left ? tails_[i] : Floats{};
+  }
+
+ private:
+  OUT_OF_LINE void sweep(const Stage& x, const Stage& y, Range height, Floats* totals, Pace& pace) const {
     const Axis &deep = axes_[DEPTH], &tall = axes_[HEIGHT];
-    const Range depth = box_.along[DEPTH], height = box_.along[HEIGHT];
+    const Range depth = box_.along[DEPTH];
     const Int filters = x.members * y.members, row_taps = axes_[WIDTH].taps;
     for (Int d = depth.begin; d < depth.end; d++) {
       const Links planes = deep.links(d, false).within(x.box.along[DEPTH]);
       for (Int top = height.begin; top < height.end; top += band_) {
+        const Range band = height.within({top, top + band_});
+        const Int vectors = x.is_sheet ? ceil_div(band.size(), LANES) : band.size();
         for (Int filter = 0; filter < filters; filter++) {
           const Int y_member = filters > 1 ? filter / x.members : 0, x_member = filter - y_member * x.members;
           for (Int i = 0; i < planes.count; i++) {
             Floats* sums = totals + (filter * deep.taps + planes.tap + i) * tall.taps * row_taps;
             for (Int k = 0; k < tall.taps; k++, sums += row_taps) {
-              const Range rows = rows_[k].within({top, top + band_});
-              pace.advance((min(top + band_, height.end) - top) * row_work_);
+              const Range rows = rows_[k].within(band);
+              pace.advance(vectors * row_work_);
               if (!rows.size()) continue;
               const Int h = rows.begin * tall.stride + k * tall.dilation - tall.offset;
               const char *xs = x.at(x_member, planes.source + i * planes.source_step, h, 0),
                          *ys = y.at(y_member, d, rows.begin, 0);
               for (const Strip* strip = begin_; strip < end_; strip++)
-                strip->kernel(steps_, xs + strip->x, ys + strip->y, strip->length, rows.size(), strip->ends,
-                              sums + strip->tap);
+                strip->kernel(steps_, xs + strip->x, ys + strip->y, strip->length,
+                              x.is_sheet ? vectors : rows.size(), strip->ends, sums + strip->tap);
             }
           }
         }
@@ -252,7 +271,6 @@ class Correlation {
     }
   }
 
- private:
   // A segment, and the positions of a row that it meets.
   struct Strip {
     CorrelationKernel kernel;
@@ -260,11 +278,12 @@ class Correlation {
     Ends ends;
   };
 
-  Scratch strips_, rows_memory_;
+  Scratch strips_, rows_memory_, tails_memory_;
+  Floats* tails_;
   Strip *begin_, *end_;
   Range* rows_;  // of y, that each row of the filter links with one of x
   const Axis* axes_;
   Box box_;
-  Int band_, row_work_;
+  Int band_, row_work_, hop_, tail_taps_;
   Products steps_;
 };

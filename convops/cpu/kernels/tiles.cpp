@@ -6,6 +6,9 @@
 // every layout, dtype and filter, and no lane is lost on a narrow image. Only a light filter reads
 // channels-last floats where they lie. Meanwhile the next tile arrives from memory. The backward takes all
 // gradients from a block while it is at hand.
+//
+// Transposing channels-first tensors is much of a light filter's work. Where their rows fill the vectors, a
+// block is therefore a single channel, staged as a sheet (see stage.h), and the same loops run on that.
 #include "activations.h"
 #include "filters.h"
 #include "lookahead.h"
@@ -22,15 +25,18 @@ struct Plan {
   Int streams;    // whether the result is too large to be worth caching
   Int paired;     // see pairs.h
   Int views;      // whether the filter is light, and has one segment for each class of taps in a row
+  Int sheets;     // whether the stages are
+  Int margin;     // theirs
   Int bundle;     // blocks in a tile
   Int parts;      // into which the backward cuts the sums of a bundle
 
-  Blocks blocks() const { return Blocks(groups, true); }
+  Blocks blocks() const { return Blocks(sheets ? groups * LANES : groups, true); }
   Int bundles() const { return ceil_div(blocks().end, bundle); }
   Int tiles(int dim) const { return ceil_div(axes[dim].y_size, extent[dim]); }
   Int tiles() const { return tiles(DEPTH) * tiles(HEIGHT) * tiles(WIDTH); }
   Box taps() const { return {{{0, axes[DEPTH].taps}, {0, axes[HEIGHT].taps}, {0, axes[WIDTH].taps}}}; }
   Members members() const { return {x_members, y_members, transposed ? x_members : y_members}; }
+  Filters filters(Int copies) const { return Filters(blocks(), taps(), copies, members(), sheets); }
 
   // The box that this one of a result reads.
   OUT_OF_LINE Box sources(Box box, bool transposed) const {
@@ -53,10 +59,14 @@ INLINE Tensor result_of(const Plan& plan, const Layout& layout, void* data) {
 struct Tile {
   Blocks blocks;
   Int sample, number;
+  bool has_sheets;
   Box x, y;
 
   OUT_OF_LINE Tile(const Plan& plan, Int bundle, Int sample, Int number)
-      : blocks(plan.blocks().group(bundle, plan.bundle)), sample(sample), number(number) {
+      : blocks(plan.blocks().group(bundle, plan.bundle)),
+        sample(sample),
+        number(number),
+        has_sheets(plan.sheets) {
     ROLLED for (int dim = WIDTH; dim >= DEPTH; number /= plan.tiles(dim--)) {
       const Axis& axis = plan.axes[dim];
       Range own = y.along[dim] = Range{0, axis.y_size}.piece(number % plan.tiles(dim), plan.extent[dim]);
@@ -79,6 +89,12 @@ struct Tile {
 
   OUT_OF_LINE void fetch(Lookahead& lookahead, Direction direction, const Tensor& tensor, Int members,
                          const Box& box) const {
+    if (has_sheets) {
+      Tensor turned = tensor;
+      turned.stride[HEIGHT] = tensor.stride[WIDTH], turned.stride[WIDTH] = tensor.stride[HEIGHT];
+      return lookahead.add(direction, turned, sample, blocks,
+                           {{box.along[DEPTH], box.along[WIDTH], box.along[HEIGHT]}});
+    }
     const Int end = blocks.first(blocks.end - 1) + blocks.lanes(blocks.end - 1);
     lookahead.add(direction, tensor, sample, {blocks.first(blocks.begin) * members, end * members}, box);
   }
@@ -86,8 +102,9 @@ struct Tile {
 
 // Whether each block of a tensor is whole vectors of this type.
 INLINE bool has_vectors(const Plan& plan, const Tensor& tensor, Layout::Type type) {
-  return tensor && tensor.type == type && tensor.channel_stride == 1 && plan.groups >= LANES &&
-         plan.x_members * plan.y_members == 1;
+  const bool has_blocks =
+      tensor.channel_stride == 1 && plan.groups >= LANES && plan.x_members * plan.y_members == 1;
+  return tensor && tensor.type == type && (has_blocks || plan.sheets);
 }
 
 // The tensor, if a light filter had better read it where it lies, given the padding and the step of its runs.
@@ -105,6 +122,7 @@ class Result {
 
   OUT_OF_LINE bool prepare(const Plan& plan, bool transposed, const Stage& source, const Box& box,
                            const Tensor* tensor) {
+    stage.is_sheet = source.is_sheet, stage.margin = source.margin;
     const bool rounds = HAS_BFLOAT16 && tensor && has_vectors(plan, *tensor, Layout::BFLOAT16);
     if (tensor && !rounds && !has_vectors(plan, *tensor, Layout::FLOAT32)) tensor = nullptr;
     const Store store = rounds                      ? Store::BFLOAT16S
@@ -137,6 +155,12 @@ struct Workspace {
   Scratch totals;
 
   OUT_OF_LINE ~Workspace() {}
+
+  INLINE void begin(const Plan& plan, const Tile& tile) {
+    number = tile.number;
+    x.paired = y.paired = plan.paired, x.is_sheet = y.is_sheet = plan.sheets,
+    x.margin = y.margin = plan.margin;
+  }
 };
 
 struct ConvolveCall {
@@ -149,7 +173,7 @@ EXPORT Status convolve(const ConvolveCall& call, void* input_data, void* weight,
   const Plan& plan = call.plan;
   const Tensor input(call.input, input_data), residual(call.residual, residual_data);
   const Tensor output = result_of(plan, call.output, output_data);
-  Filters filters(plan.blocks(), plan.taps(), 1, plan.members());
+  Filters filters = plan.filters(1);
   if (!filters) return OUT_OF_MEMORY;
   filters.read({call.weight, weight}, {call.bias, bias});
 
@@ -171,7 +195,7 @@ EXPORT Status convolve(const ConvolveCall& call, void* input_data, void* weight,
     if (space.number < 0 && plan.patience) fetch(tile, space.lookahead);
     if (space.number != tile.number) {
       const Box& box = transposed ? tile.x : tile.y;
-      source.paired = plan.paired;
+      space.begin(plan, tile);
       const Int gap = padding(plan.axes[WIDTH], box.along[WIDTH], transposed);
       const Tensor* view = viewed(plan, input, gap, transposed ? 1 : plan.axes[WIDTH].stride);
       if (!source.shape(plan.sources(box, transposed), source_members, gap, view) ||
@@ -179,7 +203,6 @@ EXPORT Status convolve(const ConvolveCall& call, void* input_data, void* weight,
           !space.forward.prepare(plan, transposed, source, box, is_bare ? &output : nullptr)) {
         return false;
       }
-      space.number = tile.number;
     }
     space.lookahead.finish();
     if (plan.patience && item + 1 < items) {
@@ -207,12 +230,13 @@ struct BackwardCall {
   Layout grad_output, input, weight, bias, grad_input, grad_weight, grad_bias;
 };
 
-// Calls `function(member, d, h)` for the rows of a box.
+// Calls `function(member, d, h)` for the rows of vectors in a box of a stage.
 template <class Function>
-INLINE void each_row(Int members, const Box& box, Function function) {
-  for (Int member = 0; member < members; member++) {
+INLINE void each_row(const Stage& stage, const Box& box, Function function) {
+  for (Int member = 0; member < stage.members; member++) {
     for (Int d = box.along[DEPTH].begin; d < box.along[DEPTH].end; d++) {
-      for (Int h = box.along[HEIGHT].begin; h < box.along[HEIGHT].end; h++) function(member, d, h);
+      for (Int h = box.along[HEIGHT].begin; h < box.along[HEIGHT].end; h += stage.hop())
+        function(member, d, h);
     }
   }
 }
@@ -220,14 +244,16 @@ INLINE void each_row(Int members, const Box& box, Function function) {
 // From the gradient of the output to that of the pre-activation `z`.
 OUT_OF_LINE static void before_activation(const Activation& activation, const Stage& z, const Stage& grads) {
   const Range width = z.box.along[WIDTH];
-  each_row(z.members, z.box, [&](Int member, Int d, Int h) {
+  const Int column = z.pitch[WIDTH] / sizeof(Floats);
+  each_row(z, z.box, [&](Int member, Int d, Int h) {
+    if (z.is_sheet && h > 0) return;  // its planes go whole, and their margins stay zero
     activate_backward(activation, (Floats*)z.at(member, d, h, width.begin),
-                      (Floats*)grads.at(member, d, h, width.begin), width.size());
+                      (Floats*)grads.at(member, d, h, width.begin), width.size() * column);
   });
 }
 
 OUT_OF_LINE static void add_bias_gradient(const Stage& grads, const Box& box, Floats* totals) {
-  each_row(grads.members, box, [&](Int member, Int d, Int h) {
+  each_row(grads, box, [&](Int member, Int d, Int h) {
     const char* grad = grads.at(member, d, h, box.along[WIDTH].begin);
     auto next = [&, step = grads.pitch[WIDTH]]() { return load((const float*)((grad += step) - step)); };
     Floats sums[4] = {};
@@ -245,8 +271,7 @@ EXPORT Status backward(const BackwardCall& call, void* grad_output_data, void* i
   const Tensor grad_output(call.grad_output, grad_output_data);
   const Tensor grad_input = result_of(plan, call.grad_input, grad_input_data);
   const Tensor input(call.input, activated || grad_weight ? input_data : nullptr);
-  Filters filters(plan.blocks(), plan.taps(), 1, plan.members());
-  Filters sums(plan.blocks(), plan.taps(), plan.parts, plan.members());
+  Filters filters = plan.filters(1), sums = plan.filters(plan.parts);
   if (!filters || !sums) return OUT_OF_MEMORY;
   filters.read({call.weight, weight}, {call.bias, bias});
 
@@ -267,7 +292,7 @@ EXPORT Status backward(const BackwardCall& call, void* grad_output_data, void* i
     const Int x_gap =
         max(padding(axis, from_x.along[WIDTH], false), padding(axis, tile.y.along[WIDTH], false));
     const Int y_gap = grad_input ? padding(axis, tile.x.along[WIDTH], true) : 0;
-    space.number = tile.number, space.x.paired = space.y.paired = plan.paired;
+    space.begin(plan, tile);
     return space.x.shape(plan.sources(from_x, false), input ? plan.x_members : 0, x_gap,
                          viewed(plan, input, x_gap, axis.stride)) &&
            space.y.shape(y, plan.y_members, y_gap,

@@ -1,0 +1,71 @@
+"""When tiles.cpp stages single channels with positions in the lanes, and how. See kernels/stage.h."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from convops.core.geometry import ceil_div
+from convops.core.problem import Conv, Spec
+from convops.cpu import launch
+from convops.cpu.axes import Axis, Depthwise
+
+# The cost of a vector of results, in multiply-adds, as fitted to timings with AVX2 and AVX-512: of staging it
+# with and without transposes, and of a tap whose loads are not aligned.
+TRANSPOSED, _COPIED, _UNALIGNED_TAP = 20, 6, 1.2
+_COLUMN, _CORRELATED_COLUMN = 170, 320  # of starting a column of vectors
+# The most positions in a tile, and in one of its planes; and the bytes that are worth an item.
+VOLUME, PLANE, _TILE_BYTES = 1 << 15, 1 << 13, 1 << 14
+VECTORS_PER_TAP = 4  # of results, at least, since each tap is first spread over a vector
+_CHANNELS_IN_A_CUT_TILE = 4  # which share its tables
+
+
+def _paddings(axis: Axis) -> tuple[int, int]:
+    return axis.offset, axis.y_size + axis.span - axis.offset - axis.x_size
+
+
+def margin(axis: Axis) -> int:
+    """The zeros that the convolution or its adjoint reads beside a row."""
+    return max(max(padding, axis.span - padding) for padding in _paddings(axis))
+
+
+def _lanes_per_element(count: int) -> float:
+    return ceil_div(count, launch.lanes()) * launch.lanes() / count
+
+
+def suit(problem: Depthwise, axes: Sequence[Axis]) -> bool:
+    """Whether sheets can run the problem, and are faster than blocks of channels."""
+    p, (_, height, width) = problem, axes
+    images, positions = launch.images_of(p), p.input.shape[0] * math.prod(axis.y_size for axis in axes)
+    if not (
+        (p.depthwise and p.rank > 1)
+        and all(spec.strides[-1] == 1 for spec in images)
+        and width.stride == 1
+        and all(0 <= padding <= width.span for padding in _paddings(width))
+        and min(width.x_size, width.y_size) >= max(launch.lanes(), margin(width))
+        and positions >= VECTORS_PER_TAP * launch.lanes() * math.prod(axis.taps for axis in axes)
+    ):
+        return False
+    taps, column = height.taps * width.taps, _COLUMN if isinstance(p, Conv) else _CORRELATED_COLUMN
+    on_sheets = (_UNALIGNED_TAP * taps + _COPIED + column / height.y_size) * _lanes_per_element(width.y_size)
+    return on_sheets < (taps + TRANSPOSED) * _lanes_per_element(p.groups)
+
+
+def turned(spec: Spec | None) -> Spec | None:
+    """With its height and width exchanged: the kernel runs along its width, and has the height in lanes."""
+    if spec is None or len(spec.shape) < 4:
+        return spec
+    shape, strides = ((*values[:-2], values[-1], values[-2]) for values in (spec.shape, spec.strides))
+    return Spec(shape, strides, spec.dtype)
+
+
+def tile(problem: Depthwise, axes: Sequence[Axis]) -> list[int]:
+    """The channels in a tile, and its positions of y along the turned axes. The height is never cut."""
+    whole = depth, height, width = [axis.y_size for axis in axes]
+    while width >= 32 and (height * width > PLANE or depth * height * width > VOLUME):
+        width = ceil_div(width, 2)
+    while depth >= 16 and depth * height * width > VOLUME:
+        depth = ceil_div(depth, 2)
+    if [depth, height, width] != whole:
+        return [_CHANNELS_IN_A_CUT_TILE, depth, height, width]
+    return [ceil_div(_TILE_BYTES, math.prod(whole) * problem.input.dtype.itemsize), *whole]
