@@ -70,6 +70,12 @@ def multiplies_pairs_faster() -> bool:
     return instruction_set() == AVX512_BF16 and not torch.cpu.get_capabilities().get("amx_bf16")
 
 
+def splits_vectors() -> bool:
+    """Whether each operation on a vector runs as two halves, as AVX-512 does on Zen 4."""
+    has = torch.cpu.get_capabilities().get
+    return instruction_set() == AVX512_BF16 and bool(has("sse4a")) and not has("avx512_vp2intersect")
+
+
 def arguments(defines: Defines, instructions: InstructionSet) -> list[str]:
     macros = (*activations.MACROS.items(), *defines)
     return [*FLAGS, *instructions.flags, *(f"-D{name}={value}" for name, value in macros)]

@@ -12,7 +12,7 @@ from convops.core import family, layout
 from convops.core.family import Family, Launch
 from convops.core.geometry import ceil_div
 from convops.core.problem import Causal, CausalBackward, Conv, Spec, WeightGrad
-from convops.cpu import causal, launch, linear, lines, tiles, update
+from convops.cpu import causal, compiler, launch, linear, lines, tiles, update
 from convops.cpu.axes import Axis, Depthwise, axes_of
 from convops.fallback import aten, halves
 
@@ -52,9 +52,13 @@ def _defers_convolution(problem: Depthwise) -> str | None:
         return None
     if p.groups < min(launch.lanes(), 8) and math.prod(p.weight.shape[2:]) <= 25:
         return "so few channels leave most lanes of a vector idle, and oneDNN needs no copy of the input"
-    is_light = math.prod(p.weight.shape[2:]) <= 9 and max(p.dilation) == 1 and p.input.dtype == torch.float32
-    if is_light and max(p.stride) > 1:
+    if math.prod(p.weight.shape[2:]) > 9 or max(p.dilation) > 1:
+        return None
+    if p.input.dtype == torch.float32 and max(p.stride) > 1:
         return "a small strided filter does not pay for the staging of its tiles, which oneDNN does without"
+    has_kernel = p.input.dtype == torch.bfloat16 and compiler.instruction_set() == compiler.AVX512_BF16
+    if has_kernel and p.groups < 128 and p.input.shape[3] >= 48:
+        return "oneDNN multiplies bfloat16 where it lies, which is faster on long rows of few channels"
     return None
 
 

@@ -19,7 +19,7 @@ TILE_BYTES = 1 << 21
 # Starting a tile, and a stretch of memory, takes about as long as moving so many bytes.
 TILE_OVERHEAD, _STRETCH_OVERHEAD = 1 << 13, 192
 _ROW_OVERHEAD = 12  # the same for a row, in positions
-# Memory delivers a piece of pace.h in the time of about so many multiply-adds of vectors.
+# Memory delivers a piece of pace.h in the time of about so many multiply-adds of unsplit vectors.
 _WORK_PER_PIECE = 40
 # Tensors of fewer bytes are likely to be in the second-level cache, and are not prefetched.
 NEAR_BYTES = 1 << 19
@@ -106,7 +106,7 @@ def _kernel(problem: Depthwise, entry: str, tensors: Sequence[Spec | None]) -> L
     parts = tiles if isinstance(p, Conv) else launch.parts(tiles, bundles, work)
     is_far = sum(spec.numel * spec.dtype.itemsize for spec in images) > NEAR_BYTES
     ways = (
-        _WORK_PER_PIECE * is_far,
+        _WORK_PER_PIECE // (1 + compiler.splits_vectors()) * is_far,
         launch.outgrows_cache(images[-1:]),
         _is_paired(p, axes) and not on_sheets,
         _is_light(axes) and not on_sheets,

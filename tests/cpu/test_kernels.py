@@ -255,6 +255,19 @@ def test_few_channels_defer_to_onednn_only_where_it_wins():
         assert convops.explain(convops.conv2d, x, w, None, 2, 1, groups=64).steps[0].family == "aten"
 
 
+@pytest.mark.parametrize(("channels", "width", "defers"), [(72, 56, True), (144, 56, False), (72, 28, False)])
+def test_light_bfloat16_filters_defer_only_where_onednn_has_a_faster_kernel(channels, width, defers):
+    x, w = (
+        torch.randn(2, 6, width, channels).bfloat16().movedim(-1, 1),
+        torch.randn(channels, 1, 3, 3).bfloat16(),
+    )
+    options = {"padding": 1, "groups": channels}
+    family = "aten" if defers and compiler.instruction_set() == compiler.AVX512_BF16 else "vector"
+    with settings.changed(kernel=None):
+        assert convops.explain(convops.conv2d, x, w, **options).steps[0].family == family
+        assert_matches_reference(convops.conv2d, (x, w), options)
+
+
 @pytest.mark.parametrize("op", [convops.conv1d, convops.conv_transpose1d], ids=lambda op: op.__name__)
 @pytest.mark.parametrize("stride", [1, 3])
 def test_wide_uneven_padding_through_aten(op, stride):
