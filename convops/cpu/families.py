@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from convops.core import family, layout
+from convops.core.axes import Axis, axes_of
 from convops.core.family import Family, Launch
 from convops.core.geometry import ceil_div
 from convops.core.problem import Causal, CausalBackward, Conv, Spec, WeightGrad
 from convops.cpu import causal, compiler, launch, linear, lines, tiles, update
-from convops.cpu.axes import Axis, Depthwise, axes_of
+from convops.cpu.launch import Depthwise
 from convops.fallback import aten, halves
 
 NAME = "vector"

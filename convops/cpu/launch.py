@@ -13,8 +13,10 @@ from torch import Tensor
 from convops.core import activations, torch_private
 from convops.core.family import KernelUnavailable, Launch
 from convops.core.geometry import ceil_div
-from convops.core.problem import Ints, Problem, Spec
+from convops.core.problem import Backward, Conv, Ints, Problem, Spec, WeightGrad
 from convops.cpu import compiler
+
+Depthwise = Conv | WeightGrad | Backward
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 ELEMENTS = dict(zip(FLOATS, ("float", "BFloat16", "Float16"), strict=True))

@@ -6,11 +6,11 @@ import operator
 from collections.abc import Sequence
 
 from convops.core.activations import DEFAULT_SLOPE
+from convops.core.axes import Axis, axes_of
 from convops.core.family import Launch
 from convops.core.geometry import ceil_div
 from convops.core.problem import Backward, Causal, CausalBackward, CausalBase, CausalUpdate, Conv, Spec
 from convops.cpu import launch
-from convops.cpu.axes import Axis, axes_of
 from convops.cpu.launch import as_indices, as_sample, as_weight, images_of
 
 Line = Conv | Backward | CausalBase

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from convops.core.axes import Axis
 from convops.core.geometry import ceil_div
 from convops.core.problem import Conv, Spec
 from convops.cpu import launch
-from convops.cpu.axes import Axis, Depthwise
+from convops.cpu.launch import Depthwise
 
 # The cost of a vector of results, in multiply-adds, as fitted to timings with AVX2 and AVX-512: of staging it
 # with and without transposes, and of a tap whose loads are not aligned.

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 import torch
 
+from convops.core.axes import Axis, axes_of
 from convops.core.family import Launch
-from convops.core.geometry import ceil_div
+from convops.core.geometry import ceil_div, covered
 from convops.core.problem import Backward, Conv, Spec, WeightGrad
 from convops.cpu import compiler, launch, sheets
-from convops.cpu.axes import Axis, Depthwise, axes_of
-from convops.cpu.launch import as_sample, as_weight, images_of
+from convops.cpu.launch import Depthwise, as_sample, as_weight, images_of
 
 # A tile costs more by degrees as it crowds the second-level cache: three times as much at this size.
 TILE_BYTES = 1 << 21
@@ -34,6 +34,11 @@ def members_of(problem: Depthwise) -> tuple[int, int]:
     return x_members, filters // problem.groups
 
 
+def _reach(axis: Axis, extent: int) -> int:
+    """The positions of x in a tile with this many of y."""
+    return max(min(covered(extent, axis.span, axis.stride), axis.x_size), extent)
+
+
 def _tile(problem: Depthwise, axes: Sequence[Axis]) -> list[int]:
     """The blocks in a tile, and its positions of y: the whole sample, cut for as long as that costs less."""
     lanes, itemsize, members = launch.lanes(), problem.input.dtype.itemsize, members_of(problem)
@@ -44,7 +49,7 @@ def _tile(problem: Depthwise, axes: Sequence[Axis]) -> list[int]:
 
     def cost(tile: list[int]) -> float:
         blocks, *extents = tile
-        x = math.prod(axis.reach(n) for axis, n in zip(axes, extents, strict=True)) * members[0]
+        x = math.prod(_reach(axis, n) for axis, n in zip(axes, extents, strict=True)) * members[0]
         y = math.prod(extents) * members[1]
         # The bytes of the tensors, and some for the stage of one block.
         size = (x * (1 + backward) + y) * lanes * (blocks * itemsize + 2)
@@ -52,7 +57,7 @@ def _tile(problem: Depthwise, axes: Sequence[Axis]) -> list[int]:
         is_cut = channels_last and blocks < whole[0]
         for dim in (2, 1, 0):
             if not is_cut:
-                stretch *= axes[dim].reach(extents[dim])
+                stretch *= _reach(axes[dim], extents[dim])
                 is_cut = extents[dim] < axes[dim].y_size
         # Neighbours each stage their overlap, and may have to compute it too.
         overlap = (x / y) ** (3 if recomputes else 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from convops.core import geometry
+from convops.core.axes import Axis, axes_of
 from convops.core.family import BACKWARD, Family, Launch
 from convops.core.geometry import ceil_div
 from convops.core.problem import Backward, Spec
@@ -57,22 +57,15 @@ class DepthwiseArguments(NamedTuple):
     slope: float
 
 
-class _Dimension(NamedTuple):
-    input_size: int = 1
-    output_size: int = 1
-    taps: int = 1
-    stride: int = 1
-    dilation: int = 1
-    offset: int = 0
-
+class _Dimension(Axis):
     @property
     def start(self) -> int:
-        return min(self.offset, geometry.span(self.taps, self.dilation)) // self.stride
+        return min(self.offset, self.span) // self.stride
 
     @property
     def size(self) -> int:
         """In cells. With fewer than the dilation, some outputs would be in no tile's halo."""
-        end = max(self.output_size, ceil_div(self.input_size + self.offset, self.stride))
+        end = max(self.y_size, ceil_div(self.x_size + self.offset, self.stride))
         return max(end - self.start, self.dilation)
 
     @property
@@ -81,13 +74,12 @@ class _Dimension(NamedTuple):
         return cells * self.stride + abs(self.offset)
 
     def cells(self, tiles: Tiling) -> Cells:
-        return Cells(tiles, self.start, self.input_size, self.output_size, self.taps, self.offset)
+        return Cells(tiles, self.start, self.x_size, self.y_size, self.taps, self.offset)
 
 
 def _dimensions(p: Backward) -> list[_Dimension]:
-    sizes = (spec.shape[2:] for spec in (p.input, p.grad_output, p.weight))
-    given = map(_Dimension, *sizes, p.stride, p.dilation, p.offset)
-    return [_Dimension()] * (2 - p.rank) + list(given)
+    """Rows and columns."""
+    return [_Dimension(*axis) for axis in axes_of(p)[1:]]
 
 
 def _planes(spec: Spec | None) -> Planes:
@@ -108,7 +100,7 @@ def _declines(p: Backward) -> str | None:
     for dimension in _dimensions(p):
         if dimension.stride > 1 and (dimension.stride, dimension.dilation) != (2, 1):
             return "one pass takes a stride of 1, or of 2 without dilation"
-        if dimension.size > dimension.input_size + dimension.output_size:
+        if dimension.size > dimension.x_size + dimension.y_size:
             return "one pass would mostly go over padding"
     return unsupported_dtype(p)
 
