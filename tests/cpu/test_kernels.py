@@ -1,5 +1,6 @@
 import contextlib
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import convops
 from convops.core import settings
 from convops.core.activations import ACTIVATIONS
 from convops.core.problem import GATES
-from convops.cpu import compiler
+from convops.cpu import compiler, sheets
 from convops.ops import shortcut
 from convops.testing import reference
 from convops.testing.compare import assert_matches_reference, assert_near
@@ -51,13 +52,21 @@ def test_small_groups_and_pairs_of_rows_match_the_reference(kind):
     sweep.sweep(kind, 40)
 
 
-def test_sheets_match_the_reference():
+@pytest.fixture
+def sheet_plans():
+    """Blocks of channels give the same values, so only a count shows that sheets ran."""
+    with mock.patch.object(sheets, "tile", wraps=sheets.tile) as tile:
+        yield tile
+
+
+def test_sheets_match_the_reference(sheet_plans):
     sweep.sweep(sweep.on_sheets, 60)
+    assert sheet_plans.call_count >= 60
 
 
 @pytest.mark.parametrize("padding", [0, 1])
 @pytest.mark.parametrize("activation", [None, "silu"])
-def test_on_sheets_a_nan_reaches_neither_the_next_row_nor_the_next_channel(padding, activation):
+def test_on_sheets_a_nan_reaches_neither_the_next_row_nor_the_next_channel(padding, activation, sheet_plans):
     x, w = torch.rand(2, 3, 9, 21), torch.rand(3, 1, 3, 3)
     x[0, 0, 4, -1] = x[1, 1, 5, 0] = math.nan
 
@@ -69,6 +78,7 @@ def test_on_sheets_a_nan_reaches_neither_the_next_row_nor_the_next_channel(paddi
     expected = finite(lambda *args, **kwargs: reference(convops.conv2d, *args, **kwargs))
     with sweep.planned_as_large(), sweep.sheets_wherever_possible():
         assert all(map(torch.equal, finite(convops.conv2d), expected))
+    assert sheet_plans.call_count == 2  # forward and backward
 
 
 @pytest.mark.parametrize(
