@@ -1,11 +1,13 @@
 """`python -m tests.release.freeze NAME` stores, in a new folder beside this file, what a release promises."""
 
 import json
+import pickle
 import sys
 from pathlib import Path
 
 import torch
 
+import convops
 from tests.release import interface, stored
 
 
@@ -14,6 +16,29 @@ def _save_program(program, path):
         node.meta.pop("stack_trace", None)  # it names the files of this checkout
         node.meta.pop("from_node", None)
     torch.export.save(program, path)
+
+
+def _freeze_streams(folder):
+    calls, pickles = {}, {}
+    for name, (model, first, chunk) in stored.streams().items():
+        with convops.stream(model) as s:
+            model(first)
+            in_use = pickle.dumps(model)
+        states, paused = s.states, pickle.dumps((model, s))
+        with s:
+            output = model(chunk)
+        calls[name] = {"weights": model.state_dict(), "states": states, "chunk": chunk, "output": output}
+        calls[name]["next_states"] = s.states
+
+        s.reset([1])  # the row now waits for a first frame
+        restarted = pickle.dumps((model, s))
+        with s:
+            calls[name]["restarted_output"] = model(chunk)
+        calls[name]["alone"] = model(chunk)
+        pickles[name] = {"in_use": in_use, "paused": paused, "restarted": restarted}
+    torch.save(calls, folder / "stream_states.pt")
+    torch.save(pickles, folder / "stream_pickles.pt")
+    _save_program(torch.export.export(stored.Step(model), (chunk, states)), folder / "stream_step.pt2")
 
 
 @torch.no_grad()
@@ -47,6 +72,7 @@ def freeze(folder):
     _save_program(program.run_decompositions(), folder / "primitives.pt2")
     _save_program(program, folder / "public_ops.pt2")
     torch.save(calls | {"programs": (inputs, every_op(*inputs))}, folder / "calls.pt")
+    _freeze_streams(folder)
 
 
 if __name__ == "__main__":

@@ -62,6 +62,23 @@ def models():
     return made
 
 
+def streams():
+    """By name, a model, the chunk after which its stream is stored, and the next. The cut is within a stride."""
+    return {
+        f"streams_{rank}d": (_stream_layers(rank), _image(rank)[:, :, :3], _image(rank)) for rank in (1, 2, 3)
+    }
+
+
+class Step(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, chunk, states):
+        with convops.stream(self.model, states) as s:
+            return self.model(chunk), s.states
+
+
 class EveryOp(torch.nn.Module):
     """Calls each public op. The primitives of the backward are called too, as no export would reach them."""
 

@@ -1,6 +1,7 @@
 """Programs written against a release keep working, and what it stored opens and gives what it gave."""
 
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ import convops
 from tests.release import interface, stored
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
+WITH_STREAMS = [folder for folder in RELEASES if (folder / "stream_states.pt").exists()]
+with_streams = pytest.mark.parametrize("release", WITH_STREAMS, ids=lambda folder: folder.name)
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -27,8 +30,9 @@ def assert_gives(module, inputs, expected):
         torch.testing.assert_close(module(*inputs), expected, rtol=2e-5, atol=2e-5)
 
 
-def test_the_first_release_is_there():
-    assert "586c943" in [folder.name for folder in RELEASES]
+def test_every_release_is_there():
+    assert {"586c943", "3263bcd"} <= {folder.name for folder in RELEASES}
+    assert "3263bcd" in [folder.name for folder in WITH_STREAMS]
 
 
 def test_signatures_only_gain_parameters_with_defaults(promised):
@@ -83,3 +87,35 @@ def test_exported_programs_run_and_lower_and_name_every_op(release, promised):
                 op.name() for op in (node.target, *node.args[:1]) if isinstance(op, torch._ops.OpOverload)
             }
     assert named >= set(promised["schemas"])
+
+
+@with_streams
+def test_stream_states_continue(release):
+    models = stored.streams()
+    for name, call in torch.load(release / "stream_states.pt").items():
+        models[name][0].load_state_dict(call["weights"])
+        inputs, expected = (call["chunk"], call["states"]), (call["output"], call["next_states"])
+        assert_gives(stored.Step(models[name][0]), inputs, expected)
+
+
+@with_streams
+def test_pickled_streams_continue_and_models_pickled_inside_one_open(release):
+    calls = torch.load(release / "stream_states.pt")
+    for name, pickles in torch.load(release / "stream_pickles.pt", weights_only=False).items():
+        call, model = calls[name], pickle.loads(pickles["in_use"])
+        assert_gives(model, [call["chunk"]], call["alone"])
+        with convops.stream(model, call["states"]):
+            assert_gives(model, [call["chunk"]], call["output"])
+        for when, output in (("paused", "output"), ("restarted", "restarted_output")):
+            model, s = pickle.loads(pickles[when])
+            with s:
+                assert_gives(model, [call["chunk"]], call[output])
+
+
+@with_streams
+def test_an_exported_step_continues(release, promised):
+    if torch.__version__ < promised["torch"]:
+        pytest.skip("torch does not open the programs of a later torch")
+    *_, call = torch.load(release / "stream_states.pt").values()
+    step = torch.export.load(release / "stream_step.pt2").module()
+    assert_gives(step, (call["chunk"], call["states"]), (call["output"], call["next_states"]))
