@@ -63,7 +63,7 @@ def models():
 
 
 def streams():
-    """By name, a model, the chunk after which its stream is stored, and the next. The cut is within a stride."""
+    """By name, a model, the chunk after which its stream is stored (within a stride), and the next."""
     return {
         f"streams_{rank}d": (_stream_layers(rank), _image(rank)[:, :, :3], _image(rank)) for rank in (1, 2, 3)
     }
