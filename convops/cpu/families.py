@@ -13,7 +13,7 @@ from convops.core.axes import Axis, axes_of
 from convops.core.family import Family, Launch
 from convops.core.geometry import ceil_div
 from convops.core.problem import Causal, CausalBackward, Conv, Spec, WeightGrad
-from convops.cpu import causal, compiler, launch, linear, lines, tiles, update
+from convops.cpu import build, causal, launch, linear, lines, tiles, update
 from convops.cpu.launch import Depthwise
 from convops.fallback import aten, halves
 
@@ -57,7 +57,7 @@ def _defers_convolution(problem: Depthwise) -> str | None:
         return None
     if p.input.dtype == torch.float32 and max(p.stride) > 1:
         return "a small strided filter does not pay for the staging of its tiles, which oneDNN does without"
-    has_kernel = p.input.dtype == torch.bfloat16 and compiler.instruction_set() == compiler.AVX512_BF16
+    has_kernel = p.input.dtype == torch.bfloat16 and build.instruction_set() == build.AVX512_BF16
     if has_kernel and p.groups < 128 and p.input.shape[3] >= 48:
         return "oneDNN multiplies bfloat16 where it lies, which is faster on long rows of few channels"
     return None

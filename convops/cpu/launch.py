@@ -6,6 +6,7 @@ import ctypes
 import functools
 import struct
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,15 +14,13 @@ from torch import Tensor
 from convops.core import activations, torch_private
 from convops.core.family import KernelUnavailable, Launch
 from convops.core.geometry import ceil_div
-from convops.core.problem import Backward, Conv, Ints, Problem, Spec, WeightGrad
-from convops.cpu import compiler
+from convops.core.problem import Backward, Conv, Problem, Spec, WeightGrad
+from convops.cpu import build, records
 
 Depthwise = Conv | WeightGrad | Backward
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 ELEMENTS = dict(zip(FLOATS, ("float", "BFloat16", "Float16"), strict=True))
-_TYPES = (*FLOATS, torch.int32, torch.int64, torch.bool)  # Layout::Type in tensor.h
-ACTIVATIONS = (None, *activations.ACTIVATIONS)  # Activation::Kind in activations.h
 
 # Prefetching costs instructions, which only pays for tensors that the last-level cache does not keep.
 CACHED_BYTES = 1 << 23
@@ -32,15 +31,15 @@ BACKWARD_ITEMS = 64
 
 
 def unsupported(problem: Problem) -> str | None:
-    if compiler.instruction_set() is None:
+    if build.instruction_set() is None:
         return "the kernels need Linux or macOS, on arm64 or on x86-64 with AVX2"
     if others := problem.dtypes - set(FLOATS):
         return f"the kernels take float32, bfloat16 and float16, not {others.pop()}"
     return None
 
 
-def _instructions() -> compiler.InstructionSet:
-    instructions = compiler.instruction_set()
+def _instructions() -> build.InstructionSet:
+    instructions = build.instruction_set()
     assert instructions is not None, "a family must decline first"
     return instructions
 
@@ -85,24 +84,33 @@ def as_indices(spec: Spec | None) -> Spec | None:
     return Spec((rows, 1, spec.shape[-1]), (stride, 0, spec.strides[-1]), spec.dtype)
 
 
-def _layout(spec: Spec | None) -> Ints:
-    """A `Layout` of tensor.h. A dimension of size 1 gets a stride that merges it with the next."""
-    if spec is None:
-        return (0,) * 6
-    strides, following = [], 1
-    dims = [(1, 0)] * (5 - len(spec.shape)) + list(zip(spec.shape, spec.strides, strict=True))[2:]
-    for size, stride in reversed(dims):
-        strides.append(following if size == 1 else stride)
-        following = strides[-1] * size
-    return (_TYPES.index(spec.dtype), *spec.strides[:2], *reversed(strides))
-
-
 @functools.cache
 def _parallel_for() -> int:
     try:
         return torch_private.c_function_address("torch_parallel_for")
     except (OSError, AttributeError) as error:
         raise KernelUnavailable(f"torch's thread pool was not found: {error}") from None
+
+
+def threads(work_per_item: int) -> records.Threads:
+    return records.Threads(_parallel_for(), ceil_div(WORK_PER_THREAD, max(work_per_item, 1)))
+
+
+def _bound(source: str, entry: str, defines: dict[str, int | str], plan: bytes, tensors: int) -> Launch:
+    run = build.library(source, tuple(defines.items()), _instructions())[entry]
+    run.argtypes = [ctypes.c_void_p] * (1 + tensors)
+
+    def launch(*tensors: Tensor | None) -> None:
+        if run(plan, *[None if tensor is None else tensor.data_ptr() for tensor in tensors]):
+            raise torch.OutOfMemoryError("convops: not enough memory for the scratch space of a CPU kernel")
+
+    return launch
+
+
+def bind(source: str, entry: str, plan: Any, tensors: int, **defines: int | str) -> Launch:
+    """`entry(plan, *pointers)` of a source file, as a function of so many tensors. `plan` is a record."""
+    declared = records.declarations(type(plan), without=records.SHARED_RECORDS)
+    return _bound(source, entry, defines | {"PLAN_RECORDS": declared}, records.pack(plan), tensors)
 
 
 def kernel(
@@ -117,16 +125,6 @@ def kernel(
     tensors: Sequence[Spec | None],
 ) -> Launch:
     """A function of `tensors`. `plan` has the fields of the source's `Plan` that follow the activation."""
-    run = compiler.library(source, tuple(defines.items()), _instructions())[entry]
-    run.argtypes = [ctypes.c_void_p] * (1 + len(tensors))
-    fields = [*plan, *(field for spec in tensors for field in _layout(spec))]
-    grain = ceil_div(WORK_PER_THREAD, max(work_per_item, 1))
-    call = struct.pack(
-        f"Pqqd{len(fields)}q", _parallel_for(), grain, ACTIVATIONS.index(activation), slope, *fields
-    )
-
-    def launch(*tensors: Tensor | None) -> None:
-        if run(call, *[None if tensor is None else tensor.data_ptr() for tensor in tensors]):
-            raise torch.OutOfMemoryError("convops: not enough memory for the scratch space of a CPU kernel")
-
-    return launch
+    packed = [records.pack(threads(work_per_item)), records.pack(records.Activation.of(activation, slope))]
+    packed += [struct.pack(f"{len(plan)}q", *plan), *(records.pack(records.Layout.of(t)) for t in tensors)]
+    return _bound(source, entry, defines, b"".join(packed), len(tensors))

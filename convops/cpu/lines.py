@@ -10,7 +10,7 @@ from convops.core.axes import Axis, axes_of
 from convops.core.family import Launch
 from convops.core.geometry import ceil_div
 from convops.core.problem import Backward, Causal, CausalBackward, CausalBase, CausalUpdate, Conv, Spec
-from convops.cpu import launch
+from convops.cpu import launch, records
 from convops.cpu.launch import as_indices, as_sample, as_weight, images_of
 
 Line = Conv | Backward | CausalBase
@@ -71,7 +71,7 @@ def elementwise_macros(problem: Line) -> dict[str, int | str]:
     """What a variant in registers knows of all that surrounds the filter."""
     return {
         "ELEMENT": launch.ELEMENTS[problem.input.dtype],
-        "ACTIVATION": launch.ACTIVATIONS.index(problem.activation),
+        "ACTIVATION": records.Activation.of(problem.activation).kind.value,
         "PRE_GATE": _has(problem, "pre_gate"),
         "POST_GATE": _has(problem, "post_gate"),
         "RESIDUAL": _has(problem, "residual", "grad_residual"),
@@ -124,7 +124,7 @@ def _kernel(problem: Line, axis: Axis, tensors: Sequence[Spec | None]) -> Launch
     columns = problem.state.shape[2] if isinstance(problem, CausalUpdate) else axis.span
     taps = (axis.taps, axis.dilation, axis.offset)
     return launch.kernel(
-        "lines.cpp",
+        "kernels/lines.cpp",
         variant,
         work_per_item=work // (shares * groups),
         activation=problem.activation,

@@ -11,7 +11,7 @@ from convops.core.axes import Axis, axes_of
 from convops.core.family import Launch
 from convops.core.geometry import ceil_div, covered
 from convops.core.problem import Backward, Conv, Spec, WeightGrad
-from convops.cpu import compiler, launch, sheets
+from convops.cpu import build, launch, sheets
 from convops.cpu.launch import Depthwise, as_sample, as_weight, images_of
 
 # A tile costs more by degrees as it crowds the second-level cache: three times as much at this size.
@@ -85,7 +85,7 @@ def _is_paired(problem: Depthwise, axes: Sequence[Axis]) -> bool:
     is_plain = (height.stride, height.dilation, width.stride, width.dilation) == (1, 1, 1, 1)
     saved = depth.taps * (height.taps // 2) * width.taps
     is_worth = saved >= FEWEST_SAVED_BY_PAIRS and min(width.x_size, width.y_size) >= _NARROWEST_PAIRED
-    return is_plain and is_worth and compiler.multiplies_pairs_faster()
+    return is_plain and is_worth and build.multiplies_pairs_faster()
 
 
 def _is_light(axes: Sequence[Axis]) -> bool:
@@ -111,7 +111,7 @@ def _kernel(problem: Depthwise, entry: str, tensors: Sequence[Spec | None]) -> L
     parts = tiles if isinstance(p, Conv) else launch.parts(tiles, bundles, work)
     is_far = sum(spec.numel * spec.dtype.itemsize for spec in images) > NEAR_BYTES
     ways = (
-        _WORK_PER_PIECE // (1 + compiler.splits_vectors()) * is_far,
+        _WORK_PER_PIECE // (1 + build.splits_vectors()) * is_far,
         launch.outgrows_cache(images[-1:]),
         _is_paired(p, axes) and not on_sheets,
         _is_light(axes) and not on_sheets,
@@ -119,7 +119,7 @@ def _kernel(problem: Depthwise, entry: str, tensors: Sequence[Spec | None]) -> L
         sheets.margin(axes[1]),
     )
     return launch.kernel(
-        "tiles.cpp",
+        "kernels/tiles.cpp",
         {},
         entry=entry,
         work_per_item=work // (parts * bundles),

@@ -47,7 +47,7 @@ def plan(problem: CausalUpdate) -> Launch:
         return lines.plan_causal(p)
     group = ceil_div(min(channels, _GROUP_CHANNELS, ceil_div(launch.WORK_PER_THREAD, tokens * taps)), lanes)
     return launch.kernel(
-        "update.cpp",
+        "kernels/update.cpp",
         _variant(p),
         work_per_item=group * lanes * (tokens * (taps + 1) + (p.span if p.cache_seqlens else columns)),
         activation=p.activation,

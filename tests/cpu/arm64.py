@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 from unittest import mock
 
-from convops.cpu import compiler, launch
+from convops.cpu import build, launch
 
 
 def _numbers(*values):
@@ -41,20 +41,20 @@ def _call(host, path, entry, call, tensors):
 @contextlib.contextmanager
 def emulated(cross_compiler, qemu, folder):
     """Yields the sources that have been run."""
-    program, kernel, sources = folder / "host", launch.kernel, set()
+    program, kernel, sources = folder / "host", launch._bound, set()
     subprocess.run([*cross_compiler, Path(__file__).with_name("arm64_host.cpp"), "-o", program], check=True)
 
     @functools.cache
     def built(source, defines, instructions):
         path = folder / f"{built.cache_info().currsize}.so"
-        compiler._compile(source, compiler.arguments(defines, instructions), path)
+        build._compile(source, build.arguments(defines, instructions), path)
         return path
 
-    def remote_kernel(source, *args, entry="run", **kwargs):
+    def remote_kernel(source, entry, *args):
         """The real launch packs the `Call`, and hands it to a stand-in for the library."""
         function = mock.Mock(return_value=0)
-        with mock.patch.object(compiler, "library", return_value={entry: function}) as library:
-            local = kernel(source, *args, entry=entry, **kwargs)
+        with mock.patch.object(build, "library", return_value={entry: function}) as library:
+            local = kernel(source, entry, *args)
 
         def run(*tensors):
             local(*tensors)
@@ -67,7 +67,7 @@ def emulated(cross_compiler, qemu, folder):
     with (
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as host,
         mock.patch.dict(os.environ, CXX=" ".join(cross_compiler)),
-        mock.patch.object(compiler, "instruction_set", lambda: compiler.NEON),
-        mock.patch.object(launch, "kernel", remote_kernel),
+        mock.patch.object(build, "instruction_set", lambda: build.NEON),
+        mock.patch.object(launch, "_bound", remote_kernel),
     ):
         yield sources

@@ -1,12 +1,12 @@
 import pytest
 
-from convops.cpu import compiler
+from convops.cpu import build
 from convops.ops import shortcut
 
 
 @pytest.fixture(autouse=True)
 def _needs_vectors():
-    if compiler.instruction_set() is None:
+    if build.instruction_set() is None:
         pytest.skip("this processor has neither AVX2 nor NEON")
 
 
@@ -15,7 +15,7 @@ def restart():
     """Forgets the kernels that this process has loaded: now, when called, and after the test."""
 
     def forget():
-        compiler.library_or_reason.cache_clear()
+        build.library_or_reason.cache_clear()
         shortcut.forget()
 
     forget()

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from convops.cpu import compiler
+from convops.cpu import build
 from tests.cpu import arm64, sweep
 
 QUICKER_TO_COMPILE = (
@@ -32,9 +32,9 @@ def test_avx2_under_address_sanitizer():
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=8",
     }
     script = (
-        "from convops.cpu import compiler; from tests.cpu import sweep;"
-        "assert compiler.instruction_set() == compiler.AVX2;"
-        "compiler.FLAGS += ('-O0',); sweep.sweep_each_source()"
+        "from convops.cpu import build; from tests.cpu import sweep;"
+        "assert build.instruction_set() == build.AVX2;"
+        "build.FLAGS += ('-O0',); sweep.sweep_each_source()"
     )
     root, environment = Path(__file__).parents[2], os.environ | environment
     done = subprocess.run(
@@ -61,7 +61,7 @@ def test_the_arm64_build_matches_the_reference_under_emulation(
         sweep.sweep(sweep.update, 10)
         sweep.sweep(sweep.product, 3)
         sweep.decode(3, 4, "contiguous", (torch.float16, torch.float32))
-    assert sources == {path.name for path in compiler.SOURCES.glob("*.cpp")}
+    assert sources == {str(path.relative_to(build.SOURCES)) for path in build.SOURCES.rglob("*.cpp")}
 
 
 @pytest.mark.slow
@@ -73,19 +73,19 @@ def test_clang_on_this_processor(clang, monkeypatch, restart):
 
 
 @on_linux_x86
-@pytest.mark.parametrize("instructions", [compiler.AVX512, compiler.AVX512_BF16], ids=["plain", "bf16"])
+@pytest.mark.parametrize("instructions", [build.AVX512, build.AVX512_BF16], ids=["plain", "bf16"])
 @pytest.mark.slow
 def test_avx512_builds_on_any_processor(instructions, tmp_path):
     defines = tuple(pair.split("=") for pair in f"ELEMENT=float MASKED=0 {IN_REGISTERS}".split())
-    flags, built = compiler.arguments(defines, instructions), tmp_path / "lines.o"
-    subprocess.run(["g++", *flags, "-c", compiler.SOURCES / "lines.cpp", "-o", built], check=True)
+    flags, built = build.arguments(defines, instructions), tmp_path / "lines.o"
+    subprocess.run(["g++", *flags, "-c", build.SOURCES / "kernels/lines.cpp", "-o", built], check=True)
     listing = subprocess.run(["objdump", "-d", built], capture_output=True, text=True, check=True).stdout
-    assert "vmovntps %zmm" in listing and ("vcvtneps2bf16" in listing) == (instructions != compiler.AVX512)
+    assert "vmovntps %zmm" in listing and ("vcvtneps2bf16" in listing) == (instructions != build.AVX512)
 
 
 def test_apple_silicon_gets_vector_instructions(clang):
     defines = tuple(pair.split("=") for pair in f"ELEMENT=Float16 MASKED=1 {IN_REGISTERS}".split())
-    command = [clang, "--target=arm64-apple-macos12", *compiler.arguments(defines, compiler.NEON)]
-    command += ["-Wall", "-Werror", "-S", "-o-", compiler.SOURCES / "lines.cpp"]
+    command = [clang, "--target=arm64-apple-macos12", *build.arguments(defines, build.NEON)]
+    command += ["-Wall", "-Werror", "-S", "-o-", build.SOURCES / "kernels/lines.cpp"]
     assembly = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     assert "fmla" in assembly and "fcvtl" in assembly

@@ -9,7 +9,7 @@ import convops
 from convops.core import settings
 from convops.core.activations import ACTIVATIONS
 from convops.core.problem import GATES
-from convops.cpu import compiler, sheets
+from convops.cpu import build, sheets
 from convops.ops import shortcut
 from convops.testing import reference
 from convops.testing.compare import assert_matches_reference, assert_near
@@ -272,7 +272,7 @@ def test_light_bfloat16_filters_defer_only_where_onednn_has_a_faster_kernel(chan
         torch.randn(channels, 1, 3, 3).bfloat16(),
     )
     options = {"padding": 1, "groups": channels}
-    family = "aten" if defers and compiler.instruction_set() == compiler.AVX512_BF16 else "vector"
+    family = "aten" if defers and build.instruction_set() == build.AVX512_BF16 else "vector"
     with settings.changed(kernel=None):
         assert convops.explain(convops.conv2d, x, w, **options).steps[0].family == family
         assert_matches_reference(convops.conv2d, (x, w), options)
@@ -293,8 +293,8 @@ def test_a_dilation_far_beyond_the_input_needs_no_memory():
 
 
 def test_every_image_and_filter_shares_one_library(monkeypatch):
-    asked, library = set(), compiler.library
-    monkeypatch.setattr(compiler, "library", lambda *key: asked.add(key) or library(*key))
+    asked, library = set(), build.library
+    monkeypatch.setattr(build, "library", lambda *key: asked.add(key) or library(*key))
     shortcut.forget()
     for i in range(30):
         x = LAYOUTS["channels_last" if i % 2 else "contiguous"](

@@ -1,7 +1,7 @@
 // Filters and their gradients as the kernels keep them: for each block, a vector per tap and then the bias.
 #pragma once
 #include "tensor.h"
-#include "threads.h"
+#include "../simd/threads.h"
 
 // The channels of a group in x and in y, and its biases. It has a filter for each pair, those of a y
 // together.

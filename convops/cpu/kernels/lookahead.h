@@ -1,7 +1,7 @@
 // Fetches the next tile from memory, a little at a time, while this one is computed from the cache.
 #pragma once
 #include "tensor.h"
-#include "threads.h"
+#include "../simd/threads.h"
 
 class Lookahead : public Pace {
  public:

@@ -1,7 +1,7 @@
 // Asks for memory evenly over some work. A processor drops the prefetches that come faster than memory
 // answers.
 #pragma once
-#include "vector.h"
+#include "../simd/vector.h"
 
 // Work is counted in multiply-adds of vectors. This is that of moving one to or from a tensor.
 constexpr Int MOVE_WORK = 5;

@@ -1,7 +1,7 @@
 // Two bfloat16 values in the place of a float: its own in the upper half, and the next row's in the lower.
 // One instruction then multiplies and adds both rows, exactly, where the processor has it.
 #pragma once
-#include "vector.h"
+#include "../simd/vector.h"
 
 // Each vector with the one at a distance, where there is one. All hold bfloat16 values. It works in place if
 // the distance is positive.

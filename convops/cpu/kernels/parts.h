@@ -1,7 +1,7 @@
 // How lines.cpp shares out a call. An item is a stretch of a row for a group of channel blocks, and a part is
 // what it has of one sequence.
 #pragma once
-#include "activations.h"
+#include "../simd/activations.h"
 #include "history.h"
 
 // y[t] = Σ w[k] · x[t + k × dilation − offset], with 0 ≤ offset ≤ span.

@@ -3,8 +3,8 @@
 //
 // ELEMENT     the filters' type
 // TRANSPOSED  0 for each row's dot product with each filter, 1 for each row's weighted sum of the filters
-#include "activations.h"
-#include "threads.h"
+#include "../simd/activations.h"
+#include "../simd/threads.h"
 
 struct Call {
   Threads threads;

@@ -2,7 +2,7 @@
 #pragma once
 #include "pairs.h"
 #include "tensor.h"
-#include "threads.h"
+#include "../simd/threads.h"
 
 // The rows lie one after the other, with zeros before, between and after them that serve as padding.
 // Each of a group's channels, its members, has a box of its own. Or else the stage is only a view of a

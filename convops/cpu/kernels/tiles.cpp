@@ -9,7 +9,7 @@
 //
 // Transposing channels-first tensors is much of a light filter's work. Where their rows fill the vectors, a
 // block is therefore a single channel, staged as a sheet (see stage.h), and the same loops run on that.
-#include "activations.h"
+#include "../simd/activations.h"
 #include "filters.h"
 #include "lookahead.h"
 #include "sweeps.h"

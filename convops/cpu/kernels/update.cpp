@@ -15,7 +15,7 @@
 #if !STATE_COLUMNS
 #define ELEMENT float
 #endif
-#include "activations.h"
+#include "../simd/activations.h"
 #include "history.h"
 
 struct Plan {

@@ -23,8 +23,9 @@ import torch
 
 from convops.core import activations, builds
 from convops.core.family import KernelUnavailable
+from convops.cpu import records
 
-SOURCES = Path(__file__).with_name("kernels")
+SOURCES = Path(__file__).parent
 # No fast-math: NaN and the order of sums are part of the contract. Only multiply-adds are fused.
 FLAGS = (
     "-std=c++17",
@@ -77,14 +78,14 @@ def splits_vectors() -> bool:
 
 
 def arguments(defines: Defines, instructions: InstructionSet) -> list[str]:
-    macros = (*activations.MACROS.items(), *defines)
+    macros = (*activations.MACROS.items(), ("SHARED_RECORDS", records.SHARED), *defines)
     return [*FLAGS, *instructions.flags, *(f"-D{name}={value}" for name, value in macros)]
 
 
 @functools.cache
 def _sources_digest() -> str:
     return builds.digest(
-        b"".join(path.read_bytes() for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")]))
+        b"".join(path.read_bytes() for path in sorted([*SOURCES.rglob("*.h"), *SOURCES.rglob("*.cpp")]))
     )
 
 
@@ -201,7 +202,7 @@ def library_or_reason(source: str, defines: Defines, instructions: InstructionSe
 
 
 def library(source: str, defines: Defines, instructions: InstructionSet) -> ctypes.CDLL:
-    """A file of kernels/, compiled with these macros. Raises `KernelUnavailable` with the reason."""
+    """A source file, compiled with these macros. Raises `KernelUnavailable` with the reason."""
     outcome = library_or_reason(source, defines, instructions)
     if isinstance(outcome, str):
         raise KernelUnavailable(outcome)

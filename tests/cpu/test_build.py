@@ -12,7 +12,7 @@ import torch
 
 import convops
 from convops.core import builds, settings
-from convops.cpu import compiler
+from convops.cpu import build
 from convops.dispatch import selection
 from convops.testing.compare import assert_matches_reference
 
@@ -36,7 +36,7 @@ def cache(tmp_path, monkeypatch, restart):
     monkeypatch.delenv("CXX", raising=False)
     builds.pass_over.cache_clear()
     monkeypatch.setattr(selection, "_warned", set())
-    monkeypatch.setattr(compiler, "FLAGS", (*compiler.FLAGS, "-O0"))  # these tests compile often
+    monkeypatch.setattr(build, "FLAGS", (*build.FLAGS, "-O0"))  # these tests compile often
     return tmp_path / "cache" / "cpu"
 
 
@@ -62,9 +62,9 @@ def test_other_sources_flags_or_processors_miss_the_cache(monkeypatch, restart, 
     others = {
         "_sources_digest": lambda: "0",
         "FLAGS": (),
-        "instruction_set": lambda: compiler.InstructionSet(4, ("-m64",)),
+        "instruction_set": lambda: build.InstructionSet(4, ("-m64",)),
     }
-    monkeypatch.setattr(compiler, changed, others[changed])
+    monkeypatch.setattr(build, changed, others[changed])
     monkeypatch.setenv("PATH", "")
     with pytest.warns(RuntimeWarning, match=r"no C\+\+ compiler"):
         assert route()[0] == "composed"
@@ -109,7 +109,7 @@ def test_a_failing_compiler_is_quoted_and_not_asked_again_for_each_shape(tmp_pat
 @pytest.mark.filterwarnings("ignore:convops is falling back")
 def test_a_compiler_that_hangs_is_given_up(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", script(tmp_path, "exec sleep 60"))
-    monkeypatch.setattr(compiler, "TIMEOUT", 0.1)
+    monkeypatch.setattr(build, "TIMEOUT", 0.1)
     assert "did not finish" in route()[1]
 
 
@@ -182,14 +182,14 @@ def test_short_waits_for_the_compiler_add_up_to_one_message(
     tmp_path, monkeypatch, caplog, patience, messages
 ):
     monkeypatch.setenv("CXX", script(tmp_path, "sleep 0.1; exit 1"))
-    monkeypatch.setattr(compiler, "PATIENCE", compiler.Patience(patience))
+    monkeypatch.setattr(build, "PATIENCE", build.Patience(patience))
     for variant in range(5):
-        compiler.library_or_reason("update.cpp", (("VARIANT", variant),), compiler.NEON)
+        build.library_or_reason("kernels/update.cpp", (("VARIANT", variant),), build.NEON)
     assert sum("compiling its CPU kernels" in message for message in caplog.messages) == messages
 
 
 def test_a_processor_without_vectors_uses_aten(monkeypatch):
-    monkeypatch.setattr(compiler, "instruction_set", lambda: None)
+    monkeypatch.setattr(build, "instruction_set", lambda: None)
     family, why = route()
     assert family == "composed" and "AVX2" in why
 

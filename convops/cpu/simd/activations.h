@@ -1,14 +1,7 @@
 // The activations and their gradients, on arrays of vectors. NaN passes through as it does in torch.
 // The GELU and NORMAL macros come from convops/core/activations.py.
 #pragma once
-#include "vector.h"
-
-struct Activation {
-  // In the order of ACTIVATIONS in convops/core/activations.py.
-  enum Kind : Int { NONE, RELU, RELU6, LEAKY_RELU, SILU, GELU, GELU_TANH, SIGMOID, TANH, HARDSWISH, ELU };
-  Kind kind;
-  double slope;
-};
+#include "records.h"
 
 // Both leave a NaN as it is.
 INLINE Floats at_least(float low, Floats x) { return splat(low) > x ? splat(low) : x; }

@@ -1,15 +1,9 @@
 // Torch's own thread pool, and working memory.
 #pragma once
-#include "vector.h"
+#include "records.h"
 
 using RangeFunction = void (*)(Int begin, Int end, void* context);
-
-// How a call is shared out. Its items follow from the problem alone, never from the number of threads,
-// and each is computed in a fixed order: that is why every thread count gives the same bits.
-struct Threads {
-  int (*parallel_for)(Int begin, Int end, Int grain, RangeFunction, void* context);  // torch_parallel_for
-  Int grain;  // the fewest items that are worth a thread
-};
+using ParallelFor = int (*)(Int begin, Int end, Int grain, RangeFunction, void* context);
 
 // What an entry point returns.
 enum Status : int { DONE, OUT_OF_MEMORY };
@@ -65,7 +59,8 @@ class Scratch {
 };
 
 // Calls `body(item, scratch)` for every item, with a `Memory` for each thread. It returns false if it found
-// no memory.
+// no memory. Items are computed in a fixed order, and no sum may depend on which thread takes one: that is why
+// every thread count gives the same bits.
 template <class Memory = Scratch, class Body>
 Status in_parallel(const Threads& threads, Int items, Body body) {
   struct Job {
@@ -80,7 +75,7 @@ Status in_parallel(const Threads& threads, Int items, Body body) {
     }
     finish_streaming();
   };
-  threads.parallel_for(0, items, threads.grain, share, &job);
+  ParallelFor(threads.parallel_for)(0, items, threads.grain, share, &job);
   return Status(job.status);
 }
 
