@@ -18,7 +18,7 @@ from convops.core.schemas import Values, split
 from convops.core.settings import Emulator, Settings
 from convops.dispatch import execution, selection
 from convops.dispatch.selection import Choice
-from convops.fallback import degenerate
+from convops.fallback import degenerate, onednn
 from convops.meta import contents, signature
 
 # The registry fills both.
@@ -48,6 +48,7 @@ def _plan(
     forced: str | None,
     strict: bool,
     tf32: bool,
+    has_onednn: bool,  # only a part of the key: families ask for themselves
     arch: str,
     tensors: signature.Signatures,
     scalars: tuple[Any, ...],
@@ -70,7 +71,8 @@ def forget() -> None:
 def plan_for(op: str, backend: Backend, operands: Values, scalars: Values, active: Settings) -> Plan:
     tensors, scalars = signature.of_dense(operands), signature.frozen(scalars)
     arch = backend.arch(operands[0].device)
-    return _plan(op, backend, active.kernel, active.strict, backend.tf32(), arch, tensors, scalars)
+    switches = backend.tf32(), onednn.is_on()
+    return _plan(op, backend, active.kernel, active.strict, *switches, arch, tensors, scalars)
 
 
 def backend_for(device_type: str, emulator: Emulator | None) -> Backend | None:
@@ -148,15 +150,17 @@ def bound(op: str, tensors: Values, scalars: Values) -> Run:
     backend, active = _situation(device_type)
     tf32 = backend.tf32 if tensors[0].dtype == torch.float32 else bool
     measures = bool if op == CAUSAL_UPDATE else backend.measures
-    kept: dict[tuple[bool, bool], tuple[Plan, Choice, Run]] = {}
+    has_onednn = onednn.is_on if device_type == "cpu" else bool
+    kept: dict[tuple[bool, ...], tuple[Plan, Choice, Run]] = {}
 
     def keep(operands: Values) -> None:
         plan = plan_for(op, backend, operands, scalars, active)
         if choice := plan.measured if measures() else plan.default:
-            kept[tf32(), measures()] = plan, choice, execution.executor(plan.problem, choice, active.emulator)
+            execute = execution.executor(plan.problem, choice, active.emulator)
+            kept[tf32(), has_onednn(), measures()] = plan, choice, execute
 
     def again(*operands: Any) -> Any:
-        if known := kept.get((tf32(), measuring := measures())):
+        if known := kept.get((tf32(), has_onednn(), measuring := measures())):
             plan, choice, execute = known
             if choice is (plan.measured if measuring else plan.default):
                 for step in plan.admission:

@@ -13,6 +13,13 @@ import torch
 from convops.core import geometry, torch_private
 from convops.core.problem import Ints, Relation
 
+_IS_BUILT = torch.backends.mkldnn.is_available()
+
+
+def is_on() -> bool:
+    """Whether ATen has oneDNN, which it lacks on a Mac, and may use it. Plans are kept for each answer."""
+    return _IS_BUILT and torch.backends.mkldnn.enabled
+
 
 def misreads_depth(problem: Relation, padding: int) -> bool:
     """With AVX-512, a 3d weight gradient can be wrong, or crash, if it pads a strided depth widely."""
@@ -74,7 +81,7 @@ def safe_dtype(
     """Without oneDNN, ATen keeps partial sums in 16 bits, and is slower than in fp32."""
     if dtype not in (torch.float16, torch.bfloat16):
         return dtype
-    if not torch_private.onednn_supports(dtype) or _fails_in_16_bits(problem, padding, size):
+    if not (is_on() and torch_private.onednn_supports(dtype)) or _fails_in_16_bits(problem, padding, size):
         return torch.float32
     if _has_amx() and _fails_with_amx(problem, padding, size, adjoint, weight_grad):
         return torch.float32

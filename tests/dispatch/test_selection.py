@@ -9,8 +9,9 @@ import torch
 import convops
 from convops import cpu, cuda
 from convops.core import settings
-from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, KernelUnavailable
+from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD, Backend, Family, KernelUnavailable
 from convops.dispatch import plans, selection
+from convops.fallback import onednn
 from convops.ops import shortcut
 
 
@@ -201,3 +202,18 @@ def test_explain_writes_nothing():
         report = convops.explain(convops.causal_conv1d_update, ARGS[0], state, torch.ones(2, 4))
     assert report.steps[0].op == "causal_update"
     assert not state.any()
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN to switch")
+def test_a_repeated_call_follows_the_switch_of_onednn(monkeypatch):
+    def plan(problem):
+        answer = float(onednn.is_on())
+        return lambda *tensors: tensors[-1].fill_(answer)
+
+    backend = Backend("cpu", lambda: (Family("probe", (FORWARD,), plan),))
+    monkeypatch.setitem(plans.BACKENDS, "cpu", backend)
+    monkeypatch.setattr(shortcut, "_known", {})
+    x, w = torch.ones(1, 1, 1), torch.ones(1, 1, 1)
+    for enabled in (True, True, False, False, True):
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
+        assert convops.conv1d(x, w).item() == enabled
