@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from convops import compiler, cpu, cuda, export, mps
-from convops.compat import torch_tools
 from convops.core import family, torch_private
 from convops.core.schemas import PRIMITIVES, SCHEMAS, joined, split
 from convops.core.torch_private import Keys, Op
 from convops.dispatch import plans
+from convops.interop import torch_tools
 from convops.meta import signature
 from convops.ops import autograd, batching, composite, formulas, shortcut
 from convops.ops.formulas.standin import decomposed

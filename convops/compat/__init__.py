@@ -1,7 +1,13 @@
 """Other libraries' interfaces, on our ops. Each module loads when it is first named."""
 
 import importlib
+import sys
 from typing import Any
+
+from convops.interop import torch_tools, tuners
+
+# Stored pickles name these modules by their former place.
+sys.modules.update({f"{__name__}.tuners": tuners, f"{__name__}.torch_tools": torch_tools})
 
 
 def __getattr__(name: str) -> Any:

@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from convops import functional
-from convops.compat.torch_tools import refuse_torchscript_onnx
 from convops.core import torch_private
 from convops.core.problem import Ints
+from convops.interop.torch_tools import refuse_torchscript_onnx
 
 Known = Callable[[Any], bool]  # whether a condition on sizes, perhaps symbolic ones, certainly holds
 
