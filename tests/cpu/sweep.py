@@ -11,7 +11,9 @@ from torch.utils._pytree import tree_leaves
 import convops
 from convops.core.activations import ACTIVATIONS
 from convops.core.problem import GATES
-from convops.cpu import launch, linear, lines, sheets, tiles
+from convops.cpu import launch, linear
+from convops.cpu.causal import lines
+from convops.cpu.depthwise import sheets, tiles
 from convops.ops import shortcut
 from convops.testing import fuzz
 from convops.testing.compare import assert_matches_reference

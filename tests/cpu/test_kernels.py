@@ -9,7 +9,8 @@ import convops
 from convops.core import settings
 from convops.core.activations import ACTIVATIONS
 from convops.core.problem import GATES
-from convops.cpu import build, sheets
+from convops.cpu import build
+from convops.cpu.depthwise import sheets
 from convops.ops import shortcut
 from convops.testing import reference
 from convops.testing.compare import assert_matches_reference, assert_near
@@ -263,6 +264,23 @@ def test_few_channels_defer_to_onednn_only_where_it_wins():
         x, w = torch.empty(8, 64, 64, 64).permute(0, 3, 1, 2), torch.empty(64, 1, 3, 3)
         assert convops.explain(convops.conv2d, x, w, groups=64).steps[0].family == "vector"
         assert convops.explain(convops.conv2d, x, w, None, 2, 1, groups=64).steps[0].family == "aten"
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "stride"),
+    [
+        ((1, 3, 128, 128), (3, 1, 3, 3), 1),
+        ((2, 64, 64, 64), (64, 1, 3, 3), 2),
+        ((4, 16, 28, 28), (16, 8, 3, 3), 1),
+        ((1, 32, 4, 4), (64, 1, 3, 3), 1),
+    ],
+    ids=["few channels", "a stride", "two groups", "a small call"],
+)
+def test_nothing_is_left_to_a_onednn_that_is_off(x, weight, stride, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    args = LAYOUTS["channels_last"](torch.empty(x)), torch.empty(weight), None, stride, 1
+    with settings.changed(kernel=None):
+        assert convops.explain(convops.conv2d, *args, groups=x[1] // weight[1]).steps[0].family == "vector"
 
 
 @pytest.mark.parametrize(("channels", "width", "defers"), [(72, 56, True), (144, 56, False), (72, 28, False)])

@@ -4,7 +4,7 @@ import torch
 import convops
 from convops.core import settings
 from convops.core.family import KernelUnavailable
-from convops.cpu import products
+from convops.cpu.linear import products
 from convops.testing import reference
 from convops.testing.compare import assert_matches_reference, assert_near
 from convops.testing.layouts import LAYOUTS

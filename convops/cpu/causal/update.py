@@ -5,7 +5,8 @@ from __future__ import annotations
 from convops.core.family import Launch
 from convops.core.geometry import ceil_div
 from convops.core.problem import CausalUpdate
-from convops.cpu import launch, lines
+from convops.cpu import launch
+from convops.cpu.causal import lines
 
 # The most channels in an item.
 _GROUP_CHANNELS = 2048

@@ -11,7 +11,8 @@ from convops.core.axes import Axis, axes_of
 from convops.core.family import Launch
 from convops.core.geometry import ceil_div, covered
 from convops.core.problem import Backward, Conv, Spec, WeightGrad
-from convops.cpu import build, launch, sheets
+from convops.cpu import build, launch
+from convops.cpu.depthwise import sheets
 from convops.cpu.launch import Depthwise, as_sample, as_weight, images_of
 
 # A tile costs more by degrees as it crowds the second-level cache: three times as much at this size.

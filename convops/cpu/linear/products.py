@@ -1,4 +1,4 @@
-"""The plan for kernels/products.cpp: a few rows times a large matrix of filters."""
+"""The plan for linear/products.cpp: a few rows times a large matrix of filters."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def plan(p: Conv) -> Callable[[Tensor, Tensor], Tensor]:
     _, w, y = p.xwy
     rows, filters, length = y.numel // y.shape[1], w.shape[0] // p.groups, w.numel // w.shape[0]
     run = launch.kernel(
-        "kernels/products.cpp",
+        "linear/products.cpp",
         {"ELEMENT": launch.ELEMENTS[w.dtype], "TRANSPOSED": int(p.transposed)},
         work_per_item=rows * (filters * min(length, _COLUMNS) if p.transposed else _FILTERS * length),
         activation=None,

@@ -19,7 +19,7 @@ from torch import Tensor
 from convops.core import activations, geometry, layout, settings
 from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, KernelUnavailable, Launch
 from convops.core.problem import Conv, Ints, Relation, Spec, WeightGrad
-from convops.cpu import products
+from convops.cpu.linear import products
 from convops.fallback import aten
 
 Multiply = Callable[[Tensor, Tensor], Tensor]
@@ -73,7 +73,7 @@ def _defers(problem: Conv | WeightGrad) -> str | None:
     if _is_single(problem):
         return None
     if taps == 1:
-        return "oneDNN is as fast on a pointwise filter"
+        return "ATen is as fast on a pointwise filter, with oneDNN or without"
     if isinstance(problem, WeightGrad):
         wins = last
     else:
