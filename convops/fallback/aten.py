@@ -21,10 +21,11 @@ from torch import Tensor
 from convops.core import activations, geometry, layout
 from convops.core.family import ADJOINT, BACKWARD, FORWARD, WEIGHT_GRAD, Family, Launch, no_reason
 from convops.core.problem import Backward, Conv, Ints, Relation, Spec, WeightGrad
-from convops.fallback import onednn
+from convops.fallback import onednn, parts
 
 # In one sample: 2^31 bytes of fp32, which 16-bit calls may be widened to. Past it, vendors' offsets overflow.
 MOST_ELEMENTS = 2**29
+_CACHED_ELEMENTS = 2**20
 
 
 class Frame(NamedTuple):
@@ -90,6 +91,8 @@ def safe_dtype(problem: Conv, channels_last: bool, weight_grad: bool) -> torch.d
     dims = slice(1 if problem.device.type == "cpu" else 0, None)
     if not all(math.prod(spec.shape[dims]) < MOST_ELEMENTS for spec in (x, y)):
         return None
+    if weight_grad and parts.is_long(problem):
+        return None
     dtype = _common_dtype(problem)
     if problem.device.type != "cpu":
         return None if problem.depthwise else dtype  # cuDNN would be free to use TF32
@@ -97,9 +100,10 @@ def safe_dtype(problem: Conv, channels_last: bool, weight_grad: bool) -> torch.d
         return None
     if channels_last and not onednn.is_safe_channels_last(problem, dtype, x.shape[-1], weight_grad):
         return None
-    return onednn.safe_dtype(
+    dtype = onednn.safe_dtype(
         problem, dtype, problem.offset, x.shape[2:], adjoint=True, weight_grad=weight_grad
     )
+    return None if onednn.may_reach_nnpack(problem, dtype) else dtype
 
 
 def dense(shape: Ints, dtype: torch.dtype, channels_last: bool) -> Spec:
@@ -138,7 +142,7 @@ def _moved(source: Tensor, shift: Ints, target: Tensor) -> Tensor:
 
 
 class _Call:
-    """A problem in real numbers, worked out for ATen. 1d runs as 2d, which alone has channels-last."""
+    """A problem in real numbers, worked out for ATen. Channels-last 1d runs as 2d, which has it."""
 
     def __init__(self, problem: Conv | WeightGrad, policy: Policy) -> None:
         x, w, y = problem.xwy
@@ -158,7 +162,9 @@ class _Call:
             )
         if not self.dtype.is_floating_point:  # only the CPU has these, and only in int64 for every op
             self.dtype, self.device, self.channels_last = torch.int64, torch.device("cpu"), False
-        self.lifted = problem.rank == 1
+        is_forward = isinstance(problem, Conv) and not problem.transposed
+        self.avoids_nnpack = is_forward and onednn.may_reach_nnpack(problem, self.dtype)
+        self.lifted = problem.rank == 1 and self.channels_last
         lift = (1,) if self.lifted else ()
         dims = [Frame(0, 0, 0, 0)] * self.lifted + frames(problem)
         self.padding, self.before, after, self.slack = zip(*dims, strict=True)
@@ -172,10 +178,19 @@ class _Call:
     def _dense(self, shape: Ints) -> Spec:
         return dense(shape, self.dtype, self.channels_last)
 
+    def _by_few_samples(self, x: Tensor, *rest: Any) -> Tensor:
+        """NNPACK's switch is the whole process's, so it is kept out by the size of the batch instead."""
+        y, windows = layout.allocate(self.y, self.device), math.prod(self.w.shape[1:] + self.y.shape[2:])
+        # ATen gathers the windows of all its samples at once, and gives each thread whole samples.
+        count = min(max(_CACHED_ELEMENTS // windows, torch.get_num_threads()), onednn.NNPACK_BATCH - 1)
+        for samples, outputs in zip(x.split(count), y.split(count), strict=True):
+            outputs.copy_(torch.convolution(samples, *rest))
+        return y
+
     def takes_as_given(self) -> bool:
         """Whether one call of ATen on the operands as they are does it all, which is the common case."""
         p = self.problem
-        if self.reframes or self.policy.needs_zero_offset or self.device != p.device:
+        if self.reframes or self.avoids_nnpack or self.policy.needs_zero_offset or self.device != p.device:
             return False
         if isinstance(p, WeightGrad):
             return p.operands == (self.x, self.y)
@@ -221,7 +236,8 @@ class _Call:
 
     def forward(self, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
         x, w = self.in_frame(x), self.exactly(w, self.w)
-        return self.result(torch.convolution(x, w, self._bias(bias), *self.arguments(False)))
+        convolution = self._by_few_samples if self.avoids_nnpack else torch.convolution
+        return self.result(convolution(x, w, self._bias(bias), *self.arguments(False)))
 
     def adjoint(self, y: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
         y, w = self.exactly(y, self.y), self.exactly(w, self.w)
@@ -249,13 +265,19 @@ def _complex(product: Callable[..., Tensor], a: Tensor, b: Tensor, bias: Tensor 
     return activations.epilogue_(torch.complex(real, imaginary), bias, None, None, 0)
 
 
+def _stock(launch: Any) -> Launch:
+    """Marks a launch that is the very call which stock makes, so a converted layer may make it itself."""
+    launch.is_stock = True
+    return launch  # type: ignore[no-any-return]
+
+
 def _plan(problem: Conv | WeightGrad, policy: Policy) -> Launch:
     call = _Call(problem, policy)
     if call.takes_as_given():  # after a large kernel, each line of Python runs from a cold cache
         if isinstance(problem, WeightGrad):
             return lambda input, grad_output: (call.correlate(input, grad_output),)
         arguments = call.arguments(problem.transposed)
-        return lambda input, weight, bias, _: (torch.convolution(input, weight, bias, *arguments),)
+        return _stock(lambda input, weight, bias, _: (torch.convolution(input, weight, bias, *arguments),))
     product: Callable[..., Tensor] = call.weight_grad
     if isinstance(problem, Conv):
         product = call.adjoint if problem.transposed else call.forward
@@ -272,11 +294,15 @@ def _plan(problem: Conv | WeightGrad, policy: Policy) -> Launch:
 
 
 def family(policy: Policy, declines: Callable[[Any], str | None] = no_reason) -> Family:
-    plan = functools.partial(_plan, policy=policy)
+    whole = functools.partial(_plan, policy=policy)
+
+    def plan(problem: Conv | WeightGrad) -> Launch:
+        return parts.summed(problem, whole) if isinstance(problem, WeightGrad) else whole(problem)
+
     return Family("aten", (FORWARD, ADJOINT, WEIGHT_GRAD), plan, declines=declines, kind="aten")
 
 
-def _parts(p: Backward) -> tuple[Conv, WeightGrad]:
+def _gradients(p: Backward) -> tuple[Conv, WeightGrad]:
     """The two primitives that a backward with both gradients stands for."""
     assert p.grad_input and p.grad_weight
     shared = {field.name: getattr(p, field.name) for field in dataclasses.fields(Relation)}
@@ -293,16 +319,18 @@ def joint_backward(policy: Policy, others: Sequence[Family]) -> Family:
     def declines(p: Backward) -> str | None:
         if p.activation or not (p.grad_input and p.grad_weight):
             return "one call saves nothing with an activation, or for one gradient"
-        parts = _parts(p)
-        for op, part in zip((ADJOINT, WEIGHT_GRAD), parts, strict=True):
+        if parts.is_long(p):
+            return "the weight's gradient has so many terms that it is summed in parts"
+        gradients = _gradients(p)
+        for op, part in zip((ADJOINT, WEIGHT_GRAD), gradients, strict=True):
             willing = (f for f in others if op in f.ops and not f.declines(part) and not f.defers(part))
             if (first := next(willing, None)) is None or first.name != "aten":
                 return f"{op} has a better kernel of its own"
-        alike = len({_Call(part, policy).channels_last for part in parts}) == 1
+        alike = len({_Call(part, policy).channels_last for part in gradients}) == 1
         return None if alike else "its two gradients run in different layouts"
 
     def plan(p: Backward) -> Launch:
-        call, mask = _Call(_parts(p)[1], policy), (True, True, p.grad_bias is not None)
+        call, mask = _Call(_gradients(p)[1], policy), (True, True, p.grad_bias is not None)
         # ATen sums the bias's gradient in the dtype of its operands.
         with_bias = (
             p.grad_bias is not None and torch.promote_types(p.grad_bias.dtype, call.dtype) == call.dtype
@@ -310,7 +338,7 @@ def joint_backward(policy: Policy, others: Sequence[Family]) -> Family:
         rest = (p.grad_bias and p.grad_bias.shape, *call.arguments(False), (True, True, with_bias))
         backward = torch.ops.aten.convolution_backward.default
         if with_bias == mask[2] and call.takes_as_given() and p.weight == call.w:
-            return lambda grad, input, weight, _: backward(grad, input, weight, *rest)
+            return _stock(lambda grad, input, weight, _: backward(grad, input, weight, *rest))
 
         def launch(grad: Tensor, input: Tensor, weight: Tensor, bias: Any) -> tuple[Any, ...]:
             operands = call.exactly(grad, call.y), call.in_frame(input), call.exactly(weight, call.w)

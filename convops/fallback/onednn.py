@@ -10,15 +10,28 @@ import math
 
 import torch
 
-from convops.core import geometry, torch_private
+from convops.core import geometry, layout, torch_private
 from convops.core.problem import Ints, Relation
 
+NNPACK_BATCH = 16  # the least that ATen gives it
 _IS_BUILT = torch.backends.mkldnn.is_available()
 
 
 def is_on() -> bool:
     """Whether ATen has oneDNN, which it lacks on a Mac, and may use it. Plans are kept for each answer."""
     return _IS_BUILT and torch.backends.mkldnn.enabled
+
+
+def may_reach_nnpack(problem: Relation, dtype: torch.dtype) -> bool:
+    """ATen's stand-in for oneDNN in a forward. It transforms whole tiles, over which a NaN then spreads."""
+    if problem.device.type != "cpu" or is_on() or dtype != torch.float32 or problem.rank > 2:
+        return False
+    return not layout.certainly(problem.xwy[0].shape[0] < NNPACK_BATCH) and max(problem.dilation) == 1
+
+
+def is_passed_over(input: Ints) -> bool:
+    """ATen keeps oneDNN from what it takes for a small sample, and does not count a volume's width."""
+    return input[0] == 1 and math.prod(input[:4]) <= 20480
 
 
 def misreads_depth(problem: Relation, padding: int) -> bool:

@@ -18,7 +18,7 @@ _SIMD_WIDTH = 32
 # About eight threadgroups for each core of the largest Apple GPUs.
 _THREADGROUPS = 640
 # A thread's items: enough to outweigh the threadgroup's sum, and few enough for an accurate fp32 sum.
-_FEWEST_ITEMS, _MOST_ITEMS = 2, 4096
+_FEWEST_ITEMS, _MOST_ITEMS = 2, 1024
 # With fewer items in all, some threadgroups are left out.
 BUSY_ITEMS = _THREADGROUPS * THREADS * _FEWEST_ITEMS
 
