@@ -95,15 +95,16 @@ class KernelLaunch:
                 self._runners[key] = self.fitted(first, nvidia=torch.version.hip is None)
 
     def _launch_first(self, key: Any, tensors: Tensors, options: dict[str, Any]) -> Callable[[Tensors], Any]:
-        """Launch by Triton's public path, which compiles. Returns the way to launch such tensors again."""
+        """Build, and launch by Triton's public path. Returns the way to launch such tensors again."""
 
         def public(tensors: Tensors) -> Any:
             return self.kernel[self.grid](*tensors, *self.scalars, **options)
 
         names = self.kernel.arg_names[len(tensors) :]
         constants = repr([value for name, value in zip(names, self.scalars, strict=True) if name.isupper()])
-        with building.first_launch(self.name, (self.name, key, constants, *options.items())):
-            compiled = public(tensors)
+        with building.build(self.name, (self.name, key, constants, *options.items())):
+            self.kernel.warmup(*tensors, *self.scalars, grid=self.grid, **options)[self.grid]  # loads it too
+        compiled = public(tensors)
         if settings.PLAIN or not triton_private.KNOWN_VERSION:  # it may specialise on more than our key holds
             return public
         return triton_private.direct_runner(compiled, self.grid, self.scalars)

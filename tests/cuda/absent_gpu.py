@@ -45,13 +45,14 @@ class Gpu:
             Launched(name, compiled_for, self.current, self.stream, arguments[:pointers], is_public)
         )
 
-    def run(self, kernel, *arguments, grid, **options):
+    def run(self, kernel, *arguments, grid, warmup, **options):
         tensors = itertools.takewhile(lambda a: a is None or isinstance(a, torch.Tensor), arguments)
         addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
         compiled_for = self.current, tuple(address % 16 == 0 for address in filter(None, addresses))
         if self.fails(all(compiled_for[1])):
             raise RuntimeError("ptxas has failed")
-        self.launcher(kernel.__name__, compiled_for, len(addresses), True)(*addresses)
+        if not warmup:
+            self.launcher(kernel.__name__, compiled_for, len(addresses), True)(*addresses)
         return {grid: self.launcher(kernel.__name__, compiled_for, len(addresses))}
 
 

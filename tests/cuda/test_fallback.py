@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -76,6 +77,34 @@ def test_a_variant_that_does_not_compile_is_tried_once_and_spoils_no_other(drive
     assert [cause is None for cause in causes] == [False, True]
     KernelLaunch(kernel, (1,), {"n": 5, "BLOCK": 4})(GpuTensor())
     assert len(driver.launches) == 1
+
+
+@pytest.mark.parametrize(
+    "stage, error",
+    [
+        ("load", RuntimeError("Triton Error [CUDA]: out of memory")),
+        ("load", MemoryError()),
+        ("launch", torch.OutOfMemoryError("no room for the scratch")),
+        ("launch", RuntimeError("Triton Error [CUDA]: operation not permitted when stream is capturing")),
+    ],
+)
+def test_an_error_that_may_pass_is_raised_and_not_kept(driver, stage, error):  # noqa: F811
+    launch = KernelLaunch(triton.jit(_fill), (1,), {"n": 5, "BLOCK": 4})
+    failing = mock.Mock(side_effect=error)
+    fault = {"load_binary": failing} if stage == "load" else {"launches": mock.Mock(append=failing)}
+    with mock.patch.multiple(driver, **fault), pytest.raises(type(error)) as raised:
+        launch(GpuTensor())
+    assert raised.value is error
+    launch(GpuTensor())
+    assert len(driver.launches) == 1
+
+
+def test_a_binary_that_the_driver_refuses_is_a_failure_to_build(driver):  # noqa: F811
+    driver.load_binary = mock.Mock(side_effect=RuntimeError("device kernel image is invalid"))
+    for n in (5, 7):
+        with pytest.raises(KernelUnavailable, match="image is invalid"):
+            KernelLaunch(triton.jit(_fill), (1,), {"n": n, "BLOCK": 4})(GpuTensor())
+    assert driver.load_binary.call_count == 1
 
 
 class FailsOnce(Interpreter):
