@@ -6,6 +6,7 @@ import dataclasses
 import json
 import math
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -92,8 +93,22 @@ def _is_shape(value: Any, ranks: Ints) -> bool:
     return is_list and all(type(n) is int and n > 0 for n in value) and math.prod(value) <= MAX_ELEMENTS
 
 
+def _has_boolean(value: Any) -> bool:
+    return any(map(_has_boolean, value)) if isinstance(value, tuple) else isinstance(value, bool)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """json would keep the last of two values."""
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise ValueError(f"a row has {key!r} twice, as {fields[key]!r} and as {value!r}")
+        fields[key] = value
+    return fields
+
+
 def _parsed(row: dict[str, Any]) -> Workload:
-    """This checks only what the row's tensors are made from. The function judges its own arguments."""
+    """This checks what the tensors are made from, and what the function would misread. It judges the rest."""
     known = [field.name for field in dataclasses.fields(Workload)]
     for key in row:
         if key not in known:
@@ -114,7 +129,10 @@ def _parsed(row: dict[str, Any]) -> Workload:
     require("groups", type(w.groups) is int and 0 < w.groups <= MAX_STEP, "a positive integer")
     require("layout", w.layout in LAYOUTS, " or ".join(LAYOUTS))
     require("activation", isinstance(w.activation, str | None), "a string")
-    require("negative_slope", type(w.negative_slope) in (int, float), "a number")
+    is_finite = type(w.negative_slope) in (int, float) and abs(w.negative_slope) <= sys.float_info.max
+    require("negative_slope", is_finite, "a finite number")
+    for key in ("stride", "padding", "dilation", "output_padding"):  # Python would take true for 1
+        require(key, not _has_boolean(getattr(w, key)), "made of integers, not of true or false")
     for key in ("name", "source", "padding_mode"):
         require(key, isinstance(getattr(w, key), str), "a string")
     for key in ("transposed", "bias"):
@@ -161,7 +179,8 @@ def load(path: str | os.PathLike[str] | None = None) -> list[Workload]:
     """The rows of a JSON file, by default the built-in ones."""
     path = BUILT_IN if path is None else Path(path)
     try:
-        rows = json.loads(path.read_bytes())  # from bytes, json detects a BOM and UTF-16
+        # From bytes, json detects a BOM and UTF-16.
+        rows = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
     except OSError as error:
         raise WorkloadError(f"{path}: cannot be read: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
