@@ -53,6 +53,11 @@ def allocate(spec: Spec, device: torch.device) -> Tensor:
     return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=device)
 
 
+def is_empty(tensor: Tensor) -> bool:
+    """In a dimension of its own, or in one that vmap hides."""
+    return certainly(torch.func.debug_unwrap(tensor).numel() == 0)
+
+
 def share_storage(a: Tensor, b: Tensor) -> bool:
     return a.untyped_storage() is b.untyped_storage()
 
@@ -74,4 +79,4 @@ def arranged(tensor: Tensor, channels_last: bool) -> Tensor:
     """
     if channels_last and has_two_layouts(tensor.shape):
         return arranged(tensor.movedim(1, -1), False).movedim(-1, 1)
-    return tensor.reshape(-1).contiguous().view(tensor.shape)
+    return tensor.flatten().contiguous().view(tensor.shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,10 +29,10 @@ def _size(tensor: Tensor, mapped: int | None, dim: int) -> int:
     return tensor.shape[dim if mapped is None or dim < mapped else dim + 1]
 
 
-def _convolution(op: Any, info: Any, dims: Dims, *args: Any) -> tuple[Tensor, int]:
+def _convolution(op: Any, count: int, dims: Dims, *args: Any) -> tuple[Tensor, int]:
     input, weight, bias, residual, size, stride, offset, dilation, groups, *rest = args
     check_storage("vmap", input=input, weight=weight, bias=bias, residual=residual)
-    count, into = info.batch_size, int(dims[1] is not None or dims[2] is not None)
+    into = int(dims[1] is not None or dims[2] is not None)
     if into:
         weight, bias = _folded(weight, dims[1], count, 0), _folded(bias, dims[2], count, 0)
         groups = groups * count
@@ -41,18 +42,31 @@ def _convolution(op: Any, info: Any, dims: Dims, *args: Any) -> tuple[Tensor, in
     return output.unflatten(into, (count, output.shape[1] // count if into else batch)), into
 
 
-def _weight_grad(info: Any, dims: Dims, *args: Any) -> tuple[Tensor, int]:
+def _weight_grad(count: int, dims: Dims, *args: Any) -> tuple[Tensor, int]:
     x, y, size, stride, offset, dilation, groups, *rest = args
     check_storage("vmap", input=x, grad_output=y)
-    count = info.batch_size
     x, y = _folded(x, dims[0], count, 1), _folded(y, dims[1], count, 1)
     w = ops.conv_weight_grad(x, y, size, stride, offset, dilation, groups * count, *rest)
     return w.unflatten(0, (count, w.shape[0] // count)), 0
 
 
+def _of_any_count(
+    rule: Callable[..., tuple[Tensor, int]], info: Any, dims: Dims, *args: Any
+) -> tuple[Tensor, int]:
+    """There cannot be 0 groups, so an empty dimension is summed to one sample, whose result is dropped."""
+    if info.batch_size != 0:
+        return rule(info.batch_size, dims, *args)
+    ones = (
+        arg.sum(dim, True, dtype=arg.dtype) if isinstance(dim, int) else arg
+        for arg, dim in zip(args, dims, strict=True)
+    )
+    result, mapped = rule(1, dims, *ones)
+    return result.narrow(mapped, 0, 0), mapped
+
+
 # The fused ops are mapped through their formulas.
 RULES: dict[str, Callable[..., tuple[Tensor, int]]] = {
-    family.FORWARD: lambda *args: _convolution(ops.conv_forward, *args),
-    family.ADJOINT: lambda *args: _convolution(ops.conv_adjoint, *args),
-    family.WEIGHT_GRAD: _weight_grad,
+    family.FORWARD: partial(_of_any_count, lambda *args: _convolution(ops.conv_forward, *args)),
+    family.ADJOINT: partial(_of_any_count, lambda *args: _convolution(ops.conv_adjoint, *args)),
+    family.WEIGHT_GRAD: partial(_of_any_count, _weight_grad),
 }

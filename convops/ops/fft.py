@@ -39,7 +39,7 @@ def fft_conv1d(
     signal, taps = layout.arranged(input, channels_last).to(dtype), layout.arranged(weight, False).to(dtype)
     if pre_gate is not None:
         signal = signal * pre_gate.to(dtype)
-    if input.shape[0] == 0:  # FFT libraries refuse an empty batch
+    if layout.is_empty(signal) or layout.is_empty(taps):  # FFT libraries refuse an empty batch
         output = signal * taps[:, :1]
     else:
         size = length if circular else _transform_size(length, weight.shape[1])

@@ -142,7 +142,7 @@ class _MaskedFilter:
         return output.where(self.live, 0)
 
     def gradients(self, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        grad_x, grad_taps = x.new_zeros(()), []
+        grad_x, grad_taps = x.new_zeros(1), []
         for start, weights, counts, inputs in self._taps(x):
             counted = grad.where(counts, 0)
             grad_x = grad_x + F.pad(counted * weights, (start, self.tape.span - start))

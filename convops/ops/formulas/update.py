@@ -57,7 +57,7 @@ def _write(state: Tensor, new: Tensor, rows: Tensor, writes: Tensor) -> None:
     """Dropping the skipped sequences would need their number on the host, so they repeat another's write."""
     rows = rows.where(writes, 0)
     source = torch.arange(rows.shape[0], device=rows.device).where(writes, writes.int().argmax())
-    state.index_copy_(0, rows[source], new.where(writes[:, None, None], state.index_select(0, rows))[source])
+    state[rows[source]] = new.where(writes[:, None, None], state.index_select(0, rows))[source]
 
 
 def update(
