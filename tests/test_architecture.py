@@ -41,7 +41,8 @@ def test_a_folder_imports_only_those_below_it():
         own = path.parts[0]
         for name in imported_names(tree):
             package, part, *_ = [*name.split("."), ""]
-            if package != "convops" or part == own:
+            # The Metal families' trial is the one use of the reference outside the tests and the tools.
+            if package != "convops" or part == own or (path.name, part) == ("trial.py", "testing"):
                 continue
             if own in levels:
                 assert levels.get(part, root) > levels[own], (path, name)

@@ -2,7 +2,8 @@
 
 from convops.fallback import aten
 from convops.mps import backward, causal, conv, update, vendor
+from convops.mps.trial import on_trial
 
-_CAUSAL = (*causal.FAMILIES, update.FAMILY)
-_FAMILIES = (*_CAUSAL, conv.DEPTHWISE, backward.DEPTHWISE, vendor.ATEN, conv.DIRECT, vendor.HOST)
+_FIRST = on_trial(*causal.FAMILIES, update.FAMILY, conv.DEPTHWISE, backward.DEPTHWISE)
+_FAMILIES = (*_FIRST, vendor.ATEN, *on_trial(conv.DIRECT), vendor.HOST)
 FAMILIES = (*_FAMILIES, aten.joint_backward(vendor.POLICY, _FAMILIES))

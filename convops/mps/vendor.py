@@ -7,6 +7,7 @@ their storage, and `output_padding` is always below the stride. Those that come 
 from __future__ import annotations
 
 import dataclasses
+import platform
 
 import torch
 from torch import Tensor
@@ -20,6 +21,11 @@ from convops.fallback import aten
 POLICY = aten.Policy(channels_last=lambda problem: False, needs_zero_offset=True)
 
 _MOST_TAPS, _LARGEST_BATCH, _LARGEST_DIMENSION, _MOST_ELEMENTS = 255, 2**16 - 1, 2**16, 2**31 - 1
+
+
+def _has_broken_primitives() -> bool:
+    """macOS 26.0 to 26.2, by its kernel: a Python built for an older release is told another version."""
+    return platform.system() == "Darwin" and platform.release().startswith(("25.0.", "25.1.", "25.2."))
 
 
 def _fault(problem: Conv | WeightGrad) -> str | None:
@@ -40,6 +46,15 @@ def _fault(problem: Conv | WeightGrad) -> str | None:
         return f"MPSGraph is not trusted beyond 32-bit indices, and this has a tensor of {elements} elements"
     if isinstance(problem, Conv) and problem.transposed and problem.rank == 3 and dtype != torch.float32:
         return f"ATen on MPS refuses a transposed 3d convolution in {dtype}"
+    if (
+        isinstance(problem, Conv)
+        and not problem.transposed
+        and problem.rank != 2
+        and _has_broken_primitives()
+    ):
+        return (
+            "before macOS 26.3, the Metal Performance Primitives under a 1d or 3d forward give wrong values"
+        )
     return None
 
 

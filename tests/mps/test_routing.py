@@ -10,6 +10,7 @@ import convops
 from convops.core import settings
 from convops.core.family import KernelUnavailable
 from convops.dispatch import plans, selection
+from convops.mps import vendor
 from convops.ops import shortcut
 from convops.testing import emulate
 from convops.testing.compare import assert_matches_reference
@@ -77,6 +78,20 @@ def test_each_fault_of_mpsgraph_goes_to_the_direct_kernel(op, x, w, kwargs):
 def test_a_16_bit_3d_adjoint_goes_to_the_direct_kernel(op, dtype):
     found = routes(op, (1, 2, 4, 4, 4), (2, 2, 3, 3, 3), dtype)
     assert found == {"conv_forward": "aten", "conv_adjoint": "direct", "conv_weight_grad": "aten"}
+
+
+@pytest.mark.parametrize("darwin, family", [("24.6.0", "aten"), ("25.2.0", "direct"), ("25.3.0", "aten")])
+def test_a_1d_or_3d_forward_avoids_aten_on_macos_26_2(monkeypatch, darwin, family):
+    monkeypatch.setattr(vendor, "platform", SimpleNamespace(system=lambda: "Darwin", release=lambda: darwin))
+    shortcut.forget()
+    volume = (1, 16, 8, 8, 8), (16, 16, 3, 3, 3)
+    try:
+        assert routes(convops.conv3d, *volume)["conv_forward"] == family
+        assert routes(convops.conv_transpose3d, *volume)["conv_forward"] == family  # the input's gradient
+        assert routes(convops.conv1d, (1, 16, 8), (16, 16, 3))["conv_forward"] == family
+        assert routes(convops.conv2d, (1, 16, 8, 8), (16, 16, 3, 3))["conv_forward"] == "aten"
+    finally:
+        shortcut.forget()
 
 
 def test_the_weight_gradient_of_a_batch_of_65536_is_right():
