@@ -11,7 +11,7 @@ CORE = tests/test_coverage.py tests/test_nn.py tests/ops/test_convolutions.py te
 # pip compiles nothing, so Python must keep the bytecode of what is used, or each process compiles torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint fuzz mutants test-versions
+.PHONY: demo test test-all lint fuzz mutants test-versions versions
 
 demo: $(VENV)/has-package
 	$(RUN) -m convops demo
@@ -36,10 +36,17 @@ fuzz: $(VENV)/has-tests
 mutants: $(VENV)/has-tests
 	$(RUN) -m tests.mutants
 
-# The oldest supported torch, and the newest release.
+# The oldest supported torch, and the newest release. That is asked for by its number, because a constraint
+# or another package's pin would otherwise have pip settle for an older one without a word.
+NEWEST = $(or $(shell $(PYTHON) -m pip index versions torch | sed -n '1s/^torch (\([0-9.]*\).*)$$/\1/p'),$(error pip names no release of torch))
+
 test-versions:
-	$(MAKE) test-all VENV=.venv-oldest TORCH='torch==2.11.*'
-	$(MAKE) test-all VENV=.venv-newest TORCH='--upgrade torch'
+	@status=0; for version in 2.11.0 $(NEWEST); do \
+	  $(MAKE) -k test-all versions VENV=.venv-$$version TORCH=torch==$$version || status=1; \
+	done; exit $$status
+
+versions: $(VENV)/has-package
+	@$(RUN) -c 'from convops.tools import machine; print(machine.versions())'
 
 $(VENV)/has-package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

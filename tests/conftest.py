@@ -27,6 +27,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings list the frozen objects as leaks
+
+
 @pytest.fixture(autouse=True)
 def _seeded_and_strict():
     """A kernel that fails to build is an error here, so that no fallback can hide it."""

@@ -17,7 +17,7 @@ concurrency:
 jobs:
   test:
     runs-on: macos-15
-    timeout-minutes: 60
+    timeout-minutes: 75
     env:
       # Hosted runners report so little GPU memory that PyTorch's own limit refuses small tensors.
       PYTORCH_MPS_HIGH_WATERMARK_RATIO: "0.0"
@@ -31,11 +31,20 @@ jobs:
           cache: pip
           cache-dependency-path: pyproject.toml
       - name: Run the suite
-        run: make test test-all
+        timeout-minutes: 45
+        run: make test-all
       - name: Require that a GPU took part
+        if: ${{ !cancelled() }}
         # Without one, the suite passes on the stand-in alone.
         run: .venv/bin/python -c "import torch; assert torch.ones(2, device='mps').sum() == 2"
       - name: Check the installed kernels
+        if: ${{ !cancelled() }}
         run: .venv/bin/python -m convops check
       - name: Try the report
+        if: ${{ !cancelled() }}
         run: .venv/bin/python -m convops report --quick
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: report
+          path: convops-report/
