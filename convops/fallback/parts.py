@@ -25,16 +25,17 @@ LONGEST_RUN = 2**16
 _SUMS_ON_A_GPU = 2**18
 
 
-def longest_run(problem: Relation) -> int:
+def longest_gpu_run(problem: Relation) -> int:
+    """Parts cost a GPU launches, so it takes no more than its precision needs."""
     is_coarse = problem.tf32 or problem.xwy[0].dtype.itemsize == 2  # so its bound is 200 times as wide
     return 16 * LONGEST_RUN if is_coarse else LONGEST_RUN
 
 
 def is_long(problem: Relation) -> bool:
     """Whether a vendor's weight gradient would lose accuracy."""
-    (_, w, y), run = problem.xwy, longest_run(problem)
+    (_, w, y), run = problem.xwy, LONGEST_RUN
     if problem.device.type != "cpu":
-        run *= max(_SUMS_ON_A_GPU // w.numel, 1)
+        run = longest_gpu_run(problem) * max(_SUMS_ON_A_GPU // w.numel, 1)
     return math.prod((y.shape[0], *y.shape[2:])) > run
 
 

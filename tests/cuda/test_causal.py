@@ -223,3 +223,13 @@ def test_a_pool_past_32_bits():
     with ends_of_grids(), convops.use_kernel("causal"):
         assert_near(causal_conv1d_update(x, pool, w, state_indices=torch.tensor([2**21])), expected[0])
     assert_near(pool[-1:], expected[1])
+
+
+@pytest.mark.parametrize("given", [True, False], ids=["initial", "final"])
+def test_a_large_chunk_of_a_long_filter_stays_on_the_kernel_that_has_the_updates_bits(given):
+    x, w, state = (
+        torch.empty(shape, device="meta") for shape in [(8, 1024, 4096), (1024, 31), (8, 1024, 30)]
+    )
+    options = {"initial_state": state} if given else {"return_final_state": True}
+    with emulate("cuda"):
+        assert convops.explain(causal_conv1d, x, w, **options).steps[0].family == "causal"

@@ -16,7 +16,7 @@ from convops.cuda.launch import KernelLaunch
 from convops.cuda.limits import VECTOR, run_of
 from convops.cuda.scalars import constant, encode
 from convops.cuda.schedule import Schedule
-from convops.fallback.parts import longest_run
+from convops.fallback.parts import longest_gpu_run
 
 # A part shorter than this would spend longer on filling its pipeline and storing its sums than on products.
 _SHORTEST_PART = 512
@@ -85,7 +85,7 @@ def plan(problem: WeightGrad, tile: GradTile | None = None) -> Launch:
     steps = tiling.steps(positions, box)
     window = Footprint((*problem.grad_weight.shape[2:], width), problem.stride, problem.dilation)
     tiles = grouping.bundles, cdiv(math.prod(window.shape), tile.columns), cdiv(channels.output, tile.rows)
-    accurate = cdiv(steps, longest_run(problem) // tile.depth)
+    accurate = cdiv(steps, longest_gpu_run(problem) // tile.depth)
     parts = max(choose_parts(math.prod(tiles), steps, tile), accurate)
 
     # Partial sums lie in the order of the tile, (output channel, *taps, input channel).

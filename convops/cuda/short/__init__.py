@@ -37,6 +37,8 @@ def _declines(problem: Conv | WeightGrad | Backward) -> str | None:
 
 
 def _defers(problem: Causal | CausalBackward | CausalUpdate) -> str | None:
+    if isinstance(problem, Causal) and (problem.initial_state or problem.final_state):
+        return None  # it is one chunk of several, and must give the bits of any other cut
     filter = filter_of(problem)
     large = problem.input.numel * filter.taps > _MOST_PRODUCTS_BY_PLACE
     if large and too_long(filter) and not isinstance(problem, CausalUpdate) and problem.seq_idx is None:
