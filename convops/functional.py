@@ -435,12 +435,14 @@ def fft_conv1d(
 
 
 def _stream_op(name: str, tensors: Values, scalars: Values) -> Any:
-    stride, padding, after, dilation, groups, start, padding_mode, activation = scalars
+    stride, padding, after, dilation, groups, start, padding_mode, activation, slope = scalars
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     if after is not None:
         options["padding_after"] = after
     if name == stream_meta.FORWARD:
         options |= {"start": start, "padding_mode": padding_mode}
+    if activation == "leaky_relu":
+        options["negative_slope"] = slope
     if not torch.compiler.is_dynamo_compiling():
         _check_64_bits(name, stride=stride, padding=padding, dilation=dilation, groups=(groups,))
         _check_64_bits(name, padding=after)
@@ -450,15 +452,29 @@ def _stream_op(name: str, tensors: Values, scalars: Values) -> Any:
 
 
 def _bind_stream(name: str, tensors: Values, scalars: Values) -> Run:
-    return functools.partial(stream.advance, stream_meta.resolve(name, signatures(tensors), *scalars))
+    return stream.bind(stream_meta.resolve(name, signatures(tensors), *scalars[:-1]), scalars[-1], *tensors)
 
 
-def _stream(
-    name: str, tensors: Values, stride: Sizes, padding: Any, dilation: Sizes, groups: int, *names: str | None
+def stream_step(
+    name: str,
+    tensors: Values,
+    stride: Sizes,
+    padding: Any,
+    dilation: Sizes,
+    groups: int,
+    start: str,
+    padding_mode: str,
+    activation: str | None,
+    negative_slope: float,
 ) -> Any:
-    sides = (padding, None) if isinstance(padding, str) else _sides(name, padding, None)
-    steps = _ints(name, "stride", stride), *sides, _ints(name, "dilation", dilation)
-    scalars = (*steps, _int(name, "groups", groups), *names)
+    """Either stream op. The layers call it too, and so spare a step of a few microseconds its keywords."""
+    padding, after = (padding, None) if isinstance(padding, str) else _sides(name, padding, None)
+    stride, dilation = _ints(name, "stride", stride), _ints(name, "dilation", dilation)
+    groups, slope = (
+        _int(name, "groups", groups),
+        negative_slope if activation == "leaky_relu" else DEFAULT_SLOPE,
+    )
+    scalars = stride, padding, after, dilation, groups, start, padding_mode, activation, slope
     return shortcut.call(name, tensors, scalars, _stream_op, _bind_stream)
 
 
@@ -475,6 +491,7 @@ def stream_conv(
     start: str = "zeros",
     padding_mode: str = "zeros",
     activation: str | None = None,
+    negative_slope: float = 0.01,
 ) -> tuple[Tensor, Tensor]:
     """Continue a 1d, 2d or 3d convolution by a chunk of any length, and return `(output, state)`.
 
@@ -486,8 +503,8 @@ def stream_conv(
         padding, padding_mode: as for `conv1d`, for the dimensions after time alone.
         start: the frames to begin with: "zeros", or "replicate" for copies of the stream's first.
     """
-    tensors, names = (input, weight, bias, state), (start, padding_mode, activation)
-    return _stream("stream_conv", tensors, stride, padding, dilation, groups, *names)
+    tensors, options = (input, weight, bias, state), (start, padding_mode, activation, negative_slope)
+    return stream_step("stream_conv", tensors, stride, padding, dilation, groups, *options)
 
 
 def stream_conv_transpose(
@@ -501,7 +518,8 @@ def stream_conv_transpose(
     dilation: Sizes = 1,
     groups: int = 1,
     activation: str | None = None,
+    negative_slope: float = 0.01,
 ) -> tuple[Tensor, Tensor]:
     """`stream_conv` for a transposed convolution: a frame gives stride outputs, as with "causal" padding."""
-    tensors, names = (input, weight, bias, state), ("zeros", "zeros", activation)
-    return _stream("stream_conv_transpose", tensors, stride, padding, dilation, groups, *names)
+    tensors, options = (input, weight, bias, state), ("zeros", "zeros", activation, negative_slope)
+    return stream_step("stream_conv_transpose", tensors, stride, padding, dilation, groups, *options)

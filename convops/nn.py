@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from convops import functional, streaming
-from convops.compat import tuners
-from convops.compat.torch_tools import refuse_torchscript_onnx
 from convops.core import activations, geometry
 from convops.core.activations import DEFAULT_SLOPE
 from convops.functional import Padding, Sizes
-from convops.meta.stream import STARTS
+from convops.interop import tuners
+from convops.interop.torch_tools import refuse_torchscript_onnx
+from convops.meta.stream import FORWARD, STARTS, TRANSPOSED
 
 __all__ = [
     "CausalConv1d",
@@ -241,7 +241,7 @@ class ConvTranspose3d(_ConvTranspose, torch.nn.ConvTranspose3d):
     _convops_function = staticmethod(functional.conv_transpose3d)
 
 
-class CausalConv1d(Conv1d):
+class CausalConv1d(Conv1d, streaming.Stateful):
     """`causal_conv1d` as a layer, with the parameters of `torch.nn.Conv1d(C, C, kernel_size, groups=C)`."""
 
     def __init__(
@@ -260,12 +260,9 @@ class CausalConv1d(Conv1d):
 
     @functools.wraps(__init__)  # type: ignore[misc]  # the class keeps its signature
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """peft makes an adapter by calling the layer's type with the arguments of a `Conv1d`."""
-        return (
-            Conv1d(*args, **kwargs)
-            if len(args) > 2 and tuners.is_called_from("peft")
-            else super().__new__(cls)
-        )
+        """peft makes an adapter's two layers, one causal and one pointwise, by calling the layer's type."""
+        is_adapter = args[4:5] == ("causal",) or args[2:4] == ((1,), (1,))
+        return Conv1d(*args, **kwargs) if is_adapter else super().__new__(cls)
 
     def forward(
         self,
@@ -282,20 +279,26 @@ class CausalConv1d(Conv1d):
     ) -> Any:
         """The output for a (B, C, L) input, or `(output, final_state)`. `residual` follows the activation."""
         refuse_torchscript_onnx()
-        return functional.causal_conv1d(
+        is_own = return_final_state or not (initial_state is None and cu_seqlens is None and seq_idx is None)
+        memory = None if is_own else streaming.memory_of(self)
+        result = functional.causal_conv1d(
             input,
             self.weight,
             self.bias,
             dilation=self.dilation[0],
             activation=None if activate is False else self.activation,
-            initial_state=initial_state,
-            return_final_state=return_final_state,
+            initial_state=initial_state if memory is None else memory.state_before(input),
+            return_final_state=return_final_state or memory is not None,
             cu_seqlens=cu_seqlens,
             seq_idx=seq_idx,
             pre_gate=pre_gate,
             post_gate=post_gate,
             residual=residual,
         )
+        if memory is None:
+            return result
+        memory.keep(input, result[1], rank=1)
+        return result[0]
 
     def step(
         self,
@@ -334,15 +337,17 @@ class CausalConv1d(Conv1d):
         )
 
 
-class _Streamed(_Layer):
-    """What the six stream layers share. An open stream lends each a slot for its state."""
+class _Streamed(_Layer, streaming.Stateful):
+    """What the six stream layers share."""
+
+    _convops_slots = None  # by which interop/tuners.py knows them
 
     def _set_stream_options(self, padding: Padding, start: str) -> None:
         _check_name(self, "start", start, STARTS)
         if not isinstance(padding, str):  # torch.nn would add an amount for time
             items: Any = padding if isinstance(padding, Sequence) else [padding] * (len(self.kernel_size) - 1)
             self.padding = tuple(tuple(item) if _is_pair(item) else item for item in items)
-        self.start, self._convops_slots = start, streaming.Open()
+        self.start = start
         tuners.watch()
 
     def _convops_is_plain(self) -> bool:
@@ -350,23 +355,25 @@ class _Streamed(_Layer):
 
     def _convops_run(self, input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
         refuse_torchscript_onnx()
-        steps = {"stride": self.stride, "dilation": self.dilation, "groups": self.groups}
-        options = {**steps, "padding": self.padding, "activation": self.activation, **options}
-        if not self.transposed:
-            options["start"] = self.start
-        step: Any = functional.stream_conv_transpose if self.transposed else functional.stream_conv
-        slots, rank = self._convops_slots.stack, len(self.kernel_size)
-        if not slots:
-            return step(input, weight, bias, **options)[0]
-        output, state = step(input, weight, bias, slots[-1].before(input, rank), **options)
-        slots[-1].after(input, state, rank)
+        memory, op = streaming.memory_of(self), TRANSPOSED if self.transposed else FORWARD
+        state = None if memory is None else memory.state_before(input)
+        output, state = functional.stream_step(
+            op,
+            (input, weight, bias, state),
+            self.stride,
+            self.padding,
+            self.dilation,
+            self.groups,
+            self.start,
+            self.padding_mode,
+            options.get("activation", self.activation),
+            self.negative_slope,
+        )
+        if memory is not None:
+            memory.keep(input, state, len(self.stride))
         return output
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_convops_slots"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_convops_slots": streaming.Open()})
+    _conv_forward = _convops_run
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", start={self.start}" if self.start != "zeros" else "")
@@ -389,9 +396,11 @@ class _StreamConv(_Streamed, _Conv):
         *,
         start: str = "zeros",
         activation: str | None = None,
+        negative_slope: float = DEFAULT_SLOPE,
     ) -> None:
         sizes = (in_channels, out_channels, kernel_size, stride, padding if isinstance(padding, str) else 0)
-        super().__init__(*sizes, dilation, groups, bias, padding_mode, device, dtype, activation=activation)
+        rest: Any = (dilation, groups, bias, padding_mode, device, dtype)
+        super().__init__(*sizes, *rest, activation=activation, negative_slope=negative_slope)
         self._set_stream_options(padding, start)
 
 
@@ -412,10 +421,11 @@ class _StreamConvTranspose(_Streamed, _ConvTranspose):
         dtype: torch.dtype | None = None,
         *,
         activation: str | None = None,
+        negative_slope: float = DEFAULT_SLOPE,
     ) -> None:
         sizes = (in_channels, out_channels, kernel_size, stride, padding if isinstance(padding, str) else 0)
         rest: Any = (output_padding, groups, bias, dilation, padding_mode, device, dtype)
-        super().__init__(*sizes, *rest, activation=activation)
+        super().__init__(*sizes, *rest, activation=activation, negative_slope=negative_slope)
         if any(self.output_padding):  # type: ignore[arg-type]
             raise ValueError(
                 f"{type(self).__name__}: output_padding is {output_padding}, but must be 0; after time, "

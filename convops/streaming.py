@@ -1,246 +1,393 @@
-"""`stream`: where the stream layers of a model keep their states between calls, apart for each thread.
+"""`stream`: the states of a model's layers, kept between calls and apart from the model.
 
-A model that is pickled while a stream is open names the two hooks, so they are never renamed.
+Pickles name `Stream`, `Slot` and the two hooks, so they are never renamed.
 """
 
 from __future__ import annotations
 
 import contextlib
+import copy
+import dataclasses
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any
 
-import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
 
-from convops.core import geometry, torch_private
-
-Contents = tuple[Tensor | None, Tensor | None]  # of a slot
+from convops.core.streams import blocks, recomputation, torch_private
+from convops.core.streams.memory import EMPTY, Memory
+from convops.core.torch_private import never_compile, set_call_hooks
 
 
 class Slot:
-    """What one layer remembers in one stream."""
-
-    def __init__(self, state: Tensor | None = None) -> None:
-        self.state = state
-        self.restarted: Tensor | None = None  # a mask of the rows that wait for a first frame to replicate
-
-    def before(self, input: Tensor, rank: int) -> Tensor | None:
-        """The state with which to go into a chunk."""
-        if self.state is None or self.restarted is None or input.dim() != rank + 2:
-            return self.state
-        first = input[:, :, :1]
-        if first.shape != self.state[:, :, :1].shape:  # the chunk is empty, or the op will refuse it
-            return self.state
-        # Autograd cannot save a mask that was made in inference mode.
-        return torch.where(self.restarted.clone(), first, self.state)
-
-    def after(self, input: Tensor, state: Tensor, rank: int) -> None:
-        self.state = None if state.shape[-rank] == 0 else state
-        if self.restarted is not None and input.shape[-rank] > 0:
-            self.restarted = None
+    """Pickles of release 3263bcd keep a layer's `state` and `restarted` in one of these."""
 
 
-class Open(threading.local):
-    """A stack for each thread, with the innermost last: of a layer's slots, or of streams."""
+@dataclasses.dataclass
+class _Call:
+    """The outermost call in progress of a module that holds layers of a stream."""
 
-    def __init__(self) -> None:
-        self.stack: list[Any] = []
-
-    def __deepcopy__(self, memo: Any) -> Open:
-        return Open()
-
-
-def _is_streamed(module: torch.nn.Module) -> bool:
-    return isinstance(vars(module).get("_convops_slots"), Open)
+    module: Module | None  # None for a call of the stream, which needs no hooks
+    thread: int | None = None  # None if Dynamo traced its beginning
+    frame: FrameType | None = None  # which runs the hooks and the forward
+    handled: BaseException | None = None  # the exception that its caller was handling
+    recursions: int = 0
 
 
-class _Call(NamedTuple):
-    """The outermost call in progress of a module that holds stream layers, and what to go back to."""
-
-    module: torch.nn.Module
-    handled: BaseException | None  # the exception that its caller was handling
-    slots: list[Contents]
-
-
-_streams = Open()
-_hooked: dict[torch.nn.Module, int] = {}  # by how many open streams
-_lock = threading.Lock()
-
-
-# A whole graph needs neither hook, as Dynamo stores the states only when it has run to its end.
-def _begin_call(module: torch.nn.Module, args: Any) -> None:
-    if not torch.compiler.is_dynamo_compiling():
-        for each in _streams.stack:
-            each._begin(module)
-
-
-def _end_call(module: torch.nn.Module, args: Any, output: Any) -> None:
-    if not torch.compiler.is_dynamo_compiling():
-        for each in _streams.stack:
-            each._end(module)
-
-
-# A model whose graph breaks does need them, and Dynamo would compile each by itself, to nothing.
-torch_private.never_compile(_begin_call)
-torch_private.never_compile(_end_call)
-
-
-def _count_stream(module: torch.nn.Module, change: int) -> None:
-    """All open streams share one pair of hooks."""
-    if count := _hooked.pop(module, 0) + change:
-        _hooked[module] = count
-    torch_private.set_call_hooks(module, (_begin_call, _end_call) if count else None)
-
-
-def _mask(rows: Any, batch: int, name: str) -> Tensor:
-    rows = torch.as_tensor(rows)
-    if rows.numel() and (rows.is_floating_point() or rows.is_complex() or rows.dim() > 1):
-        raise ValueError(f"reset: rows is {rows}, but must be indices into the batch or a mask of it")
-    if rows.dtype == torch.bool:
-        if rows.shape != (batch,):
-            raise ValueError(f"reset: rows has shape {tuple(rows.shape)}, but {name} has {batch} rows")
-        return rows.clone()
-    indices = rows.long().cpu().flatten()
-    for row in indices.tolist():
-        if not -batch <= row < batch:
-            raise ValueError(f"reset: rows holds {row}, but {name} has {batch} rows")
-    return torch.zeros(batch, dtype=torch.bool, device="cpu").index_fill_(0, indices, True)
-
-
-def _restarted(name: str, layer: Any, slot: Slot, rows: Any) -> Contents:
-    """What a slot holds once these rows begin again."""
-    state, name = slot.state, f"layer {name!r}" if name else "the layer"
-    if state is None:
-        return None, None
-    if state.dim() != len(layer.stride) + 2:
-        raise ValueError(f"reset: rows were given, but {name} streams an unbatched input")
-    mask = _mask(rows, len(state), name)
-    if layer.start == "replicate" and state.shape[2] == 0:  # no row has begun
-        return None, None
-    span = geometry.span(layer.kernel_size[0], layer.dilation[0])
-    if waiting := state.shape[2] - geometry.history(span, layer.stride[0], layer.transposed):
-        if mask.all():
-            return None, None
-        if mask.any():
-            raise RuntimeError(
-                f"reset: {name} is {waiting} frames into a stride of {layer.stride[0]}, and all rows share "
-                "that phase; restart some of them only after a whole number of the model's strides"
-            )
-        return state, slot.restarted
-    mask = mask.to(state.device).view(-1, *[1] * (state.dim() - 1))
-    if layer.start == "replicate":
-        return state, mask if slot.restarted is None else mask | slot.restarted
-    return state.clone().masked_fill_(mask, 0), None
+_lock = threading.RLock()  # a generator's block may be ended by the garbage collector
+_hooked: dict[Module, int] = {}  # by how many open streams
+_undo: ContextVar[contextlib.ExitStack | None] = ContextVar("convops.unchanged", default=None)
+# The blocks that Dynamo is tracing, with the layers used in each. A graph holds both ends of a block or
+# neither, so outside a trace this is empty.
+_traced: list[tuple[Stream, list[Module]]] = []
 
 
 class Stream:
-    """One stream through a model. It keeps its states between `with` blocks, and may be entered again."""
+    """One stream through a model: call it as you would the model, or use it in `with` blocks."""
 
-    def __init__(self, model: torch.nn.Module, states: Mapping[str, Tensor]) -> None:
-        self._layers: dict[str, Any] = {name: m for name, m in model.named_modules() if _is_streamed(m)}
-        if not self._layers:
+    def __init__(self, model: Callable[..., Any], states: Mapping[str, Tensor]) -> None:
+        root: Any = model if isinstance(model, Module) else model.__self__  # type: ignore[attr-defined]
+        self._model, self._name = model, f"stream of {type(root).__name__}"
+        modules = dict(root.named_modules(remove_duplicate=False))
+        self._memories: dict[Module, Memory] = {}
+        self._holders: dict[Module, str] = {}  # the modules around the layers, and their prefixes
+        for name, module in modules.items():
+            if isinstance(module, Stateful):
+                self._memories.setdefault(module, Memory(self._name, [])).names.append(name)
+                for end in range(len(path := name.split(".") if name else [])):
+                    if path[end] != "_orig_mod":  # torch.compile's wrapper, which Dynamo takes for the model
+                        self._holders.setdefault(modules[".".join(path[:end])], ".".join([*path[:end], ""]))
+            elif _forgets(module):
+                raise ValueError(
+                    f"{self._name}: layer {name!r} pads causally, but would begin again at each chunk; use a "
+                    "stream layer with its weights or, if it is an adapter, merge it"
+                )
+        if not self._memories:
             raise ValueError(
-                f"stream: this {type(model).__name__} has no layer that carries a state; those are "
-                "convops.nn.StreamConv1d to StreamConvTranspose3d"
+                f"stream: this {type(root).__name__} has no layer that carries a state; those are "
+                "convops.nn.CausalConv1d, and StreamConv1d to StreamConvTranspose3d"
             )
-        for name, state in states.items():
-            if name not in self._layers:
-                raise ValueError(f"stream: states has the key {name!r}, which names no stream layer")
-            if not isinstance(state, Tensor):
-                raise TypeError(f"stream: states[{name!r}] is a {type(state).__name__}, but must be a tensor")
-        self._slots = {name: Slot(states.get(name)) for name in self._layers}
-        paths = [name.split(".") for name in self._layers if name]
-        names = {".".join(path[:end]) for path in paths for end in range(len(path))}
-        self._holders = [module for name, module in model.named_modules() if name in names]
+        self._layers = dict.fromkeys(self._memories)  # for blocks, which must not keep the states alive
+        self._continue_from(states)
         self._call: _Call | None = None
-        self._is_open = False
+        self._block: blocks.Block | None = None
+        self._made_within = None if is_dynamo_compiling() else id(torch_private.recorded_function())
+
+    def _continue_from(self, states: Mapping[str, Tensor]) -> None:
+        by_name = {memory.names[0]: memory for memory in self._memories.values()}
+        for key, state in states.items():
+            name, use = key, "1"
+            if key not in by_name and isinstance(key, str) and "#" in key:
+                name, _, use = key.rpartition("#")
+            if name not in by_name or not use.isdecimal() or int(use) < 1:
+                raise ValueError(f"stream: states has the key {key!r}, which names no stream layer")
+            if not isinstance(state, Tensor):
+                raise TypeError(f"stream: states[{key!r}] is a {type(state).__name__}, but must be a tensor")
+            slots = by_name[name].slots
+            slots.extend([EMPTY] * (int(use) - len(slots)))
+            slots[int(use) - 1] = (state, None)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the model with this stream's states, for that call alone."""
+        is_traced = is_dynamo_compiling()
+        self._begin(_Call(None, None if is_traced else threading.get_ident()))
+        block, succeeded = None, False
+        try:
+            block = self._open(is_call=True)
+            output, succeeded = self._model(*args, **kwargs), True
+            return output
+        finally:
+            _close(block)
+            self._end(succeeded)
 
     @property
     def states(self) -> dict[str, Tensor]:
-        """The frames that each layer holds, by its name in the model. One that holds none is left out."""
-        for name, slot in self._slots.items():
-            if slot.restarted is not None:
-                raise RuntimeError(f"states: rows of layer {name!r} were reset, and wait for a first frame")
-        return {name: slot.state for name, slot in self._slots.items() if slot.state is not None}
+        """The frames that each layer holds, if any, by its name in the model; a second use adds "#2"."""
+        found = {}
+        for memory in self._memories.values():
+            name = memory.names[0]
+            for use, (state, restarted) in enumerate(memory.slots, 1):
+                if restarted is not None:
+                    raise RuntimeError(
+                        f"states: rows of layer {name!r} were reset, and wait for a first frame; fork or "
+                        "pickle the stream itself, or give it that frame first"
+                    )
+                if state is not None:
+                    found[name if use == 1 else f"{name}#{use}"] = state
+        return found
 
     def reset(self, rows: int | Sequence[int] | Tensor | None = None) -> None:
         """Begin again, in the whole batch or in some rows of it: indices, or a mask."""
-        self._hold(
-            [
-                (None, None) if rows is None else _restarted(name, self._layers[name], slot, rows)
-                for name, slot in self._slots.items()
-            ]
-        )
+        if not is_dynamo_compiling() and recomputation.replays(self):
+            return
+        memories = self._memories.items()
+        restarted = [[] if rows is None else memory.restarted(layer, rows) for layer, memory in memories]
+        for memory, slots in zip(self._memories.values(), restarted, strict=True):
+            memory.slots, memory.is_counted = slots, memory.is_counted and rows is not None
 
     def detach(self) -> None:
         """Keep the states, and let no gradient flow through them to earlier chunks."""
-        for slot in self._slots.values():
-            slot.state = None if slot.state is None else slot.state.detach()
+        for memory in self._memories.values():
+            memory.slots = [(None if state is None else state.detach(), rows) for state, rows in memory.slots]
 
-    def _held(self) -> list[Contents]:
-        return [(slot.state, slot.restarted) for slot in self._slots.values()]
+    def fork(self) -> Stream:
+        """A second stream on the same model, which continues from the same point. No state is copied."""
+        twin = Stream(self._model, {})
+        twin._hold(self._held())
+        return twin
 
-    def _hold(self, contents: list[Contents]) -> None:
-        for slot, content in zip(self._slots.values(), contents, strict=True):
-            slot.state, slot.restarted = content
+    __copy__ = fork
 
-    def _begin(self, module: torch.nn.Module) -> None:
-        # A call that was interrupted never ended.
-        if (self._call is None or self._call.module is module) and module in self._holders:
-            self._call = _Call(module, sys.exc_info()[1], self._held())
+    def __deepcopy__(self, memo: dict[int, Any]) -> Stream:
+        """A fork; but copied along with its model, it goes on with the copy."""
+        if id(getattr(self._model, "__self__", self._model)) not in memo:
+            return self.fork()
+        twin = memo[id(self)] = Stream.__new__(Stream)
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
 
-    def _end(self, module: torch.nn.Module) -> None:
-        if self._call is not None and self._call.module is module:
-            call, self._call = self._call, None
-            if sys.exc_info()[1] is not call.handled:
-                self._hold(call.slots)
+    def _held(self) -> dict[str, Any]:
+        return {memory.names[0]: (memory.slots, memory.is_counted) for memory in self._memories.values()}
 
-    def _set_open(self, is_open: bool) -> None:
-        with _lock:
-            if is_open and self._is_open:
-                raise RuntimeError("stream: this stream is open already; make one for each thread")
-            self._is_open, self._call = is_open, None
-            for module in self._holders:
-                _count_stream(module, 1 if is_open else -1)
-        (_streams.stack.append if is_open else _streams.stack.remove)(self)
+    def _hold(self, held: dict[str, Any]) -> None:
+        for memory in self._memories.values():
+            memory.slots, memory.is_counted = held.get(memory.names[0], ([], False))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"model": self._model, "held": self._held()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_slots" in state:  # as release 3263bcd stored it
+            held = {name: ([(slot.state, slot.restarted)], False) for name, slot in state["_slots"].items()}
+            state = {"model": (state["_holders"] or [state["_layers"][""]])[0], "held": held}
+        self._stored = state
+
+    def __getattr__(self, name: str) -> Any:
+        """A stored stream is set up at first use: while it loads, a model that holds it is still empty."""
+        if "_stored" not in vars(self) or name.startswith("__"):
+            raise AttributeError(f"'Stream' object has no attribute {name!r}")
+        Stream.__init__(self, self._stored["model"], {})
+        self._hold(vars(self).pop("_stored")["held"])
+        return getattr(self, name)
+
+    def _begin(self, call: _Call) -> None:
+        if call.thread is None:
+            self._call = call
+        else:
+            with _lock:
+                if self._live_call():
+                    raise RuntimeError(
+                        f"{self._name}: it is in a call already, and takes one chunk at a time; make a "
+                        "stream for each signal, or fork this one"
+                    )
+                self._call = call
+        for memory in self._memories.values():
+            memory.pending = []
+
+    def _end(self, succeeded: bool) -> None:
+        """Every layer moves on, or none does."""
+        assert self._call is not None
+        prefix = "" if self._call.module is None else self._holders[self._call.module]
+        used = [(memory, memory.pending) for memory in self._memories.values() if memory.pending]
+        try:
+            for memory, slots in used if succeeded else ():
+                memory.check_uses(len(slots), prefix)
+            for memory, slots in used if succeeded else ():
+                memory.slots, memory.is_counted = slots, True
+        finally:
+            for memory in self._memories.values():
+                memory.pending = None
+            self._call = None
+
+    def _live_call(self) -> _Call | None:
+        """torch runs no hook for KeyboardInterrupt and its like, so such a call is found to have ended."""
+        call = self._call
+        if call and call.frame and call.thread == threading.get_ident() and call.frame not in blocks.frames():
+            self._end(succeeded=False)
+        return self._call
+
+    def _open(self, is_call: bool) -> blocks.Block | None:
+        if is_dynamo_compiling():
+            _traced.append((self, []))
+            return None
+        if (undo := _undo.get()) is not None:
+            undo.callback(self._hold, self._held())
+        return blocks.begin(blocks.Block(self, self._name, self._layers, is_call))
 
     def __enter__(self) -> Stream:
-        if not torch.compiler.is_dynamo_compiling():
-            self._set_open(True)
-        for name, layer in self._layers.items():
-            layer._convops_slots.stack.append(self._slots[name])
+        if is_dynamo_compiling():
+            self._open(is_call=False)
+            return self
+        with _lock:
+            if self._block is not None:
+                raise RuntimeError(f"{self._name}: it is open already; make one for each signal, or fork it")
+            self._block = self._open(is_call=False)
+            self._count_hooks(1)
         return self
 
-    def __exit__(self, kind: Any, *details: Any) -> None:
-        # torch runs no hook for KeyboardInterrupt, SystemExit and their like.
-        if kind is not None and not issubclass(kind, Exception) and self._call is not None:
-            self._hold(self._call.slots)
-        for name, layer in self._layers.items():
-            layer._convops_slots.stack.remove(self._slots[name])
-        if not torch.compiler.is_dynamo_compiling():
-            self._set_open(False)
+    def __exit__(self, *details: Any) -> None:
+        if is_dynamo_compiling():
+            return _close(None)
+        with _lock:
+            self._live_call()
+            self._count_hooks(-1)
+            _close(self._block)
+            self._block = None
+
+    def _count_hooks(self, change: int) -> None:
+        """All open streams share one pair of hooks on a module."""
+        for module in self._holders:
+            if count := _hooked.pop(module, 0) + change:
+                _hooked[module] = count
+            set_call_hooks(module, (_begin_call, _end_call) if count else None)
+
+
+def _close(block: blocks.Block | None) -> None:
+    if block is None and is_dynamo_compiling():
+        _traced.pop()
+    elif block is not None:
+        blocks.end(block)
+
+
+def _forgets(module: Any) -> bool:
+    """Whether it is a plain layer of ours that looks back in time."""
+    is_causal = hasattr(module, "_convops_run") and module.padding == "causal"
+    return is_causal and (module.kernel_size[0] > 1 or module.stride[0] > 1)
+
+
+def _visible_streams(_: Any) -> list[Stream]:
+    return [b.stream for b in blocks.visible() if b.stream and not recomputation.replays(b.stream)]
+
+
+class _Context:
+    streams = torch_private.untraced_property(_visible_streams)  # the innermost first
+
+
+_context = _Context()
+
+
+def _open_streams() -> list[Stream]:
+    return [*(stream for stream, _ in reversed(_traced)), *_context.streams]
+
+
+def _stream_of(module: Module) -> Stream | None:
+    for stream in _open_streams():
+        if module in stream._holders:
+            return stream
+    return None
+
+
+def _begin_call(module: Module, args: Any) -> None:
+    is_traced = is_dynamo_compiling()
+    if is_traced and all(s._call is not None and s._call.module is not module for s in _open_streams()):
+        return  # blocks that are compiled one by one can then share a graph
+    if (stream := _stream_of(module)) is None:
+        return
+    thread = None if is_traced else threading.get_ident()
+    call = stream._call if is_traced else stream._live_call()
+    if call is not None and (is_traced or call.thread in (thread, None)):
+        call.recursions += call.module is module
+    elif is_traced:
+        stream._begin(_Call(module))
+    else:
+        stream._begin(_Call(module, thread, sys._getframe(2), sys.exc_info()[1]))
+
+
+def _end_call(module: Module, args: Any, output: Any) -> None:
+    is_traced = is_dynamo_compiling()  # Dynamo stores the states only once a graph has run to its end
+    for stream in _open_streams():
+        call = stream._call
+        if call is None or call.module is not module:
+            continue
+        if is_traced or call.thread in (threading.get_ident(), None):
+            call.recursions -= 1
+            if call.recursions < 0:
+                stream._end(succeeded=is_traced or sys.exc_info()[1] is call.handled)
+
+
+def _stream_around(layer: Module) -> Stream | None:
+    if (block := blocks.around(layer)) is None:
+        return None
+    stream: Stream = block.stream
+    stream._live_call()
+    if (node := torch_private.recorded_function()) is not None and id(node) != stream._made_within:
+        raise RuntimeError(
+            f"{stream._name}: it is called inside {node.name().removesuffix('Backward')}, through which no "
+            "gradient can reach the states; for a checkpoint, pass use_reentrant=False"
+        )
+    return stream
+
+
+def _memory_for_a_graph(layer: Module) -> Memory | None:
+    if (stream := _stream_around(layer)) is None:
+        return None
+    if torch_private.checkpoints():
+        raise RuntimeError(
+            f"{stream._name}: a compiled graph cannot be computed again on the states that it first had; "
+            "compile around the checkpoint, not inside it"
+        )
+    return stream._memories[layer]
+
+
+class Stateful(Module):
+    """A layer whose state the stream around it keeps."""
+
+    _convops_memory = torch_private.untraced_property(_memory_for_a_graph)
+
+
+def memory_of(layer: Stateful) -> Memory | None:
+    """For one use of a layer, what it remembers in the stream around the call. None if there is no stream."""
+    if not is_dynamo_compiling():
+        stream = _stream_around(layer)
+        return None if stream is None else recomputation.memory_for(stream, stream._memories[layer])
+    for stream, used in reversed(_traced):
+        if layer in stream._memories:
+            if stream._call is None:  # no hook can be added during a trace
+                if any(other is layer for other in used):
+                    # Dynamo then runs the block uncompiled, unless the graph must be whole.
+                    raise RuntimeError(
+                        f"{stream._name}: a compiled `with s:` cannot tell a second use of a layer from a "
+                        "second chunk; call s(chunk) instead"
+                    )
+                used.append(layer)
+            return stream._memories[layer]
+    return layer._convops_memory  # type: ignore[no-any-return]
+
+
+# Where a graph breaks, these run as they are. Dynamo would otherwise compile each by itself.
+for _function in (_begin_call, _end_call, _memory_for_a_graph, _visible_streams):
+    never_compile(_function)
+for _function in (Stream.__init__, Stream.__call__, Stream.__enter__, Stream.__exit__):
+    never_compile(_function)
 
 
 @contextlib.contextmanager
 def unchanged() -> Iterator[None]:
-    """Calls inside do not count: the streams that are open on this thread are put back afterwards."""
-    with contextlib.ExitStack() as stack:
-        for each in _streams.stack:
-            stack.callback(each._hold, each._held())
+    """Calls inside do not count: every stream that is open, or is used there, is put back afterwards."""
+    with contextlib.ExitStack() as undo:
+        for each in _open_streams():
+            undo.callback(each._hold, each._held())
+        undo.callback(_undo.reset, _undo.set(undo))
         yield
 
 
-def stream(model: torch.nn.Module, states: Mapping[str, Tensor] | None = None) -> Stream:
-    """Inside `with stream(model) as s`, each stream layer of the model continues from its last call.
+def stream(model: Callable[..., Any], states: Mapping[str, Tensor] | None = None) -> Stream:
+    """A stream through a model: `s(chunk)` calls the model, and each layer continues from its last chunk.
 
-    That holds on this thread alone. If a call of the model, or of a module in it, raises, every layer is
-    left where it was before the call.
+    So does any call inside `with s:`, in that `contextvars` context. A call that raises leaves every layer
+    where it was.
 
     Args:
+        model: a module, or a method of one, such as `codec.encode`.
         states: where to continue from, as `s.states` gave it. By default the stream begins.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"stream: model is a {type(model).__name__}, but must be a torch.nn.Module")
+    if not isinstance(model, Module) and not isinstance(getattr(model, "__self__", None), Module):
+        raise TypeError(
+            f"stream: model is a {type(model).__name__}, but must be a torch.nn.Module or a method of one"
+        )
     return Stream(model, {} if states is None else states)

@@ -102,7 +102,7 @@ def _streams() -> dict[str, str]:
         )
         for name, modes in (("", 'str start="zeros", str padding_mode="zeros", '), ("_transpose", "")):
             schemas[f"stream_conv{name}{overload}"] = (
-                f"({head}, {modes}str? activation=None) -> (Tensor, Tensor)"
+                f"({head}, {modes}str? activation=None, float negative_slope=0.01) -> (Tensor, Tensor)"
             )
     return schemas
 

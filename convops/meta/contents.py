@@ -35,16 +35,15 @@ def check_storage(op: str, **tensors: Tensor | None) -> None:
                 )
 
 
-def _storage_check(op: str, problem: Problem) -> Check:
-    """The same for a problem's operands, with all worked out that their shapes settle."""
-    specs = enumerate(problem.operands)
-    needs = [(at, spec.extent, spec.dtype.itemsize) for at, spec in specs if spec and spec.numel]
+def storage_check(op: str, names: Sequence[str], specs: Sequence[Spec | None]) -> Check:
+    """The same for tensors like these, with all worked out that their shapes settle."""
+    needs = [(at, spec.extent, spec.dtype.itemsize) for at, spec in enumerate(specs) if spec and spec.numel]
 
     def check(operands: Sequence[Any]) -> None:
         for at, extent, itemsize in needs:
             tensor = operands[at]
             if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + extent) * itemsize:
-                check_storage(op, **{problem.OPERANDS[at]: tensor})
+                check_storage(op, **{names[at]: tensor})
 
     return check
 
@@ -164,4 +163,8 @@ def checks(op: str, problem: Problem, indices: bool) -> list[Check]:
     """All that every call's operands must pass, in order."""
     others = [at for at, spec in enumerate(problem.operands) if spec and at != _STATE]
     writes = [functools.partial(_check_state_is_writable, others)] if problem.OVERWRITTEN else []
-    return [_storage_check(op, problem), *writes, *(index_checks(problem) if indices else [])]
+    return [
+        storage_check(op, problem.OPERANDS, problem.operands),
+        *writes,
+        *(index_checks(problem) if indices else []),
+    ]

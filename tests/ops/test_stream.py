@@ -53,7 +53,8 @@ def random_stream(op, draw):
     inputs, outputs = (groups * draw.randint(1, 2) for _ in range(2))
     lengths = [draw.choice([0, 0, 1, 2, 3, 7]) for _ in range(4)] + [9]
     options = {"stride": stride, "dilation": dilation, "groups": groups}
-    options["activation"] = draw.choice([None, "elu", "relu"])
+    options["activation"] = draw.choice([None, "elu", "leaky_relu"])
+    options["negative_slope"] = 0.3
     if op is stream_conv:
         options["padding"] = [(draw.randint(0, 2), draw.randint(0, 2)) for _ in range(rank - 1)]
         options["start"] = draw.choice(["zeros", "replicate"])
@@ -80,6 +81,30 @@ def test_any_chunks_give_the_outputs_and_gradients_of_one_convolution(op, large,
         grad = torch.randn_like(found)
         for pair in zip(*(torch.autograd.grad(y, tensors, grad) for y in (found, expected)), strict=True):
             assert_near(*pair, what=f"a gradient of seed {seed}")
+
+
+@both
+@torch.no_grad()
+def test_a_repeated_step_gives_the_bits_and_strides_of_the_first(op):
+    for seed in range(40):
+        (x, *parameters), _, options = random_stream(op, draw := random.Random(seed))
+        x, w, b = (t.float() for t in (x, *parameters))
+        chunk = x[:, :, : draw.choice([0, 1, 2, 5])]
+        args = (chunk, w, b, op(x, w, b, **options)[1])
+        first, again = (op(*args, **options) for _ in range(2))
+        for found, earlier, expected in zip(again, first, reference(op, *args, **options), strict=True):
+            assert Spec.of(found) == Spec.of(earlier) and torch.equal(found, earlier), seed
+            assert_near(found, expected)
+
+
+@pytest.mark.parametrize("freed", [0, 1, 2])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_repeated_step_refuses_freed_storage(freed, dtype):
+    x, w, state = tensors = [torch.randn(shape, dtype=dtype) for shape in ((1, 2, 1), (2, 2, 3), (1, 2, 2))]
+    stream_conv(x, w, None, state)
+    tensors[freed].untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="was it freed"):
+        stream_conv(x, w, None, state)
 
 
 @both
