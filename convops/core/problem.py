@@ -65,6 +65,7 @@ class Problem:
     device: torch.device
     tf32: bool = False  # whether dense fp32 products may be rounded to TF32
     arch: str = ""  # a GPU's name to its compiler, such as "sm_90" or "gfx942"; "" if it is not known
+    frozen: bool = False  # whether the weight is a constant, which may be packed beforehand
     returns: int | None = None  # how many of the results its op returns, if not all
 
     @property

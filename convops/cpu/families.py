@@ -6,7 +6,7 @@ import math
 
 from convops.core import layout
 from convops.core.problem import Conv, WeightGrad
-from convops.cpu import causal, depthwise, linear
+from convops.cpu import causal, dense, depthwise, linear
 from convops.fallback import aten, halves
 
 
@@ -23,6 +23,7 @@ _FAMILIES = (
     depthwise.FAMILY,
     *causal.FAMILIES,
     linear.FAMILY,
+    dense.FAMILY,
     halves.FAMILY,
     aten.family(ATEN_POLICY),
 )

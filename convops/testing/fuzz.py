@@ -17,6 +17,7 @@ from convops.core.torch_private import tree_map_only
 from convops.testing.compare import assert_matches_reference, tensors_in
 from convops.testing.layouts import LAYOUTS
 from convops.testing.target import Target
+from convops.testing.windows import assert_confined_to_windows
 
 Keywords = dict[str, Any]
 Call = tuple[Any, tuple[Any, ...], Keywords]  # the op and its arguments
@@ -93,14 +94,41 @@ def convolution(draw: Draw) -> Call:
     stride, dilation = ([1 if long else draw.mostly(1, 1, 3) for _ in range(rank)] for _ in range(2))
     pairs = [(rng.randint(-2, k + 2), rng.randint(-2, k + 2)) for k in taps]
     padding = rng.choice(["same", "same_lower", "causal", "valid", pairs, pairs, [abs(a) for a, _ in pairs]])
+    batch = [rng.choice([1, 1, 2, 2, 3, 0])] if rng.randint(0, 9) < 9 else []
+    steps = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    return _convolution_call(
+        draw, [*batch, inputs, *sizes], outputs, taps, transposed, steps, draw.epilogue(outputs)
+    )
+
+
+def dense(draw: Draw) -> Call:
+    """Large enough for Toom-Cook. Its sums are not exact, so a bias keeps them off the kinks."""
+    rng = draw.rng
+    rank, transposed, groups = rng.choice([1, 2, 2, 3]), rng.randint(0, 2) == 2, draw.mostly(1, 1, 2)
+    inputs, outputs = (groups * rng.choice([16, 32, 32, 35, 48, 72]) for _ in range(2))
+    taps = [rng.choice([3, 3, rng.randint(2, (13, 7, 3)[rank - 1])]) for _ in range(rank)]
+    stride = [draw.mostly(1, 1, 2) for _ in taps]
+    dilation = [draw.mostly(1, 1, (9, 3, 2)[rank - 1]) if s == 1 else 1 for s in stride]
+    side = (2**23 * groups / (inputs * outputs * math.prod(taps))) ** (1 / rank)
+    sizes = [math.ceil(side * rng.uniform(0.8, 1.3)) * (1 if transposed else s) for s in stride]
+    pairs = [(rng.randint(-1, k), rng.randint(-1, k)) for k in taps]
+    padding = rng.choice(["same", "causal", "valid", pairs])
+    steps = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     bias, activation = draw.epilogue(outputs)
-    kwargs: Keywords = {
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "groups": groups,
-        "activation": activation,
-    }
+    epilogue = draw.tensor(outputs, shift=0.125) if activation else bias, activation
+    return _convolution_call(
+        draw, [rng.randint(1, 2), inputs, *sizes], outputs, taps, transposed, steps, epilogue
+    )
+
+
+def _convolution_call(
+    draw: Draw, shape: Any, outputs: int, taps: list[int], transposed: bool, kwargs: Keywords, epilogue: Any
+) -> Call:
+    rng, rank, (bias, kwargs["activation"]) = draw.rng, len(taps), epilogue
+    inputs, stride, padding, dilation, groups = (
+        shape[-rank - 1],
+        *(kwargs[k] for k in ("stride", "padding", "dilation", "groups")),
+    )
     kwargs |= {
         "negative_slope": rng.choice([0.25, -0.5]),
         "channels_last": rng.choice([None] * 4 + [True, False]),
@@ -111,10 +139,9 @@ def convolution(draw: Draw) -> Call:
         ]
     if not transposed and draw.rarely():
         kwargs["padding_mode"] = rng.choice(["reflect", "replicate", "circular"])
-    batch = [rng.choice([1, 1, 2, 2, 3, 0])] if rng.randint(0, 9) < 9 else []
     channels = (inputs, outputs // groups) if transposed else (outputs, inputs // groups)
     op = getattr(convops, f"conv{'_transpose' * transposed}{rank}d")
-    args = draw.tensor(*batch, inputs, *sizes, is_input=True), draw.tensor(*channels, *taps), bias
+    args = draw.tensor(*shape, is_input=True), draw.tensor(*channels, *taps), bias
     try:
         shape = op(args[0].to("meta"), args[1].to("meta"), **kwargs).shape
     except RuntimeError:  # the padding leaves too little; "same" always fits
@@ -242,12 +269,14 @@ def _assert_strides(
 def check(
     rng: random.Random,
     target: Target,
-    kinds: Sequence[Callable[[Draw], Call]] = (convolution,) * 6 + (causal, causal, update),
+    kinds: Sequence[Callable[[Draw], Call]] | None = None,
     is_wanted: Callable[..., bool] = lambda op, args, kwargs: True,
 ) -> bool:
     """Draw one call, and say whether it was wanted. Then its values, gradients and strides must be right."""
     draw = Draw(rng, target)
-    op, args, kwargs = rng.choice(kinds)(draw)
+    usual = (convolution,) * 6 + (causal, causal, update)
+    kind = rng.choice(kinds or (usual if draw.small else (*usual, *usual, dense)))
+    op, args, kwargs = kind(draw)
     if not is_wanted(op, args, kwargs):
         return False
     arrange = draw.layout()
@@ -262,6 +291,8 @@ def check(
         for _ in range(1 + draw.rarely()):  # a second call takes the shortcut
             results, gradients = assert_matches_reference(op, args, kwargs, arrange_grad=halves, scale=scale)
         _assert_strides(op, args, kwargs, results, gradients)
+        if kind is dense and target.backend == "cpu":
+            assert_confined_to_windows(op, *args, kwargs, rng)
     except Exception as error:
         shown = tree_map_only(
             torch.Tensor, lambda t: tuple(Spec.of(t)) if t.is_floating_point() else t.tolist(), (args, kwargs)

@@ -75,8 +75,12 @@ def _chosen_cases(options: argparse.Namespace, device: torch.device) -> suites.S
             suite = suites.of_rows([workloads.from_row(json.loads(options.shape))])
         except ValueError as error:
             raise ValueError(f"--shape: {error}") from None
-    elif "models" in options.suite and not all(map(importlib.util.find_spec, ("timm", "transformers"))):
-        raise ValueError("the models suite needs timm and transformers, which the models extra installs")
+    elif "models" in options.suite and not all(
+        map(importlib.util.find_spec, ("timm", "transformers", "diffusers"))
+    ):
+        raise ValueError(
+            "the models suite needs timm, transformers and diffusers, which the models extra installs"
+        )
     else:
         suite = {name: build for key in options.suite for name, build in suites.SUITES[key](device).items()}
     patterns = options.only or ["*"]
@@ -125,8 +129,8 @@ class _Run:
     def _first_record(self, name: str, case: Case | models.Model, mode: str) -> dict[str, Any]:
         if isinstance(case, Case):
             return self._measure(case, mode, [peer for peer in case.contenders if peer != OURS])
-        compiled = peers.COMPILE in self.options.peers and self._is_in_time(peers.COMPILE, name)
-        return models.measure(case, mode, compiled, self.options.seconds)
+        built = [peer for peer in self.options.peers if self._is_in_time(peer, name)]
+        return models.measure(case, mode, built, self.options.seconds)
 
     def ready_made(self) -> None:
         for number, (name, build) in enumerate(self.suite.items(), 1):
@@ -136,7 +140,7 @@ class _Run:
                 case = build(self.device, self.dtype)
                 for mode in _modes(case):
                     records[mode] = self._first_record(name, case, mode)
-            except (AssertionError, RuntimeError) as error:  # wrong values, a refusal, or too little memory
+            except (AssertionError, RuntimeError, peers.Unavailable) as error:  # wrong, refused, or too large
                 records[mode] = failure(error)
 
     def built(self, peer: str) -> None:

@@ -9,6 +9,7 @@ import os
 import re
 import statistics
 import time
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from convops import compiler, conversion
 from convops.compiler import torch_private
 from convops.core import layout
 from convops.testing.compare import assert_near, bound
-from convops.tools.bench import timing
+from convops.tools.bench import peers, timing
 from convops.tools.bench.cases import OURS, STOCK
 from convops.tools.bench.measure import TRAINING
 from convops.tools.bench.networks import Network
@@ -26,7 +27,8 @@ from convops.tools.bench.networks import Network
 INDUCTOR = "Inductor"
 # Each way of ours, and the stock model that it is held against.
 WAYS = {"backend": INDUCTOR, "converted": INDUCTOR, "eager faster": STOCK, OURS: STOCK}
-_CONVOLUTION = re.compile(r"aten::convolution(_backward)?$|mkldnn::_convolution|convops::")
+OVER_ONNX = "backend, over ONNX Runtime"
+_CONVOLUTION = re.compile(r"aten::convolution(_backward)?$|mkldnn::_convolution|convops(_private)?::")
 _GPU_BATCHES = 16
 
 
@@ -98,8 +100,9 @@ def _start_inductor(device: torch.device, mode: str) -> None:
     _step(torch.compile(tiny), input, input if mode == TRAINING else None)()
 
 
-def measure(model: Model, mode: str, compiled: bool, budget: float) -> dict[str, Any]:
-    """The record of frozen inference, or of a training step's gradients."""
+def measure(model: Model, mode: str, built: Collection[str], budget: float) -> dict[str, Any]:
+    """The record of frozen inference, or of a training step's gradients, beside the peers in `built`."""
+    compiled = peers.COMPILE in built
     stock, input = model.stock.train(mode == TRAINING), model.input
     contenders: dict[str, Any] = {
         OURS: _converted(stock, "all"),
@@ -112,6 +115,8 @@ def measure(model: Model, mode: str, compiled: bool, budget: float) -> dict[str,
         contenders["backend"] = torch.compile(stock, backend=compiler.backend, dynamic=False)
         contenders[INDUCTOR] = torch.compile(stock, dynamic=False)
         contenders["converted"] = torch.compile(contenders[OURS], dynamic=False)
+        if peers.ONNX in built and mode != TRAINING:
+            contenders[peers.ONNX] = peers.in_onnx_runtime(stock, input)
     with torch.no_grad():
         grad = torch.randn_like(stock(input)) if mode == TRAINING else None
     works = {name: _step(contender, input, grad) for name, contender in contenders.items()}
@@ -131,6 +136,8 @@ def measure(model: Model, mode: str, compiled: bool, budget: float) -> dict[str,
         for name, peer in WAYS.items()
         if name in samples
     }
+    if peers.ONNX in samples:
+        ratios[OVER_ONNX] = statistics.median(map(operator.truediv, samples[peers.ONNX], samples["backend"]))
     record: dict[str, Any] = {
         "seconds": seconds[OURS],
         "peers": {STOCK: {"seconds": seconds[STOCK], "speedup": ratios[OURS]}},

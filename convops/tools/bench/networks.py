@@ -6,9 +6,11 @@ Those that repeat one block keep their widths and lose depth, which shortens com
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -86,6 +88,53 @@ def _convmixer() -> nn.Module:
     return ConvMixer(768, depth=3, kernel_size=7, patch_size=7, act_layer=nn.ReLU)  # type: ignore[no-any-return]
 
 
+def _vae_decoder() -> nn.Module:
+    """Stable Diffusion's, less one block a level."""
+    from diffusers.models.autoencoders.vae import Decoder
+
+    levels = ("UpDecoderBlock2D",) * 4
+    return Decoder(4, 3, levels, (128, 256, 512, 512), layers_per_block=1)  # type: ignore[no-any-return]
+
+
+class _UNet3d(nn.Module):
+    """As nnU-Net plans one: two 3×3×3 layers a stage, strides on the way down, and transposed layers up."""
+
+    def __init__(self, widths: tuple[int, ...] = (32, 64, 128)) -> None:
+        def layer(before: int, width: int, stride: int = 1) -> list[nn.Module]:
+            norm = nn.InstanceNorm3d(width, affine=True)
+            return [nn.Conv3d(before, width, 3, stride, 1), norm, nn.LeakyReLU(inplace=True)]
+
+        def stage(before: int, width: int, stride: int = 1) -> nn.Module:
+            return nn.Sequential(*layer(before, width, stride), *layer(width, width))
+
+        super().__init__()
+        steps = list(itertools.pairwise(widths))
+        self.down = nn.ModuleList([stage(1, widths[0]), *(stage(*step, 2) for step in steps)])
+        self.widen = nn.ModuleList(nn.ConvTranspose3d(wide, narrow, 2, 2) for narrow, wide in steps[::-1])
+        self.up = nn.ModuleList(stage(2 * narrow, narrow) for narrow, _ in steps[::-1])
+        self.head = nn.Conv3d(widths[0], 3, 1)
+
+    def forward(self, x: Tensor) -> Any:
+        skips = []
+        for stage in self.down:
+            skips.append(x := stage(x))
+        for widen, stage, skip in zip(self.widen, self.up, skips[-2::-1], strict=True):
+            x = stage(torch.cat([widen(x), skip], 1))
+        return self.head(x)
+
+
+def _hifigan() -> nn.Module:
+    """The generator of HiFi-GAN V1. With transformers' own initialisation its signal would die out."""
+    import transformers
+
+    sizes: dict[str, Any] = {"upsample_rates": (8, 8, 2, 2), "upsample_kernel_sizes": (16, 16, 4, 4)}
+    model = transformers.SpeechT5HifiGan(transformers.SpeechT5HifiGanConfig(normalize_before=False, **sizes))
+    for layer in model.modules():
+        if isinstance(layer, (nn.Conv1d, nn.ConvTranspose1d)):
+            layer.reset_parameters()
+    return model  # type: ignore[no-any-return]
+
+
 _IMAGES = (4, 3, 224, 224)
 _NO_DROPOUT: dict[str, Any] = {"conformer_conv_dropout": 0.0, "layerdrop": 0.0, "apply_spec_augment": False}
 _LFM2: dict[str, Any] = {"hidden_size": 1024, "intermediate_size": 6656, "num_attention_heads": 16}
@@ -97,6 +146,9 @@ NETWORKS = {
         name: Network(functools.partial(_timm, name), _IMAGES)
         for name in ("resnet18", "mobilenetv3_large_100", "tf_efficientnet_b0", "convnext_tiny")
     },
+    "vae_decoder": Network(_vae_decoder, (1, 4, 16, 16)),
+    "unet_3d": Network(_UNet3d, (1, 1, 48, 48, 48)),
+    "hifigan": Network(_hifigan, (1, 64, 80), ("first",)),
     "whisper_tiny_encoder": Network(lambda: _Hidden("Whisper", "input_features", "encoder"), (1, 80, 3000)),
     "filters_1d": Network(lambda: nn.Sequential(_Filters(512), _Filters(512)), (4, 512, 2048)),
     "w2v_bert": Network(

@@ -36,17 +36,22 @@ class _WithConstantWeights(torch.nn.Module):
 
 
 def onnx_runtime(case: Case) -> Function:
+    if case.state is not None:
+        raise Unavailable("it keeps no state")
+    return in_onnx_runtime(_WithConstantWeights(case).eval(), case.tensors[0])
+
+
+def in_onnx_runtime(model: torch.nn.Module, x: Tensor) -> Function:
     """Forward only. It has one layout, so a channels-last input is copied within the timed call."""
-    x = case.tensors[0]
-    if x.device.type != "cpu" or x.dtype != torch.float32 or case.state is not None:
-        raise Unavailable("float32 on the CPU only, without a state")
+    if x.device.type != "cpu" or x.dtype != torch.float32:
+        raise Unavailable("float32 on the CPU only")
     try:
         import onnxruntime
     except ImportError:
         raise Unavailable("not installed") from None
     with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()), torch.no_grad():
         warnings.simplefilter("ignore")
-        program: Any = torch.onnx.export(_WithConstantWeights(case).eval(), (x.contiguous(),), verbose=False)
+        program: Any = torch.onnx.export(model, (x.contiguous(),), verbose=False)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # or it slows the next contender

@@ -9,7 +9,7 @@ from typing import Any
 
 from convops.tools.bench.cases import OURS, STOCK
 from convops.tools.bench.measure import FORWARD, TRAINING
-from convops.tools.bench.models import INDUCTOR, WAYS
+from convops.tools.bench.models import INDUCTOR, OVER_ONNX, WAYS
 
 Results = dict[str, Any]  # "machine", "ceilings", and "cases": name -> mode -> record
 
@@ -61,12 +61,13 @@ def _compiled_figures(ways: dict[str, Any]) -> list[str]:
 
 
 def _models(records: list[tuple[str, str, dict[str, Any]]]) -> list[str]:
-    ways = ["eager all" if way == OURS else way for way in WAYS]
+    shown = [*WAYS, *[OVER_ONNX] * any(OVER_ONNX in record["ratios"] for *_, record in records)]
+    ways = ["eager all" if way == OURS else way for way in shown]
     rows = [
         ["model", "pass", *ways, "Inductor ms", "in convolutions", "saved there", "saved in all", "compiling"]
     ]
     for name, mode, record in records:
-        ratios = (_shown(record["ratios"].get(way), "{:.2f}x") for way in WAYS)
+        ratios = (_shown(record["ratios"].get(way), "{:.2f}x") for way in shown)
         rows.append(
             [
                 name,

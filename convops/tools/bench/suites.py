@@ -61,8 +61,7 @@ def _sequence(device: torch.device) -> Suite:
 
 
 def _families(device: torch.device) -> Suite:
-    """One case for each kind of problem, at sizes for a CPU."""
-    dense = {"x": [8, 128, 28, 28], "padding": [[1, 1]] * 2, "bias": True, "layout": "channels_last"}
+    """One case for each kind of depthwise problem, at sizes for a CPU."""
     both = [
         _depthwise(f"{name}_{layout}", x, k, layout, **fields)
         for name, x, k, fields in [
@@ -77,12 +76,41 @@ def _families(device: torch.device) -> Suite:
         ]
         for layout in ("first", "last")
     ]
-    others: list[dict[str, Any]] = [
-        {"name": "dense", "weight": [128, 128, 3, 3]},
-        {"name": "grouped", "weight": [128, 32, 3, 3], "groups": 4},
-        {"name": "transposed", "weight": [128, 64, 4, 4], "stride": [2, 2], "transposed": True},
+    return of_rows(both)
+
+
+def _dense(device: torch.device) -> Suite:
+    """Each kind of dense layer, from few channels on large inputs to many on small ones."""
+    up = {"stride": 2, "transposed": True}
+    layers: list[tuple[str, list[int], int, dict[str, Any]]] = [
+        *(("3x3", [4, 32 << n, 112 >> n, 112 >> n], 3, {}) for n in range(5)),
+        ("3x3", [1, 128, 96, 96], 3, {}),
+        ("3x3", [1, 512, 32, 32], 3, {}),
+        *(("3x3x3", [1, 32 << n, *[size] * 3], 3, {}) for n, size in enumerate((32, 20, 12))),
+        *((f"1d_k{k}", [1, c, 2**19 // c], k, {}) for k in (3, 7, 11) for c in (32, 128)),
+        ("1d_k5", [4, 256, 500], 5, {}),
+        ("1d_k7_d3", [1, 64, 8192], 7, {"dilation": 3}),
+        ("5x5", [4, 64, 32, 32], 5, {}),
+        ("7x7", [2, 64, 32, 32], 7, {}),
+        ("3x3_d2", [2, 128, 33, 33], 3, {"dilation": 2}),
+        ("3x3_s2", [4, 128, 56, 56], 3, {"stride": 2}),
+        ("3x3_g4", [8, 128, 28, 28], 3, {"groups": 4}),
+        ("4x4_up", [4, 128, 28, 28], 4, up),
     ]
-    return of_rows([*both, *(workloads.from_row(dense | row) for row in others)])
+
+    def row(
+        name: str, x: list[int], k: int, layout: str, stride: int = 1, dilation: int = 1, **fields: Any
+    ) -> Workload:
+        rank, channels = len(x) - 2, x[1]
+        fields |= {"name": f"dense_{name}_{channels}x{x[-1]}_{layout}", "x": x, "bias": True}
+        fields |= {
+            "weight": [channels, channels // fields.get("groups", 1), *[k] * rank],
+            "layout": f"channels_{layout}",
+        }
+        fields |= {"stride": [stride] * rank, "dilation": [dilation] * rank}
+        return workloads.from_row(fields | {"padding": [[dilation * (k - 1) // 2] * 2] * rank})
+
+    return of_rows(row(*layer, layout, **fields) for *layer, fields in layers for layout in ("first", "last"))
 
 
 def _models(device: torch.device) -> Suite:
@@ -97,6 +125,7 @@ SUITES: dict[str, Callable[[torch.device], Suite]] = {
     "workloads": lambda device: of_rows(workloads.load(), device),
     "sequence": _sequence,
     "families": _families,
+    "dense": _dense,
     "streams": streams.suite,
     "models": _models,
 }

@@ -94,7 +94,7 @@ def _model(rig: Rig, name: str, budget: float) -> dict[str, Any]:
     dtype = torch.float16 if rig.device.type == "cuda" else torch.float32
     stock, input = models.build(_networks(rig)[name], True, _sized_for(rig), dtype)
     model = models.Model(stock.to(rig.device), input.to(rig.device))
-    return {mode: models.measure(model, mode, False, budget) for mode in (FORWARD, TRAINING)}
+    return {mode: models.measure(model, mode, (), budget) for mode in (FORWARD, TRAINING)}
 
 
 def _rehearse(rig: Rig, stage: str, name: str) -> dict[str, Any]:

@@ -1,0 +1,66 @@
+"""Dense convolution and wide groups by Toom-Cook (Winograd), which multiplies less than oneDNN does."""
+
+from __future__ import annotations
+
+import sys
+
+import torch
+
+from convops.core import torch_private
+from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family
+from convops.core.problem import Conv, WeightGrad
+from convops.cpu import launch
+from convops.cpu.dense import cost, plans
+from convops.cpu.dense.layer import Layer
+from convops.fallback import onednn
+
+_MOST_TAPS, _LONGEST_STRIDE = 4096, 32  # which bound a tile's stage
+_FEWEST_MULTIPLY_ADDS = 1 << 21
+# The least predicted gain, which covers the error of the prediction. That is larger for part of a panel.
+_MARGIN, _NARROW_MARGIN = 1.25, 1.6
+
+
+def _declines(problem: Conv | WeightGrad) -> str | None:
+    layer = Layer.of(problem)
+    if problem.depthwise and problem.groups > 1:
+        return "it is depthwise"
+    if any(axis.stride > 1 and axis.dilation > 1 for axis in layer.axes):
+        return "an axis has both a stride and a dilation"
+    if layer.transposed and any(axis.stride > axis.taps for axis in layer.axes):
+        return "its stride leaves outputs that no tap reaches"
+    if layer.taps > _MOST_TAPS or any(axis.stride > _LONGEST_STRIDE for axis in layer.axes):
+        return f"it has over {_MOST_TAPS} taps, or a stride over {_LONGEST_STRIDE}"
+    return launch.unsupported(problem)
+
+
+def _onednn_speed(dtype: torch.dtype) -> float:
+    """Over that of float32, by what the processor's instructions multiply at once."""
+    if dtype == torch.float32 or not (onednn.is_on() and torch_private.onednn_supports(dtype)):
+        return 1
+    has = torch.cpu.get_capabilities().get
+    if has("amx_bf16" if dtype == torch.bfloat16 else "amx_fp16"):
+        return 8
+    return 2 if launch.lanes() == 4 or (dtype == torch.bfloat16 and has("avx512_bf16")) else 1
+
+
+def _defers(problem: Conv | WeightGrad) -> str | None:
+    layer = Layer.of(problem)
+    if sys.platform == "darwin":
+        return "ATen multiplies through Accelerate here, against which it has not been timed"
+    if all(axis.taps <= axis.stride for axis in layer.axes):
+        return "its windows do not overlap, so they share no products"
+    if layer.multiply_adds < _FEWEST_MULTIPLY_ADDS:
+        return "so small a call is all overhead"
+    if all(axis.points == 1 for axis in cost.best(layer).axes):
+        return "it has too few positions for a transform to pay"
+    theirs = cost.onednn_time(layer) / _onednn_speed(problem.input.dtype)
+    gain = theirs / cost.time(layer, cost.best(layer))
+    margin = _MARGIN if min(layer.channels, layer.filters) >= layer.panel else _NARROW_MARGIN
+    return (
+        None
+        if gain >= margin
+        else f"its transforms would cost about what they save (predicted gain {gain:.2f})"
+    )
+
+
+FAMILY = Family("dense", (FORWARD, ADJOINT, WEIGHT_GRAD), plans.plan, _declines, _defers)

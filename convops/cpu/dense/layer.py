@@ -1,0 +1,78 @@
+"""A problem as the dense kernels see it: one group's channels and filters, along three axes."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from convops.core import axes
+from convops.core.geometry import ceil_div
+from convops.core.problem import Conv, Spec, WeightGrad
+from convops.cpu import launch
+
+
+class Layer(NamedTuple):
+    """All that the choice of a tiling depends on. In the adjoint, `channels` are still the input's."""
+
+    axes: tuple[axes.Axis, ...]
+    batch: int
+    groups: int
+    channels: int
+    filters: int
+    transposed: bool
+    is_weight_grad: bool
+    channels_last: tuple[bool, bool]  # whether the input has its channels side by side, and the output
+    is_frozen: bool  # whether its filters are packed beforehand
+    lanes: int
+
+    @classmethod
+    def of(cls, problem: Conv | WeightGrad) -> Layer:
+        (x, w, y), transposed = problem.xwy, isinstance(problem, Conv) and problem.transposed
+        kept = [axes.axes_of(problem)[dim + 1 - problem.rank] for dim in _dims(problem)]
+        widths, images = (w.shape[1], w.shape[0] // problem.groups), (x.strides[1] == 1, y.strides[1] == 1)
+        order = -1 if transposed else 1
+        return cls(
+            (*[axes.Axis()] * (3 - len(kept)), *(a._replace(dilation=1) if a.taps == 1 else a for a in kept)),
+            x.shape[0],
+            problem.groups,
+            *widths[::order],
+            transposed,
+            isinstance(problem, WeightGrad),
+            images[::order],  # type: ignore[arg-type]
+            problem.frozen,
+            launch.lanes(),
+        )
+
+    @property
+    def panel(self) -> int:
+        """Channels; see panel.h."""
+        return max(16, 2 * self.lanes)
+
+    @property
+    def padded(self) -> tuple[int, int]:
+        """Channels and filters, in whole panels."""
+        return ceil_div(self.channels, self.panel) * self.panel, ceil_div(
+            self.filters, self.panel
+        ) * self.panel
+
+    @property
+    def taps(self) -> int:
+        return math.prod(axis.taps for axis in self.axes)
+
+    @property
+    def multiply_adds(self) -> int:
+        """Of the direct convolution."""
+        positions = self.batch * math.prod(axis.y_size for axis in self.axes)
+        return positions * self.taps * self.groups * self.channels * self.filters
+
+
+def _dims(problem: Conv | WeightGrad) -> list[int]:
+    """The kernels run along the last axis, so those that hold a single position and tap are left out."""
+    dims = range(2, 2 + problem.rank)
+    return [d for d in dims if problem.offset[d - 2] or any(spec.shape[d] > 1 for spec in problem.xwy)]
+
+
+def along_axes(problem: Conv | WeightGrad, spec: Spec) -> Spec:
+    """A tensor of the problem, with the dimensions that its layer has."""
+    dims = [0, 1, *_dims(problem)]
+    return Spec(tuple(spec.shape[d] for d in dims), tuple(spec.strides[d] for d in dims), spec.dtype)
