@@ -89,9 +89,12 @@ class Block {
     }
   }
 
-  // Has the products for some filters prefetch their outputs and, if given, the input of the next tiles.
-  OUT_OF_LINE void look_ahead(Range filters, Range next_tiles) {
+  // Has the products for some filters prefetch their outputs, and what is packed or transformed next.
+  OUT_OF_LINE void look_ahead(Range filters, Range next_filters, Range next_tiles) {
+    const Bounded& weight = operands_.weight;
     queue_.clear();
+    queue_.add_weights(weight, group_ * plan_.group_stride + next_filters.begin * weight.batch_stride,
+                       next_filters.size(), plan_.channels, each(tiling_, &Axis::filter_size).volume());
     for (const Run* run = runs; run < runs + run_count; run++) {
       Region region(tiling_, &Axis::output, *run);
       for (int dim = DEPTH; dim < WIDTH; dim++) region.count.along[dim] *= tiling_.axes[dim].phases;

@@ -92,7 +92,8 @@ EXPORT Status convolve(const Plan& plan, void* input, void* weight, void* bias, 
     const Range share = Range{0, ceil_div(plan.filters, tiling.filter_block)}.share(at[1], tiling.parts);
     for (Int i = share.begin; i < share.end; i++) {
       const Range some = all.piece(i, tiling.filter_block);
-      block.look_ahead(some, i + 1 == share.end ? tiles.piece(at[2] + 1, tiling.block) : Range{});
+      block.look_ahead(some, packed ? Range{} : all.piece(i + 1, tiling.filter_block),
+                       i + 1 == share.end ? tiles.piece(at[2] + 1, tiling.block) : Range{});
       const bool is_tame = block.convolve(some, live, packed);
       if (!is_tame && !repair(plan, operands, at[0], block.runs, block.run_count, some, memory.direct))
         return false;

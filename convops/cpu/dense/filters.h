@@ -6,7 +6,7 @@
 #include "geometry.h"
 #include "transforms.h"
 
-constexpr Int CHANNELS_AT_A_TIME = max(LANES, 8);
+constexpr Int CHANNELS_AT_A_TIME = CACHE_LINE / sizeof(float);
 
 struct PackedBlock {
   Floats* data;

@@ -12,12 +12,19 @@ class PrefetchQueue {
     region.each_row(tensor, channels, [&](const Row& row, Int) INLINE_LAMBDA {
       const bool is_one = row.channel_stride == 1 && row.step == row.channels;
       const Int length = (is_one ? row.count * row.channels : row.step == 1 ? row.count : 0) * tensor.bytes();
-      if (length < SHORTEST || count_ == CAPACITY) return;
-      const Int count = is_one ? 1 : row.channels;
-      queued_[count_++] = {(char*)tensor.data + row.offset * tensor.bytes(), length, count,
-                           row.channel_stride * tensor.bytes()};
-      lines_ += count * (length / CACHE_LINE + 2);
+      if (length >= SHORTEST) add(tensor, row.offset, length, is_one ? 1 : row.channels, row.channel_stride);
     });
+  }
+
+  // Queues a block of a dense weight, whose taps are innermost or else between its two kinds of channels.
+  OUT_OF_LINE void add_weights(const Tensor& weight, Int offset, Int filters, Int channels, Int taps) {
+    const bool by_filter = weight.batch_stride > weight.channel_stride;
+    const Int inner = min(weight.batch_stride, weight.channel_stride),
+              outer = max(weight.batch_stride, weight.channel_stride);
+    const Int length = (by_filter ? channels : filters) * inner * weight.bytes(),
+              count = by_filter ? filters : channels;
+    if (inner == taps) add(weight, offset, length, count, outer);
+    else if (inner == 1) add(weight, offset, length, count * taps, weight.stride[WIDTH]);
   }
 
   // Spreads what is queued over microkernels with so many terms in all.
@@ -37,6 +44,13 @@ class PrefetchQueue {
   }
 
  private:
+  INLINE void add(const Tensor& tensor, Int offset, Int length, Int count, Int stride) {
+    if (count_ == CAPACITY || length * count == 0) return;
+    queued_[count_++] = {(char*)tensor.data + offset * tensor.bytes(), length, count,
+                         stride * tensor.bytes()};
+    lines_ += count * (length / CACHE_LINE + 2);
+  }
+
   static constexpr Int CAPACITY = 256, SHORTEST = 4 * CACHE_LINE;
   struct Stretches {
     const char* start;
