@@ -135,10 +135,9 @@ class Block {
   void guard(const Run& run, Energies& energies) {
     auto is_zero = [&](Int tile) INLINE_LAMBDA {
       Ints any = {};
-      ROLLED for (Int point = 0; point < points_; point++) {
+      for (Int point = 0; point < points_; point++) {
         const Floats* row = inputs_.data + point * inputs_.point + (tiles_ + tile) * inputs_.tile;
-        ROLLED for (Int v = 0; v < pieces_ * panels_of(plan_.channels) * PANEL; v++)
-          any |= row[v] != 0;
+        for (Int v = 0; v < pieces_ * panels_of(plan_.channels) * PANEL; v++) any |= row[v] != 0;
       }
       return sum_of_lanes(__builtin_convertvector(any, Floats)) == 0;
     };
@@ -214,7 +213,7 @@ class Block {
   }
 
   INLINE static void add(Floats* __restrict z, Int count, const Floats* biases, const Floats* addends) {
-    ROLLED for (Int i = 0; i < count * PANEL; i += PANEL) {
+    for (Int i = 0; i < count * PANEL; i += PANEL) {
       UNROLL for (int v = 0; v < PANEL; v++)
         z[i + v] += addends ? biases[v] + addends[i + v] : biases[v];
     }

@@ -37,13 +37,13 @@ OUT_OF_LINE void copy_taps(const Bounded& weight, const Index& size, Int offset,
   if (is_flat && weight.channel_stride == taps * step)
     return copy<DIRECTION>(weight, {offset, across, step, filters, channels * taps, PANEL}, stage);
   if (is_flat && step == 1) {
-    ROLLED for (Int c = 0; c < channels; c++, offset += weight.channel_stride)
+    for (Int c = 0; c < channels; c++, offset += weight.channel_stride)
       copy<DIRECTION>(weight, {offset, across, 1, filters, taps, PANEL}, stage + c * taps * PANEL);
     return;
   }
-  ROLLED for (Int d = 0; d < size[DEPTH]; d++) {
-    ROLLED for (Int h = 0; h < size[HEIGHT]; h++) {
-      ROLLED for (Int w = 0; w < size[WIDTH]; w++, stage += PANEL) {
+  for (Int d = 0; d < size[DEPTH]; d++) {
+    for (Int h = 0; h < size[HEIGHT]; h++) {
+      for (Int w = 0; w < size[WIDTH]; w++, stage += PANEL) {
         const Int tap = offset + d * weight.stride[DEPTH] + h * weight.stride[HEIGHT] + w * step;
         copy<DIRECTION>(weight, {tap, across, weight.channel_stride, filters, channels, taps * PANEL}, stage);
       }
@@ -82,8 +82,8 @@ class FilterPasses {
   // `points`, `pieces` and `phases` are the products of those of the later axes.
   OUT_OF_LINE void along(int dim, Int points, Int pieces, Int phases, Floats* packed) {
     const Axis& axis = tiling_.axes[dim];
-    ROLLED for (Int phase = 0; phase < axis.phases; phase++) {
-      ROLLED for (Int piece = 0; piece < axis.pieces; piece++) {
+    for (Int phase = 0; phase < axis.phases; phase++) {
+      for (Int piece = 0; piece < axis.pieces; piece++) {
         const Taps taps(axis, piece, phase);
         if (taps.count == 0) continue;
         Floats* slot = packed + piece * pieces * block_.piece + phase * phases * block_.phase;
@@ -103,18 +103,19 @@ class FilterPasses {
     auto run = [&](Int outer, Strides by_taps, Strides by_points) INLINE_LAMBDA {
       const bool has_last = taps.count == axis.taps;
       if constexpr (DIRECTION == READ)
-        transform<FilterTransform>(axis.points, {outer, channels_, by_taps, by_points, taps.count, has_last},
-                                   of_taps, of_points);
+        transform<Evaluation>(axis.points, {outer, channels_, by_taps, by_points, taps.count, has_last, true},
+                              of_taps, of_points);
       else
-        transform<GradFilterTransform>(
-            axis.points, {outer, channels_, by_points, by_taps, taps.count, has_last}, of_points, of_taps);
+        transform<Interpolation>(axis.points,
+                                 {outer, channels_, by_points, by_taps, taps.count, has_last, true},
+                                 of_points, of_taps);
     };
     if (dim == WIDTH) {
       return run(size_[DEPTH] * size_[HEIGHT],
                  {taps.step * PANEL, size_[WIDTH] * PANEL, size_.volume() * PANEL},
                  {point, axis.points * row, PANEL});
     }
-    ROLLED for (Int plane = 0; plane < (dim == HEIGHT ? size_[DEPTH] : 1); plane++) {
+    for (Int plane = 0; plane < (dim == HEIGHT ? size_[DEPTH] : 1); plane++) {
       run(points, {taps.step * points * row, row, PANEL}, {points * point, point, PANEL});
       of_taps += size_[HEIGHT] * points * row, of_points += axis.points * points * row;
     }
@@ -131,8 +132,8 @@ class FilterPasses {
 // Calls `function(filters, channels, place in the block)` for each part of a block that is staged at a time.
 template <class Function>
 INLINE void each_part(const PackedBlock& block, Range filters, Range channels, Function function) {
-  ROLLED for (Int panel = 0; panel < panels_of(filters.size()); panel++) {
-    ROLLED for (Int c = 0; c < channels.size(); c += CHANNELS_AT_A_TIME) {
+  for (Int panel = 0; panel < panels_of(filters.size()); panel++) {
+    for (Int c = 0; c < channels.size(); c += CHANNELS_AT_A_TIME) {
       function(filters.piece(panel, PANEL_CHANNELS),
                (Range{0, CHANNELS_AT_A_TIME} + (channels.begin + c)).within(channels),
                block.data + panel * block.panel + c * PANEL);

@@ -57,7 +57,7 @@ struct Constant {
 template <int COUNT = ROWS, class Function>
 INLINE void in_microkernels(Int row, Int rows, Function function) {
   constexpr Int LEAST_LEFT = COUNT == 4 ? 3 : 4;
-  ROLLED for (; rows - row == COUNT || rows - row >= COUNT + LEAST_LEFT; row += COUNT)
+  for (; rows - row == COUNT || rows - row >= COUNT + LEAST_LEFT; row += COUNT)
     function(row, Constant<COUNT>());
   if constexpr (COUNT > 1) in_microkernels<COUNT - 1>(row, rows, function);
 }

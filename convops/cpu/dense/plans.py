@@ -1,4 +1,4 @@
-"""From a problem and its tiling to a launch of convolve.cpp or weight_grad.cpp."""
+"""From a problem and its tiling to a launch of dense.cpp."""
 
 from __future__ import annotations
 
@@ -71,9 +71,8 @@ def record(problem: Conv | WeightGrad, chosen: Tiling) -> Plan:
 
 
 def bind(plan: Plan, entry: str) -> Launch:
-    source = "dense/weight_grad.cpp" if entry == "weight_grad" else "dense/convolve.cpp"
     tensors = {"pack": 2, "convolve": 6, "weight_grad": 3}[entry]
-    return launch.bind(source, entry, plan, tensors, POINTS=points.MACRO)
+    return launch.bind("dense/dense.cpp", entry, plan, tensors, POINTS=points.MACRO)
 
 
 def launcher(problem: Conv | WeightGrad, chosen: Tiling) -> Launch:

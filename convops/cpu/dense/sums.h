@@ -6,7 +6,7 @@
 #include "multiply.h"
 #include "tiles.h"
 
-struct Workspace {
+struct SumsWorkspace {
   Scratch inputs, grads, sums, stage, energies, runs, scales;
 };
 
@@ -15,7 +15,7 @@ class Sums {
   double noise = 0;  // Σ over tiles of the energy of the input times that of the gradient
 
   OUT_OF_LINE Sums(const Plan& plan, const Tiling& tiling, Int group, Range filters, Range channels,
-                   Workspace& space)
+                   SumsWorkspace& space)
       : plan_(plan),
         tiling_(tiling),
         group_(group),
@@ -85,8 +85,8 @@ class Sums {
   template <class Function>
   INLINE void each_energy(const Run& run, const Side& side, Energies& energies, Function function) {
     energies.finish();
-    ROLLED for (Int tile = 0, i = 0; tile < run.length; tile++) {
-      ROLLED for (Int residue = 0; residue < run.interleaved; residue++)
+    for (Int tile = 0, i = 0; tile < run.length; tile++) {
+      for (Int residue = 0; residue < run.interleaved; residue++)
         function(i++, energies.of_tile(side, tile, residue));
     }
   }

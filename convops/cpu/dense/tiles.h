@@ -97,9 +97,8 @@ INLINE void transform_input(const Tiling& tiling, const Region& region, const Ru
 INLINE void transform_grad_output(const Tiling& tiling, const Region& region, const Run& run, Floats* stage,
                                   const TileMatrices& matrices) {
   for (int dim = DEPTH; dim < WIDTH; dim++)
-    if (tiling.axes[dim].points > 1) along<GradOutputTransform>(dim, tiling, region, 1, stage, stage);
-  along_width<GradOutputTransform, READ>(tiling, region, run, tiling.axes[WIDTH].output.pitch, 1, stage,
-                                         matrices);
+    if (tiling.axes[dim].points > 1) along<Evaluation>(dim, tiling, region, 1, stage, stage);
+  along_width<Evaluation, READ>(tiling, region, run, tiling.axes[WIDTH].output.pitch, 1, stage, matrices);
 }
 
 // Aᵀ of the products, for all phases along the width and one of the other axes.
@@ -107,10 +106,10 @@ INLINE void transform_products(const Tiling& tiling, const Region& region, const
                                const TileMatrices& matrices, Floats* stage) {
   const Axis& axis = tiling.axes[WIDTH];
   ROLLED for (Int phase = 0; phase < axis.phases; phase++) {
-    along_width<OutputTransform, WRITE>(tiling, region, run, axis.output.pitch, axis.phases,
-                                        stage + phase * run.interleaved * PANEL,
-                                        matrices + phase * matrices.slot);
+    along_width<Interpolation, WRITE>(tiling, region, run, axis.output.pitch, axis.phases,
+                                      stage + phase * run.interleaved * PANEL,
+                                      matrices + phase * matrices.slot);
   }
   ROLLED for (int dim = HEIGHT; dim >= DEPTH; dim--)
-    if (tiling.axes[dim].points > 1) along<OutputTransform>(dim, tiling, region, 1, stage, stage);
+    if (tiling.axes[dim].points > 1) along<Interpolation>(dim, tiling, region, 1, stage, stage);
 }

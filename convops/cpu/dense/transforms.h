@@ -19,8 +19,8 @@ struct Matrices {
 
   // Coefficients in t² of Π (t² − aᵢ²): row j leaves out pair j, and row PAIRS none.
   float vanishing[PAIRS + 1][PAIRS + 1] = {};
-  // [is it G][pair][i]: aⁱ, in G with its divisor. Row PAIRS is the point 0.
-  float powers[2][PAIRS + 1][N] = {};
+  // For each pair, and last for the point 0: aⁱ, and the inverse of G's divisor.
+  float powers[PAIRS + 1][N] = {}, scales[PAIRS + 1] = {};
 
   constexpr Matrices() {
     const double* a = POSITIVE_POINTS[N - 1];
@@ -33,7 +33,8 @@ struct Matrices {
         divisor *= point * point - a[i] * a[i];
       }
       for (int k = 0; k <= PAIRS; k++) vanishing[j][k] = product[k];
-      for (int i = 0; i < N; i++, power *= point) powers[0][j][i] = power, powers[1][j][i] = power / divisor;
+      for (int i = 0; i < N; i++, power *= point) powers[j][i] = power;
+      scales[j] = 1 / divisor;
     }
   }
 };
@@ -51,8 +52,9 @@ struct Strides {
 struct Pass {
   Int outer, inner;
   Strides from, to;
-  Int terms = 0;         // of the polynomial that A or G evaluates: outputs or taps
-  bool has_last = true;  // false for a short piece of a filter, whose value at ∞ is zero
+  Int terms = 0;           // of the polynomial that A or G evaluates: outputs or taps
+  bool has_last = true;    // false for a short piece of a filter, whose value at ∞ is zero
+  bool is_filter = false;  // G, and not A
 };
 
 // The values of one transform. Its address is hidden, or the compiler keeps one of its own for every vector.
@@ -75,7 +77,7 @@ INLINE void each_transform(const Pass pass, const Floats* from, Floats* to, Tran
     const Floats* source = from + i * pass.from.outer;
     Floats* target = to + i * pass.to.outer;
     ROLLED for (Int j = pass.inner; j > 0; j--, source += pass.from.inner, target += pass.to.inner) {
-      UNROLL for (int v = 0; v < PANEL; v++)
+      ROLLED for (int v = 0; v < PANEL; v++)
         transform(Line(source + v, pass.from.value), Line(target + v, pass.to.value));
     }
   }
@@ -102,7 +104,7 @@ struct InputTransform {
         x[i] = from[i];
       UNROLL for (int j = 0; j < PAIRS; j++) {
         const Floats high = times(j, x + ZERO + 1), low = times(j, x + ZERO);
-        const Floats a = splat(MATRICES<N>.powers[0][j][N > 1]);
+        const Floats a = splat(MATRICES<N>.powers[j][N > 1]);
         to[2 * j] = multiply_add(a, low, high);
         to[2 * j + 1] = ZERO ? multiply_add(-a, low, high) : multiply_add(a, low, -high);
       }
@@ -112,20 +114,26 @@ struct InputTransform {
   }
 };
 
+template <int N>
+INLINE void scale(Floats (&pairs)[Matrices<N>::PAIRS + 1][2]) {
+  UNROLL for (int j = 0; j <= Matrices<N>::PAIRS; j++)
+    pairs[j][0] *= MATRICES<N>.scales[j], pairs[j][1] *= MATRICES<N>.scales[j];
+}
+
 // G or A: `terms` taps, or gradients of outputs, to N points.
-template <int N, bool IS_G>
+template <int N>
 struct Evaluation {
   static constexpr int PAIRS = Matrices<N>::PAIRS;
 
   OUT_OF_LINE static void run(const Pass& pass, const Floats* from, Floats* to) {
     const Int terms = pass.terms;
-    const bool has_last = pass.has_last;
+    const bool has_last = pass.has_last, is_filter = pass.is_filter;
     each_transform(pass, from, to, [=](Line<const Floats> from, Line<Floats> to) INLINE_LAMBDA {
-      constexpr auto& powers = MATRICES<N>.powers[IS_G];
+      constexpr auto& powers = MATRICES<N>.powers;
       const Floats first = from[0];
       Floats last = first, sums[PAIRS + 1][2] = {};  // of the even terms, and of the odd
-      UNROLL for (int j = 0; j < PAIRS; j++)
-        sums[j][0] = powers[j][0] * first;
+      UNROLL for (int j = 0; j <= PAIRS; j++)
+        sums[j][0] = first;
       UNROLL for (int i = 1; i < N; i++) {
         if (i == terms) break;
         last = from[i];
@@ -133,35 +141,38 @@ struct Evaluation {
           sums[j][i % 2] =
               i == 1 ? powers[j][i] * last : multiply_add(splat(powers[j][i]), last, sums[j][i % 2]);
       }
+      if (is_filter) scale<N>(sums);
       UNROLL for (int j = 0; j < PAIRS; j++)
         to[2 * j] = sums[j][0] + sums[j][1], to[2 * j + 1] = sums[j][0] - sums[j][1];
-      if constexpr (Matrices<N>::ZERO) to[N - 2] = powers[PAIRS][0] * first;
+      if constexpr (Matrices<N>::ZERO) to[N - 2] = sums[PAIRS][0];
       to[N - 1] = has_last ? last : Floats{};
     });
   }
 };
 
 // Aᵀ or Gᵀ: N points to `terms` outputs, or gradients of taps.
-template <int N, bool IS_G>
+template <int N>
 struct Interpolation {
   static constexpr int PAIRS = Matrices<N>::PAIRS;
 
   OUT_OF_LINE static void run(const Pass& pass, const Floats* from, Floats* to) {
     const Int terms = pass.terms;
-    const bool has_last = pass.has_last;
+    const bool has_last = pass.has_last, is_filter = pass.is_filter;
     each_transform(pass, from, to, [=](Line<const Floats> from, Line<Floats> to) INLINE_LAMBDA {
-      constexpr auto& powers = MATRICES<N>.powers[IS_G];
+      constexpr auto& powers = MATRICES<N>.powers;
       Floats pairs[PAIRS + 1][2] = {};  // each one's sum, and its difference
       UNROLL for (int j = 0; j < PAIRS; j++) {
         const Floats plus = from[2 * j], minus = from[2 * j + 1];
         pairs[j][0] = plus + minus, pairs[j][1] = plus - minus;
       }
+      if constexpr (Matrices<N>::ZERO) pairs[PAIRS][0] = from[N - 2];
+      if (is_filter) scale<N>(pairs);
       const Floats at_infinity = has_last ? from[N - 1] : Floats{};
       UNROLL for (int i = 0; i < N; i++) {
         Floats sum = powers[0][i] * pairs[0][i % 2];
         UNROLL for (int j = 1; j < PAIRS; j++)
           sum += powers[j][i] * pairs[j][i % 2];
-        if (Matrices<N>::ZERO && i == 0) sum += powers[PAIRS][0] * from[N - 2];
+        if (Matrices<N>::ZERO && i == 0) sum += pairs[PAIRS][0];
         if (i == terms - 1) return void(to[i] = sum + at_infinity);
         to[i] = sum;
       }
@@ -169,17 +180,8 @@ struct Interpolation {
   }
 };
 
-template <int N>
-using FilterTransform = Evaluation<N, true>;
-template <int N>
-using OutputTransform = Interpolation<N, false>;
-template <int N>
-using GradOutputTransform = Evaluation<N, false>;
-template <int N>
-using GradFilterTransform = Interpolation<N, true>;
-
 template <template <int> class Transform, int N = MOST_POINTS>
-INLINE void transform(Int points, const Pass& pass, const Floats* from, Floats* to) {
+inline void transform(Int points, const Pass& pass, const Floats* from, Floats* to) {
   if (points == N) Transform<N>::run(pass, from, to);
   else if constexpr (N > 1) transform<Transform, N - 1>(points, pass, from, to);
 }

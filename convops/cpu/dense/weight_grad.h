@@ -7,6 +7,7 @@
 //
 // The sums are rounded at the scale of their tiles. If that dwarfs what some tap has received, or anything is
 // not finite, the whole gradient is computed again, directly.
+#pragma once
 #include "sums.h"
 
 // One pass over the whole problem.
@@ -31,9 +32,10 @@ class Gradient {
     signals_ = noises_ + items;
     for (Int i = 0; i < blocks_.volume() * taps_; i++) signals_[i] = 0;
     const LivePieces live(tiling_, table);
-    const Status status = in_parallel<Workspace>(plan_.threads, items, [&](Int item, Workspace& space) {
-      return sum_part(item / tiling_.parts, item % tiling_.parts, input, grad_output, live, space);
-    });
+    const Status status =
+        in_parallel<SumsWorkspace>(plan_.threads, items, [&](Int item, SumsWorkspace& space) {
+          return sum_part(item / tiling_.parts, item % tiling_.parts, input, grad_output, live, space);
+        });
     if (status != DONE || tiling_.parts == 1) return status;
     return in_parallel(plan_.threads, blocks_.volume(),
                        [&](Int block, Scratch&) { return add_parts(block), true; });
@@ -60,7 +62,7 @@ class Gradient {
   }
 
   bool sum_part(Int block, Int part, const Bounded& input, const Bounded& grad_output, const LivePieces& live,
-                Workspace& space) {
+                SumsWorkspace& space) {
     Sums sums(plan_, tiling_, blocks_.unflattened(block)[0], filters_of(block), channels_of(block), space);
     if (!sums.has_memory()) return false;
     const Range tiles = {0, plan_.batch * each(tiling_, &Axis::tiles).volume()};

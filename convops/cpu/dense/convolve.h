@@ -7,6 +7,7 @@
 //
 // Filters are packed once for the call, or beforehand by `pack`; or, if they are large, by each item as it
 // needs them. No sum depends on where a block ends, so the planner may cut the tiles to suit the threads.
+#pragma once
 #include "block.h"
 
 // Computes some runs again, directly: by the tiling whose transforms are the identity, and whose tiles are
