@@ -6,7 +6,7 @@ neither Dynamo nor Inductor.
 
 from __future__ import annotations
 
-import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +20,7 @@ def notice_compilation() -> None:
     if torch_private.is_tracing():
         from convops.compiler import inductor
 
-        inductor.join()
+        torch_private.around_backend(inductor.with_pass)
 
 
 def backend(graph: torch.fx.GraphModule, inputs: Any, *, mode: str | None = None, options: Any = None) -> Any:
@@ -47,5 +47,13 @@ def rewritten(function: Any, rewrites: list[Any]) -> Callable[..., Any] | None:
 
     inductor.REWRITES.set(rewrites)
     explaining = inductor.explaining(compiled.backend is backend, compiled.freezing, gains.situation())
-    options = {"backend": explaining, "dynamic": compiled.dynamic}
-    return functools.partial(torch_private.run_apart, compiled.function, options)
+    options: dict[str, Any] = {"backend": explaining, "dynamic": bool(compiled.dynamic)}
+    # Dynamo gives up on code that it compiles often. Only later releases count apart after a graph break.
+    if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
+        options["isolate_recompiles"] = True
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return compiled.function(*args, **kwargs)
+
+    call.__code__ = call.__code__.replace()
+    return torch.compile(call, **options)  # type: ignore[no-any-return]

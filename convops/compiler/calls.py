@@ -12,10 +12,10 @@ from torch import Tensor
 from convops import export, meta
 from convops.compiler.gains import OURS, PRODUCT
 from convops.compiler.torch_private import force_strides
-from convops.core import family, layout, torch_private
+from convops.core import family, geometry, layout, torch_private
 from convops.core.activations import DEFAULT_SLOPE
 from convops.core.geometry import Geometry
-from convops.core.problem import Conv, Ints, Spec
+from convops.core.problem import GATES, Conv, Ints, Spec
 from convops.cpu import linear
 from convops.fallback import aten
 from convops.meta import public, signature
@@ -79,22 +79,42 @@ def resolve(name: str, call: dict[str, Any]) -> tuple[public.Call, Primitive]:
     return resolved, Primitive(op, tuple(size), shared._replace(offset=tuple(offsets)), *epilogue)
 
 
-def _folded(weight: Tensor, bias: Any, steps: Sequence[dict[str, Any]]) -> tuple[Tensor, Tensor | None]:
-    """Scale each filter, and move the bias, by batch norms. Freezing makes constants of the results."""
-    wide = torch.promote_types(weight.dtype, torch.float32)
-    scale, bias = (
-        weight.new_ones(len(weight), dtype=wide),
-        weight.new_zeros((), dtype=wide) if bias is None else bias,
-    )
+def pads_unevenly(name: str, call: dict[str, Any]) -> bool:
+    resolved, _ = resolve(name, call)
+    stride, offset, dilation, _ = resolved.geometry
+    spans = map(geometry.span, call["weight"].shape[2:], dilation)
+    even = map(geometry.forward_size, call["input"].shape[-len(stride) :], spans, stride, offset, offset)
+    is_even = all(layout.certainly(m == n) for m, n in zip(even, resolved.size, strict=True))
+    return not (is_even or "transpose" in name or resolved.margins)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """For backward to keep. Inductor would drop a clone, and redo anything pointwise from `tensor`."""
+    return tensor.flip(0).flip(0)
+
+
+def _folded(weight: Tensor, bias: Any, steps: Sequence[dict[str, Any]], p: Primitive) -> tuple[Tensor, Any]:
+    """Scale each filter, and move the bias, by batch norms. Freezing makes constants of the results.
+
+    They have at least 32 bits whatever the input has: a scaled filter may well lie outside float16's range.
+    """
+    wide, groups = torch.promote_types(weight.dtype, torch.float32), p.shared.groups
+    channels = weight.shape[1] * groups if p.op == family.ADJOINT else weight.shape[0]
+    scale = weight.new_ones(channels, dtype=wide)
+    bias = torch.zeros_like(scale) if bias is None else bias.to(wide)
     for step in steps:
-        if "running_mean" in step:
-            factor = (step["running_var"].to(wide) + step["eps"]).rsqrt()
-            scale, bias = scale * factor, (bias.to(wide) - step["running_mean"]) * factor
-        if (factor := step.get("weight")) is not None:
-            scale, bias = scale * factor.flatten(), bias.to(wide) * factor.flatten()
-        if (shift := step.get("bias")) is not None:
-            bias = bias.to(wide) + shift.flatten()
-    return (weight * scale.view(-1, *[1] * (weight.dim() - 1))).to(weight.dtype), bias
+        given = {name: t.flatten().to(wide) for name, t in step.items() if isinstance(t, Tensor)}
+        if "running_mean" in given:
+            factor = (given["running_var"] + step["eps"]).rsqrt()
+            scale, bias = scale * factor, (bias - given["running_mean"]) * factor
+        if "weight" in given:  # its gradient needs the bias, which stock does not keep
+            bias = _copy(bias) if given["weight"].requires_grad else bias
+            scale, bias = scale * given["weight"], bias * given["weight"]
+        if "bias" in given:
+            bias = bias + given["bias"]
+    if p.op == family.ADJOINT:  # its weight is (inputs, outputs of one group, *taps)
+        scale = scale.view(groups, 1, -1).expand(-1, weight.shape[0] // groups, -1)
+    return weight * scale.reshape(weight.shape[0], -1, *[1] * len(p.size)), bias
 
 
 class _KeepsLayout(torch.autograd.Function):
@@ -110,39 +130,52 @@ class _KeepsLayout(torch.autograd.Function):
         return force_strides(grad, ctx.strides)
 
 
-def keeping_layout(tensor: Tensor) -> Tensor:
-    return _KeepsLayout.apply(tensor)  # type: ignore[no-any-return]
+def _causal(call: dict[str, Any], input: Tensor, weight: Tensor, bias: Any, p: Primitive) -> Tensor:
+    options = {"dilation": p.shared.dilation[0], "activation": p.activation}
+    options |= {name: call.get(name) for name in GATES}
+    return torch.ops.convops.causal_conv1d(input, weight, bias, **options)[0]  # type: ignore[no-any-return]
 
 
-def convolve(name: str, route: str, frozen: bool, **call: Any) -> Tensor:
-    """A public op's call by a route, with `pad`, `crop` and `affine` among its arguments."""
+def convolve(name: str, route: str, frozen: bool, *, order: Sequence[int] | None, **call: Any) -> Tensor:
+    """A public op's call by a route, with the result's dimensions in `order`, or else as they come.
+
+    Besides that op's arguments, `call` may have:
+        pad, crop, affine      the neighbours of those names
+        gated                  to run the causal op, with `pre_gate`, `post_gate` and then `residual`
+        follows_input          to compute channels-last if the input lies so
+        flipped                the names of the tensors that are (B, L, C)
+        copied                 of those that backward must not read, since the program may write them first
+        leaves                 of those whose gradients the caller gets
+    """
+    for key in call.get("leaves", ()):
+        call[key] = _KeepsLayout.apply(call[key]) if call[key].requires_grad else call[key]
+    for key in call.get("copied", ()):
+        call[key] = _copy(call[key])
+    for key in call.keys() & call.get("flipped", ()):
+        call[key] = call[key].mT
+    call["channels_last"] |= call.get("follows_input", False) and layout.is_channels_last(call["input"])
     resolved, primitive = resolve(name, call)
     input, weight, bias, residual = (call.get(operand) for operand in Conv.OPERANDS)
     assert input is not None and weight is not None
     if not resolved.batched:
         input, residual = input[None], None if residual is None else residual[None]
-    if "affine" in call:
-        weight, bias = _folded(weight, bias, call["affine"])
     if torch.is_autocast_enabled(input.device.type):
-        input, weight = (composite.cast(t, torch.get_autocast_dtype(t.device.type)) for t in (input, weight))
+        input, cast = composite.with_casts((input, weight), torch.get_autocast_dtype(input.device.type))
+        weight = weight if "affine" in call else cast
     with torch_private.autocast_disabled():
+        if "affine" in call:
+            weight, bias = _folded(weight, bias, call["affine"], primitive)
         if resolved.margins is not None:
             input = margins.with_margins(input, resolved.margins, call["padding_mode"])
-        output = run(primitive.op, route, frozen, input, weight, bias, residual, *primitive.scalars)
-    return output if resolved.batched else output.squeeze(0)
-
-
-def gated(gates: dict[str, tuple[Tensor, bool]], flipped: bool = False, **call: Any) -> Tensor:
-    """A causal `conv1d` with what `gates.py` found around it. A tensor that is flipped is (B, L, C)."""
-    tensors = {name: tensor.mT if is_flipped else tensor for name, (tensor, is_flipped) in gates.items()}
-    weight, bias, (dilation,) = call["weight"], call.get("bias"), _listed(call.get("dilation", 1))
-    if "affine" in call:
-        weight, bias = _folded(weight, bias, call["affine"])
-    options = {"dilation": dilation, "activation": call.get("activation")}
-    output: Tensor = torch.ops.convops.causal_conv1d(
-        tensors.pop("input"), weight, bias, **options, **tensors
-    )[0]
-    return output.mT if flipped else output
+        if "gated" in call:
+            output = _causal(call, input, weight, bias, primitive)
+        else:
+            output = run(primitive.op, route, frozen, input, weight, bias, residual, *primitive.scalars)
+    if output.requires_grad and primitive.activation:  # which backward may read, and the graph may write
+        output = output.clone()
+    output = output if resolved.batched else output.squeeze(0)
+    output = output.mT if "output" in call.get("flipped", ()) else output
+    return output if order is None else in_order(output, order)
 
 
 def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:

@@ -6,14 +6,17 @@ The rules for the CPU come from timings. Those for GPUs do not: they take only w
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
+
+import torch
 
 from convops.core import family, settings
 from convops.core.problem import Conv
 from convops.cpu import linear
 from convops.dispatch import plans, selection
-from convops.fallback import aten, degenerate
+from convops.fallback import aten, degenerate, onednn, parts
 
 OURS, ATEN, PRODUCT = "ours", "aten", "product"  # the routes of a call under Inductor
 
@@ -31,11 +34,35 @@ class Facts(NamedTuple):
     is_static: bool  # in all but its batch size
 
 
-def situation() -> tuple[str | None, str | None]:
-    """All that the choice takes from the thread's settings: who is forced, and the device emulated."""
-    active = settings.current()
-    forced = active.kernel if active.kernel in (None, selection.ATEN) else selection.NATIVE
-    return forced, None if active.emulator is None else active.emulator.device
+class Situation(NamedTuple):
+    """All that the choice of a route reads besides the call, here or through a family's reasons.
+
+    A compiled graph is cached under it and guarded on it. Whatever else a rule comes to read belongs here.
+    """
+
+    forced: str | None
+    emulated: tuple[str, str] | None  # the device and the card
+    has_onednn: bool
+    has_exact_products: bool
+    measures: bool  # whether a GPU's families are chosen by timing them
+    processor: str
+
+
+@functools.cache
+def _processor() -> str:
+    return f"{torch.backends.cpu.get_cpu_capability()} {sorted(torch.cpu.get_capabilities().items())}"
+
+
+def situation() -> Situation:
+    kernel, emulator, _ = settings.current()
+    return Situation(
+        kernel if kernel in (None, selection.ATEN) else selection.NATIVE,
+        (emulator.device, emulator.arch) if emulator else None,
+        onednn.is_on(),
+        linear.is_exact(),
+        plans.BACKENDS["cuda"].measures(),
+        _processor(),
+    )
 
 
 def _stock_wins(p: Conv, device: str, facts: Facts) -> str | None:
@@ -56,7 +83,9 @@ def _stock_wins(p: Conv, device: str, facts: Facts) -> str | None:
 
 def _product_wins(p: Conv, facts: Facts, wins_eagerly: bool) -> bool:
     """Freezing takes from oneDNN the cost of repacking a weight."""
-    if p.transposed or not facts.is_static or not linear.is_exact():  # other sizes may not be tiled alike
+    if p.transposed or not facts.is_static:  # other sizes may not be tiled alike
+        return False
+    if facts.is_ours and facts.is_trained and parts.is_long(p):  # our bound needs that sum in parts
         return False
     is_single, has_taps = math.prod(p.output.shape[2:]) == 1, math.prod(p.weight.shape[2:]) > 1
     if facts.is_trained and has_taps and aten.wants_channels_last(p):
@@ -70,7 +99,7 @@ def _repacking_loses(p: Conv, facts: Facts) -> bool:
 
 def route(p: Conv, facts: Facts) -> tuple[str | None, str]:
     """The route for a call with sizes like these, or None to leave it as it is; and why."""
-    forced, backend = situation()[0], plans.backend_for(p.device.type, settings.current().emulator)
+    now, backend = situation(), plans.backend_for(p.device.type, settings.current().emulator)
     if backend is None:
         return None, f"we have no kernels for {p.device.type}"
     if degenerate.families(p):
@@ -79,12 +108,16 @@ def route(p: Conv, facts: Facts) -> tuple[str | None, str]:
     op = family.ADJOINT if p.transposed else family.FORWARD
     families = [f for f in backend.families() if op in f.ops and not f.declines(p)]
     has_kernel = any(f.kind == "native" for f in families)
-    if forced == selection.NATIVE:
+    if now.forced == selection.NATIVE:
         return OURS if has_kernel else None, "use_kernel forces it" if has_kernel else "we have no kernel"
     bare = dataclasses.replace(p, residual=None, activation=None)  # Inductor can fuse these elsewhere
     chosen = next((f for f in families if not f.defers(bare)), families[0])
-    if forced == selection.ATEN:
+    lacks_onednn = backend.name == "cpu" and not now.has_onednn
+    is_product = now.has_exact_products and linear.FAMILY in families and linear.is_tiled(p)
+    if now.forced == selection.ATEN:
         reason = "use_kernel forces ATen"
+    elif lacks_onednn and has_kernel and p.groups > 1:
+        return OURS, "there is no oneDNN, without which stock runs one group at a time"
     elif p.depthwise and p.groups > 1 and has_kernel:
         reason = _stock_wins(p, backend.name, facts) or ""
         if not reason or (facts.is_ours and backend.name != "cpu"):
@@ -95,9 +128,7 @@ def route(p: Conv, facts: Facts) -> tuple[str | None, str]:
         reason = "oneDNN is as fast on a strided filter in groups of over 4 channels"
     elif facts.is_ours and chosen.kind == "native":
         return OURS, "it runs our kernel"
-    elif (
-        linear.FAMILY in families and linear.is_tiled(p) and _product_wins(p, facts, chosen is linear.FAMILY)
-    ):
+    elif is_product and _product_wins(p, facts, chosen is linear.FAMILY):
         return PRODUCT, "its windows do not overlap"
     elif facts.is_ours and chosen is linear.FAMILY and _repacking_loses(p, facts):
         return OURS, "it has few positions for its weight"
@@ -105,6 +136,7 @@ def route(p: Conv, facts: Facts) -> tuple[str | None, str]:
         reason = (
             "our kernels do not take its dtype" if p.depthwise and p.groups > 1 else "it is not depthwise"
         )
-    # MPSGraph is safe only with tensors that start their storage, which Inductor does not see to.
-    may_give_way = facts.is_ours and backend.name != "mps" and not backend.measures()
+    # Inductor does not see to it that MPSGraph gets tensors that start their storage, or NNPACK none at all.
+    is_unsafe = backend.name == "mps" or lacks_onednn
+    may_give_way = facts.is_ours and not is_unsafe and not (backend.name == "cuda" and now.measures)
     return ATEN if may_give_way else None, reason

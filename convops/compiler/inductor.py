@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -62,23 +63,26 @@ class _Pass(torch_private.pass_base()):  # type: ignore[misc]
 
 
 def _after(passes: Any, stock: bool) -> _Pass:
-    if torch_private.config().freezing:
-        torch_private.keep_values_when_freezing()
     if isinstance(passes, _Pass):
         return _Pass(stock or passes.stock, passes.earlier)
     return _Pass(stock, list(passes) if isinstance(passes, (list, tuple)) else [passes] if passes else [])
 
 
-def join() -> None:
+@contextlib.contextmanager
+def with_pass() -> Iterator[None]:
+    """Inductor runs the pass on our ops inside this, and is as it was afterwards."""
     config = torch_private.config()
-    config.pre_grad_custom_pass = _after(config.pre_grad_custom_pass, stock=False)
+    passes = _after(config.pre_grad_custom_pass, stock=False)
+    with config.patch(pre_grad_custom_pass=passes), torch_private.values_kept_when_freezing():
+        yield
 
 
 def compile(graph: torch.fx.GraphModule, inputs: Any, mode: str | None, options: Any) -> Any:
     compiler = torch_private.inductor(mode, options)
     passes = compiler.config.get("pre_grad_custom_pass", torch_private.config().pre_grad_custom_pass)
     compiler.config["pre_grad_custom_pass"] = _after(passes, stock=True)
-    return compiler(graph, inputs)
+    with torch_private.values_kept_when_freezing():
+        return compiler(graph, inputs)
 
 
 REWRITES: contextvars.ContextVar[list[rewrite.Rewrite]] = contextvars.ContextVar("rewrites")

@@ -1,4 +1,8 @@
-"""The pass: grow each convolution by its neighbours, choose its route, and put one call in their place."""
+"""The pass: grow each convolution by its neighbours, choose its route, and put one call in their place.
+
+The rest of the graph cannot tell. Every value that goes had one user, which goes too. The value that stays
+is new memory with the strides that it was traced with, so each later view, copy and write does as it did.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +10,22 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from convops import meta
-from convops.compiler import calls, gains, gates, layouts, nodes, sites, torch_private
-from convops.compiler.nodes import Order, is_tensor, tensor, value
+from convops.compiler import calls, gains, gates, nodes, sites, torch_private
+from convops.compiler.memory import Memory
+from convops.compiler.nodes import is_tensor, tensor, value
 from convops.compiler.sites import Site
-from convops.core import family, layout
+from convops.core import activations, family, layout
 from convops.core.problem import Conv, Spec
 from convops.core.torch_private import tree_leaves
 from convops.meta import signature
 
 _PRIMITIVES = {f"convops::{op}": op for op in (family.FORWARD, family.ADJOINT)}
+_FOLLOWERS = (
+    *(sites.crop, sites.affine, sites.residual, sites.activation, sites.rearrangement),
+    *(gates.post_gate, gates.late_residual),
+)
 
 
 class Rewrite(NamedTuple):
@@ -40,6 +48,32 @@ class Rewrite(NamedTuple):
         return f"{'compile':9}{self.layer} ({self.op}): {outcome}{absorbed}, as {self.reason}"
 
 
+def _may_end(site: Site, memory: Memory) -> bool:
+    """Not with a crop's view, which has gaps; nor with a result that only we keep, if the caller gets it."""
+    is_view = site.has("crop") and any(
+        word == "crop" and layout.share_storage(*value((node, site.last))) for node, word in site.own.items()
+    )
+    is_kept = site.call.get("activation") in ("relu6", "leaky_relu") and tensor(site.last).requires_grad
+    return not is_view and not (is_kept and memory.is_returned(site.last))
+
+
+def _grown(site: Site, memory: Memory) -> Site:
+    """With its pad and all that follows. The pre-gate comes later, as it has no bearing on the route."""
+    result = tensor(site.node)
+    if (padded := sites.pad(site)) and memory.may_fuse(padded.own, padded.last):
+        site = padded
+    # Where only a neighbour has a gradient, stock keeps neither the input nor the weight for backward.
+    is_trained = any(value(site.call[name]).requires_grad for name in ("input", "weight"))
+    best = site
+    while (user := nodes.only_user(site.last)) and is_tensor(user) and tensor(user).dtype == result.dtype:
+        larger = next(filter(None, (step(site, user) for step in _FOLLOWERS)), None)
+        if not larger or tensor(user).requires_grad > is_trained or not memory.may_fuse(larger.own, user):
+            break
+        site = larger
+        best = site if _may_end(site, memory) else best
+    return best
+
+
 def _problem(op: str, tensors: Any, scalars: Any) -> Conv:
     """With the sizes that it was traced with, which adds no guard. They decide speed only."""
     problem = meta.describe(op, torch_private.hints(tensors), torch_private.hints(signature.frozen(scalars)))
@@ -48,25 +82,21 @@ def _problem(op: str, tensors: Any, scalars: Any) -> Conv:
 
 
 def _problem_of(site: Site) -> Conv:
-    """In the result's dtype, which autocast may have chosen."""
+    """In the result's dtype, which autocast may have chosen. Folded filters have at least 32 bits."""
     resolved, primitive = calls.resolve(site.name, value(site.call))
-    output, input, weight = (tensor(node) for node in (site.node, site.call["input"], site.call["weight"]))
+    output, input, weight = value((site.node, site.call["input"], site.call["weight"]))
     x = Spec.of(input) if resolved.batched else Spec.of(input).batched
-    tensors = (*((*spec[:2], output.dtype, output.device) for spec in (x, Spec.of(weight))), None, None)
-    return _problem(primitive.op, tensors, primitive.scalars)
+    filters = torch.promote_types(output.dtype, torch.float32) if site.has("affine") else output.dtype
+    tensors = (*x[:2], output.dtype, output.device), (*Spec.of(weight)[:2], filters, output.device)
+    return _problem(primitive.op, (*tensors, None, None), primitive.scalars)
 
 
-def _obstacle(node: Node, order: Order) -> str | None:
-    if any(value(n) is None for n in (node, *node.all_input_nodes)):
-        return "an earlier pass has left no sizes for its operands"
-    tensors = [n for n in (node, *node.all_input_nodes) if isinstance(value(n), torch.Tensor)]
-    if not all(map(is_tensor, tensors)):
-        return "its tensors are not plain ones"
-    if has_free_unbacked_symbols(tree_leaves(value(tensors))):
-        return "its sizes depend on values"
-    if not tensor(node).is_floating_point():
-        return "it is not in real floats"
-    return "its memory is addressed by strides" if any(map(order.is_raw, tensors)) else None
+def _obstacle(node: Node, memory: Memory) -> str | None:
+    if not all(map(memory.is_known, (node, *node.all_input_nodes))):
+        return "its tensors are not plain ones, or change their shapes in place"
+    if not all(is_tensor(n) for n in (node, *node.all_input_nodes) if isinstance(value(n), torch.Tensor)):
+        return "not all its tensors are real floats with sizes that are known beforehand"
+    return None
 
 
 def _facts(node: Node, is_ours: bool, frozen: bool) -> gains.Facts:
@@ -75,52 +105,86 @@ def _facts(node: Node, is_ours: bool, frozen: bool) -> gains.Facts:
     return gains.Facts(is_ours, tensor(node).requires_grad, frozen, all(isinstance(n, int) for n in sizes))
 
 
-def _choose(site: Site, order: Order, taken: set[Node], frozen: bool) -> tuple[Site, str | None, str]:
-    if reason := _obstacle(site.node, order):
+def _choose(site: Site, memory: Memory, frozen: bool) -> tuple[Site, str | None, str]:
+    if reason := _obstacle(site.node, memory):
         return site, None, reason
-    if any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(value(site.scalars))):
+    scalars = [given for name, given in site.call.items() if name not in Conv.OPERANDS]
+    if any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(value(scalars))):
         return site, None, "one of its integers is a tensor's or NumPy's"
-    grown, facts = sites.grown(site, order, taken), _facts(site.node, site.is_ours, frozen)
+    facts = _facts(site.node, site.is_ours, frozen)
     try:
+        grown = _grown(site, memory)
         route, reason = gains.route(_problem_of(grown), facts)
-        if route != gains.OURS and grown.absorbed:  # any other route takes the call as it was written
+        if route != gains.OURS:  # any other route takes the call as it was written
             return site, *gains.route(_problem_of(site), facts)
-        if route == gains.OURS:
-            grown = gates.grown(grown, order, taken)
     except RuntimeError as refusal:  # of the few calls that stock takes beyond our limits
         return site, None, str(refusal)
-    return grown, route, reason
+    gated = gates.pre_gate(grown)
+    return gated if gated and memory.may_fuse(gated.own, gated.last) else grown, route, reason
 
 
-def _replace(site: Site, route: str, frozen: bool, replaced: dict[Node, Node]) -> None:
-    graph, last, call = site.node.graph, site.last, site.call
-    result, dims = tensor(last), layouts.order_of(tensor(last))
-    # Told in so many words, as the input may no longer lie as it did.
-    is_last = layout.is_channels_last(result if result.dim() > site.rank + 1 else Spec.of(result).batched)
-    if "gates" in call:  # a product that was the input has been absorbed
-        call = call | {"input": None, "gates": {"input": (call["input"], False)} | site.gates}
-    call = nodes.map_arg(call, lambda node: replaced.get(node, node)) | {
-        "channels_last": is_last or site.keeps_layout
-    }
-    with graph.inserting_before(last):
-        for name in ("input", "weight") if site.rank > 1 and result.requires_grad else ():
-            if call[name].op == "placeholder" and tensor(call[name]).requires_grad:
-                call = call | {name: graph.call_function(calls.keeping_layout, (call[name],))}
-        if "gates" in call:
-            new = graph.call_function(calls.gated, (), call)
-        else:
-            new = graph.call_function(calls.convolve, (site.name, route, frozen), call)
-        new.meta = dict(last.meta)
-        if not site.keeps_layout:
-            new = graph.call_function(calls.in_order, (new, dims))
-            new.meta = dict(last.meta)
+def _kept_by_us_alone(site: Site) -> set[str]:
+    """The operands that our backward reads, and that eager mode may not have kept for its own."""
+    call = value(site.call)
+    name, slope = call.get("activation"), call.get("negative_slope", 0)
+    recomputes = site.has("gated") or (name and not activations.output_suffices(name, slope))
+    kept = {"bias"} if recomputes and site.has("bias") and not site.has("affine") else set()
+    if site.is_ours and (recomputes or site.has("affine")):  # eager keeps each for the other's gradient only
+        kept |= {a for a, b in (("input", "weight"), ("weight", "input")) if not call[b].requires_grad}
+    if site.has("affine") and call["weight"].dtype != tensor(site.node).dtype:  # eager keeps autocast's copy
+        kept.add("weight")
+    if site.has("pre_gate"):
+        return kept - {"input"}
+    # Stock pads a copy where it cannot pad evenly. Our eager op copies only an inference tensor.
+    may_copy = not (site.is_ours and call["input"].requires_grad)
+    return (
+        kept | {"input"} if site.has("pad") or (may_copy and calls.pads_unevenly(site.name, call)) else kept
+    )
+
+
+def _is_turned_later(node: Node) -> bool:
+    """Whether some (B, C, L) value that comes of this one has its channels innermost, or is transposed."""
+    reached, waiting = {node}, [node]
+    while waiting:
+        for user in filter(is_tensor, waiting.pop().users.keys() - reached):
+            if layout.is_channels_last(tensor(user)):
+                return True
+            reached.add(user)
+            waiting += [user] * nodes.are_equal(tensor(user).shape[:2], tensor(node).shape[:2])
+    return False
+
+
+def _replace(site: Site, route: str, frozen: bool, memory: Memory) -> None:
+    last, call, flipped = site.last, dict(site.call), "output" in site.flipped
+    result = tensor(last).mT if flipped else tensor(last)
+    is_batched = result.dim() > site.rank + 1
+    call["channels_last"] = layout.is_channels_last(result if is_batched else Spec.of(result).batched)
+    if route == gains.OURS and site.rank == 1 and is_batched:
+        call["follows_input"] = flipped or _is_turned_later(last)
+        source = call["input"]
+        if source.target is calls.convolve and len(source.users) == 1 and not site.has("gated"):
+            source.update_kwarg("order", None)  # we take any strides, and nothing else sees these
+    if result.requires_grad:
+        call["copied"] = [
+            name for name in sorted(_kept_by_us_alone(site)) if not memory.is_private(call[name], site.own)
+        ]
+        call["leaves"] = [
+            name for name in ("input", "weight") if site.rank > 1 and call[name].op == "placeholder"
+        ]
+    shape, strides = torch_private.hints((tensor(last).shape, tensor(last).stride()))
+    call["order"] = sorted(range(len(shape)), key=lambda dim: (-strides[dim], shape[dim] == 1))
+    with last.graph.inserting_after(last):
+        new = last.graph.call_function(calls.convolve, (site.name, route, frozen), call)
+    new.meta = dict(last.meta)
     last.replace_all_uses_with(new)
-    replaced[last] = new
+    for node in reversed(list(last.graph.nodes)):
+        if node in site.own and not node.users:  # one whose sizes are asked for is left to AOTAutograd
+            node.graph.erase_node(node)
 
 
-def _give_way(node: Node, order: Order, frozen: bool) -> None:
+def _give_way(node: Node, memory: Memory, frozen: bool) -> None:
     """A primitive that the program calls itself, as one that was exported and decomposed does."""
-    if node.kwargs or _obstacle(node, order):
+    if node.kwargs or _obstacle(node, memory):
         return
     op, args = _PRIMITIVES[nodes.spelling(node)], value(node.args)
     problem = _problem(op, signature.signatures(args[:4]), args[4:])
@@ -130,36 +194,17 @@ def _give_way(node: Node, order: Order, frozen: bool) -> None:
 
 def rewrite(graph: Graph, stock: bool, freezing: bool) -> list[Rewrite]:
     """Change the graph in place: our convolutions and, if `stock`, torch's too."""
-    found = [site for node in graph.nodes if (site := Site.at(node)) and (stock or site.is_ours)]
-    primitives = [node for node in graph.nodes if nodes.spelling(node) in _PRIMITIVES]
-    if not found and not primitives:
-        return []
-    order, frozen = Order(graph), freezing and not torch.is_grad_enabled()
-    chosen: list[tuple[Site, str | None, str]] = []
-    taken: set[Node] = set()
-    for site in found:
-        chosen.append(_choose(site, order, taken, frozen))
-        taken.update(chosen[-1][0].absorbed)
-    moved = layouts.keep_channels_last([site for site, route, _ in chosen if route == gains.OURS], order)
-    report = [
-        Rewrite(
-            nodes.layer(s.node),
-            s.name,
-            route,
-            (*dict.fromkeys(s.absorbed.values()), *["transposition"] * s.keeps_layout),
-            why,
-        )
-        for s, route, why in chosen
-    ]
-
-    replaced: dict[Node, Node] = {}
-    for site, route, _ in sorted(chosen, key=lambda choice: order.position[choice[0].last]):
-        if route is not None:
-            _replace(site, route, frozen, replaced)
-            taken.add(site.node)
-    for node in sorted(taken, key=order.position.__getitem__, reverse=True):
-        graph.erase_node(node)
-    layouts.restore({replaced.get(node, node) for node in moved if node in replaced or node not in taken})
-    for node in primitives:
-        _give_way(node, order, frozen)
+    for node in reversed(graph.nodes):
+        if (nodes.is_query(node) or node.target is getattr) and not node.users:  # Dynamo leaves these behind
+            graph.erase_node(node)
+    memory, frozen, report = Memory(graph), freezing and not torch.is_grad_enabled(), []
+    for node in list(graph.nodes):
+        if nodes.spelling(node) in _PRIMITIVES:
+            _give_way(node, memory, frozen)
+        elif (site := Site.at(node)) and (stock or site.is_ours):
+            site, route, reason = _choose(site, memory, frozen)
+            absorbed = tuple(dict.fromkeys(filter(None, site.own.values())))
+            report.append(Rewrite(nodes.layer(node), site.name, route, absorbed, reason))
+            if route is not None:
+                _replace(site, route, frozen, memory)
     return report

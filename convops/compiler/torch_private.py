@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
-import collections
+import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 
+def _graph_in_the_making() -> Any:
+    tracer = sys.modules.get("torch._dynamo.symbolic_convert")
+    return getattr(tracer and getattr(tracer.tls, "current_tx", None), "output", None)
+
+
 def is_tracing() -> bool:
-    return torch._guards.TracingContext.try_get() is not None
+    return _graph_in_the_making() is not None
+
+
+def around_backend(context: Callable[[], Any]) -> None:
+    """Have the back end compile the graph that Dynamo is tracing, and that one alone, inside a context."""
+    output = _graph_in_the_making()
+    if output.compiler_fn is not None and not hasattr(output, "convops_context"):
+        output.compiler_fn, output.convops_context = context()(output.compiler_fn), context
 
 
 def config() -> Any:
@@ -68,13 +80,20 @@ def is_inductor_compiling() -> bool:
     return state is not None and not isinstance(state.V.fake_mode, state.NullHandler)
 
 
-@functools.cache
-def keep_values_when_freezing() -> None:
+@contextlib.contextmanager
+def values_kept_when_freezing() -> Iterator[None]:
     """To remove `nn.Identity` layers, torch 2.11 copies even a graph without layers, and drops its values."""
+    if torch.__version__ >= "2.14":
+        yield
+        return
     from torch._inductor.fx_passes import pre_grad
 
     remove = pre_grad.remove_identity
     pre_grad.remove_identity = lambda gm: remove(gm) if gm.graph.find_nodes(op="call_module") else gm
+    try:
+        yield
+    finally:
+        pre_grad.remove_identity = remove
 
 
 class Compiled(NamedTuple):
@@ -108,24 +127,6 @@ def as_compiled(function: Any) -> Compiled | None:
     freezing = options.get("freezing", config().freezing)
     original = functools.partial(function._torchdynamo_orig_callable, *owner)
     return Compiled(original, backend, wrapper.dynamic, freezing)
-
-
-def run_apart(function: Callable[..., Any], options: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-    """Compile and call, without telling Dynamo of sizes that would make a later graph dynamic."""
-    from torch._dynamo import pgo
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    # Dynamo gives up on code that it compiles often. Only later releases count apart after a graph break.
-    call.__code__ = call.__code__.replace()
-    if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
-        options = options | {"isolate_recompiles": True}
-    before, pgo._CODE_STATE = pgo._CODE_STATE, collections.defaultdict(pgo.CodeState)
-    try:
-        return torch.compile(call, **options)(*args, **kwargs)
-    finally:
-        pgo._CODE_STATE = before
 
 
 def _lies_channels_last(buffer: Any) -> bool:

@@ -11,7 +11,7 @@ from torch._inductor.utils import run_and_get_code
 
 import convops
 from convops.testing.compare import assert_near
-from tests.compiler.graphs import Program, assert_as_eager
+from tests.compiler.graphs import assert_as_eager
 
 
 class Block(nn.Module):
@@ -43,6 +43,7 @@ def compiled_block(backend):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="only oneDNN packs weights")
 @pytest.mark.parametrize("backend", ["inductor", "convops"])
 @torch.no_grad()
 @torch._inductor.config.patch(freezing=True)
@@ -99,13 +100,58 @@ def test_the_back_end_takes_inductors_mode_and_options():
         torch.compile(lambda x: x + 1, backend="convops", options={"frozen": True})(x)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(100, 104))
-def test_a_random_graph_gives_what_eager_gives(seed):
-    program = Program(seed)
-    print(program)
-    compiled = torch.compile(program.function, backend="convops", fullgraph=True, dynamic=seed == 100)
-    assert_as_eager(compiled, program.function, program.tensors, training=seed % 2 > 0)
+def test_a_switch_that_the_route_depends_on_is_in_the_key_and_the_guards(request):
+    def function(x, w):
+        return F.conv2d(x, w)
+
+    x, w = torch.randn(2, 8, 1, 1), torch.randn(8, 8, 1, 1)
+    with torch._functorch.config.patch(enable_autograd_cache=True):
+        compiled = torch.compile(function, backend="convops")
+        assert calls(run_and_get_code(compiled, x, w)[1][0]) == ["mm"]
+        request.addfinalizer(lambda: setattr(torch.backends.mkldnn.matmul, "fp32_precision", "none"))
+        torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+        with torch.compiler.set_stance("fail_on_recompile"), pytest.raises(RuntimeError, match="situation"):
+            compiled(x, w)
+        assert "convolution" in calls(run_and_get_code(compiled, x, w)[1][0])
+
+
+@pytest.mark.parametrize("backend", ["inductor", "convops"])
+@torch.no_grad()
+def test_inductor_is_left_as_it_was_found(backend):
+    from torch._inductor.fx_passes import pre_grad
+
+    with torch._inductor.config.patch(freezing=True):
+        before = pre_grad.remove_identity
+        compiled = torch.compile(convops.conv1d, backend=backend)
+        _, (code,) = run_and_get_code(compiled, torch.randn(2, 3, 8), torch.randn(4, 3, 3))
+        assert calls(code) == ["convolution"]
+        assert (torch._inductor.config.pre_grad_custom_pass, pre_grad.remove_identity) == (None, before)
+
+
+PADDED = {
+    "pad": lambda x, w, b: F.silu(F.conv2d(F.pad(x, (0, 2, 0, 2)), w, b, groups=4)),
+    "pad of a clone": lambda x, w, b: F.conv2d(F.pad(x.clone(), (0, 2, 0, 2)), w, groups=4),
+    "fold": lambda x, w, b: F.conv2d(x + 1, w, b, groups=4) * w[:, :1, 0, :1],
+    "same": lambda x, w, b: F.conv2d(x, w, padding="same", groups=4),
+    "ours": lambda x, w, b: convops.conv2d(x, w, padding="same", groups=4),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    "name", ["pad", *(pytest.param(n, marks=pytest.mark.slow) for n in list(PADDED)[1:])]
+)
+def test_what_stock_does_not_keep_for_backward_may_be_reused(name):
+    x, w, b = torch.randn(2, 4, 6, 6), torch.randn(4, 1, 2, 2, requires_grad=True), torch.randn(4)
+    (expected,) = torch.autograd.grad(PADDED[name](x.double(), w.double(), b.double()).sum(), w)
+    compiled = torch.compile(PADDED[name], backend="convops")
+    with torch.inference_mode():
+        frame = x.clone()
+    outputs = compiled(frame, w, b), compiled(x, w, b)
+    x.numpy().fill(7)
+    b.add_(7)
+    for output in outputs:
+        assert_near(torch.autograd.grad(output.sum(), w)[0], expected)
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from torch import nn
 import convops
 from convops.testing import emulate
 from convops.testing.compare import assert_near
-from tests.compiler.graphs import GatedProgram, Program, Rewriting, assert_as_eager
+from tests.compiler.graphs import Rewriting, assert_as_eager
 
 C, aten = 4, torch.ops.aten
 
@@ -26,24 +26,6 @@ def rewritten(function, tensors, training=False, **options):
     backend = Rewriting(**options)
     assert_as_eager(torch.compile(function, backend=backend, fullgraph=True), function, tensors, training)
     return backend
-
-
-@pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 48))]
-)
-def test_a_random_graph_gives_what_eager_gives(seed):
-    program = Program(seed, "convops" if seed % 4 == 3 else "F")
-    print(program)
-    rewritten(program.function, program.tensors, training=seed % 3 > 0, freezing=seed % 2 > 0)
-
-
-@pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 12))]
-)
-def test_a_random_gated_graph_gives_what_eager_gives(seed):
-    program = GatedProgram(seed, "convops" if seed % 4 == 3 else "F")
-    print(program)
-    rewritten(program.function, program.tensors, training=seed % 3 > 0, freezing=seed % 2 > 0)
 
 
 def norm(y, b):
@@ -77,6 +59,20 @@ def written_through_a_view(x, w, b):
     y = F.conv1d(x, w, b, groups=C)
     y.transpose(1, 2).mul_(2)
     return y
+
+
+def written_copy(x, w, b):
+    y = F.conv1d(x, w, padding=3, groups=C)[..., :9]
+    gate = y.contiguous()
+    gate.sigmoid_()
+    return y * gate
+
+
+def written_by_keyword(x, w, b):
+    x = x.detach().clone()
+    y = F.conv1d(x, w.detach(), groups=C)
+    torch.clamp_(min=b[0].detach(), input=x)
+    return y.relu() * b[1]
 
 
 def updated_statistics(x, w, b):
@@ -117,14 +113,19 @@ def causal(x, w):
 
 
 CASES = {
-    "lfm2": (lfm2, line(4), ("crop", "pre-gate", "post-gate")),
-    "hyena": (hyena, line(3), ("crop", "batch norm", "pre-gate", "post-gate")),
-    "canon": (canon, line(4), ("pad", "silu", "residual", "transposition")),
-    "gate and residual": (lambda x, w, b: causal(x * x, w) + x, line(3), ("pad", "residual", "pre-gate")),
+    "lfm2": (lfm2, line(4), ("pre-gate", "crop", "post-gate", "transposition")),
+    "hyena": (hyena, line(3), ("pre-gate", "crop", "batch norm", "post-gate")),
+    "canon": (canon, line(4), ("pad", "transposition", "silu", "residual")),
+    "gate and residual": (lambda x, w, b: causal(x * x, w) + x, line(3), ("pre-gate", "pad", "residual")),
     "product in two roles": (
         lambda x, w, b: convops.conv1d(u := x * x, w, padding="causal", groups=C, residual=u),
         line(3),
-        (),
+        ("pre-gate",),
+    ),
+    "pad in two roles": (
+        lambda x, w, b: convops.conv2d(p := F.pad(x, (1, 1, 1, 1)), w, padding=1, groups=C, residual=p),
+        plane(3, 3),
+        ("pad",),
     ),
     "residual before a gate": (lambda x, w, b: (causal(x, w) + x) * x, line(3), ("pad", "residual")),
     "gate that is never stored": (lambda x, w, b: causal(x.exp() * x, w) * x.cos(), line(3), ("pad",)),
@@ -132,17 +133,34 @@ CASES = {
     "gated long filter": (lambda x, w, b: causal(x * x, w), line(9), ("pad",)),
     "gated centred filter": (lambda x, w, b: F.conv1d(x * x, w, padding=1, groups=C), line(3), ()),
     "image block": (in_place, plane(3, 3), ("pad", "batch norm", "residual", "relu")),
-    "mixer": (mixer, line(4), ("crop", "silu", "transposition")),
+    "mixer": (mixer, line(4), ("crop", "silu")),
     "same": (lambda x, w, b: F.conv1d(x, w, b, padding="same", groups=C).tanh(), line(4), ("tanh",)),
-    "transposed": (lambda x, w, b: F.conv_transpose1d(x, w, b, 2, groups=C)[..., 1:-2], line(4), ("crop",)),
+    "transposed": (
+        lambda x, w, b: F.conv_transpose1d(x, w, b, 2, groups=C)[..., 1:-2].relu(),
+        line(4),
+        ("crop", "relu"),
+    ),
+    "transposed in groups": (
+        lambda x, w, b: norm(
+            F.conv_transpose2d(x.repeat(4, 16, 3, 3), w.repeat(16, 1, 1, 1), groups=32), b.repeat(8)
+        ),
+        plane(3, 3),
+        ("batch norm",),
+    ),
+    "crop that stays a view": (lambda x, w, b: F.conv1d(x, w, groups=C)[..., 1:].relu_(), line(3), ()),
+    "sum into the other term": (lambda x, w, b: (x * 2).add_(causal(x, w)), line(3), ("pad",)),
     "unbatched": (lambda x, w, b: F.conv1d(F.pad(x[0], (2, 0)), w, b, groups=C), line(3), ("pad",)),
     "ours": (
         lambda x, w, b: norm(convops.conv2d(x, w, groups=C), b).relu(),
         plane(3, 3),
         ("batch norm", "relu"),
     ),
-    "strided crop": (lambda x, w, b: F.conv1d(x, w, b, 2, groups=C)[..., -3:], line(3), ("crop",)),
-    "updated statistics": (updated_statistics, line(3), ()),
+    "strided crop": (
+        lambda x, w, b: F.conv1d(x, w, b, 2, groups=C)[..., -3:].relu(),
+        line(3),
+        ("crop", "relu"),
+    ),
+    "updated statistics": (updated_statistics, line(3), ("batch norm",)),
     "keywords": (
         lambda x, w, b: aten.conv1d(aten.constant_pad_nd(self=x, pad=[2, 0]), w, groups=C),
         line(3),
@@ -153,6 +171,8 @@ CASES = {
     "reflected pad": (lambda x, w, b: F.conv1d(F.pad(x, (1, 1), "reflect"), w, groups=C), line(3), ()),
     "channel slice": (lambda x, w, b: F.conv1d(x, w, groups=C)[:, :2], line(3), ()),
     "written view": (written_through_a_view, line(3), ()),
+    "written copy": (written_copy, line(4), ()),
+    "written by keyword": (written_by_keyword, line(3), ()),
 }
 
 
@@ -204,11 +224,41 @@ def test_numpy_integers_are_left_to_torch():
     assert [entry.route for entry in rewritten(function, line(3)).report] == ["ours", None]
 
 
-def test_a_result_that_is_addressed_by_strides_is_left():
-    def function(x, w, b):
+def test_a_result_may_be_addressed_by_strides_or_reshaped_in_place():
+    def addressed(x, w, b):
         return F.conv1d(x, w, groups=C)[..., 1:].as_strided((3, 3), (2, 1)) + 0
 
-    assert rewritten(function, line(3)).absorbed == []
+    def reshaped(x, w, b):
+        return F.conv1d(x, w, groups=C).transpose_(1, 2).relu()
+
+    assert rewritten(addressed, line(3)).absorbed == [()]
+    assert rewritten(reshaped, line(3)).absorbed == []
+
+
+def test_two_results_share_memory_only_if_they_do_in_eager_mode():
+    def function(x, w, b):
+        y = F.conv1d(x, w, padding=3, groups=C)[..., :9]
+        return y, y.contiguous(), y.mT
+
+    y, copy, view = torch.compile(function, backend=Rewriting())(*line(4))
+    assert y.data_ptr() == view.data_ptr() != copy.data_ptr()
+
+
+@pytest.mark.parametrize("weight, scale", [(0.02, 1e-6), (2.0, 3e4)])
+@pytest.mark.parametrize("autocast", [False, True])
+@torch.no_grad()
+def test_a_fold_keeps_the_range_of_float16(weight, scale, autocast):
+    def function(x, w, s):
+        y = F.conv2d(x, w, groups=C)
+        return F.batch_norm(y, 0 * s[:, 0, 0], s[:, 0, 0] ** -2, eps=1e-30) if autocast else y * s
+
+    x = (torch.randn(2, C, 12, 12) * 0.002 / (weight * scale) ** 0.75).half().float()
+    tensors = x, weight * (1 + torch.rand(C, 1, 7, 7)), torch.full((C, 1, 1), scale)
+    tensors, backend = [t if autocast else t.half() for t in tensors], Rewriting()
+    with torch.autocast("cpu", torch.float16, enabled=autocast):
+        found = torch.compile(function, backend=backend)(*tensors)
+    assert (found.dtype, backend.absorbed) == (torch.float16, [("batch norm",)])
+    assert_near(found, function(*(t.double() for t in tensors)))
 
 
 def test_every_device_gets_the_rewritten_calls(target):
@@ -306,7 +356,7 @@ def test_explain_follows_a_function_across_graph_breaks_every_time():
         assert [entry.absorbed for entry in report.rewrites] == [("relu",), ("tanh",)]
 
 
-def test_explain_follows_the_setting_and_leaves_later_graphs_static():
+def test_explain_follows_the_setting():
     class Model(nn.Module):
         @torch.compile(backend="convops")
         def forward(self, x, w, b):
@@ -316,7 +366,6 @@ def test_explain_follows_the_setting_and_leaves_later_graphs_static():
     assert [convops.explain(model, x[..., :n], w, b).rewrites[0].route for n in (5, 7)] == ["ours"] * 2
     with convops.use_kernel("aten"):
         assert convops.explain(model, x, w, b).rewrites[0].route is None
-    assert not torch._dynamo.pgo.get_code_state()
 
 
 def test_explain_names_the_parts_that_are_compiled_apart():
@@ -417,3 +466,25 @@ def test_small_groups_are_rewritten_with_their_neighbours(members, stride, route
     tensors = torch.randn(2, channels, 28, 28), torch.randn(channels, members, 3, 3), torch.randn(channels)
     assert convops.explain(torch.compile(function, backend="convops"), *tensors).rewrites[0].route == route
     assert_as_eager(torch.compile(function, backend=Rewriting()), function, tensors, False)
+
+
+@torch.no_grad()
+def test_without_onednn_nothing_is_left_to_it():
+    def function(x, w, dense):
+        return convops.conv2d(F.conv2d(x, w, None, 2, 1, groups=16), dense)
+
+    compiled, routes = torch.compile(function, backend="convops"), []
+    for members in (1, 8):
+        x, w, dense = (
+            last(2, 16 * members, 28, 28),
+            last(16 * members, members, 3, 3),
+            last(8, 16 * members, 1, 1),
+        )
+        for enabled in (True, False):
+            with (
+                torch.backends.mkldnn.flags(enabled, allow_tf32=None),
+                torch._inductor.config.patch(freezing=True),
+            ):
+                routes.append([entry.route for entry in convops.explain(compiled, x, w, dense).rewrites])
+    on = [None, "aten"] if torch.backends.mkldnn.is_available() else ["ours", None]
+    assert routes == [on, ["ours", None]] * 2

@@ -15,10 +15,13 @@ from convops.dispatch import plans
 from convops.fallback import aten
 from convops.testing import fuzz
 from convops.tools.workers import PASSED, Job, Pool
+from tests.fuzz import differential
 from tests.memory import new_memory_holding_nans
 from tests.targets import TARGETS
 
 _TARGETS = {str(target): target for target in TARGETS}
+# Whole programs under the compiler's pass: with AOTAutograd alone behind it, and with Inductor.
+_PROGRAMS = {"programs": 4000, "programs-inductor": 300}
 
 
 def _route(op, problem, family):
@@ -53,7 +56,10 @@ def _case(target, seed):
     return reached
 
 
-def _unreached(target, reached):
+def _unreached(target, reached, count):
+    if target is None:
+        shares = {"rewritten": 0.6, "fused": 0.35}
+        return [f"{share:.0%} {name}" for name, share in shares.items() if reached[name] < share * count]
     families = plans.BACKENDS[target.backend].families()
     wanted = [f for f in families if f.kind == (target.kernel or "native")]
     routes = {f"{family.name} {op}" for family in wanted for op in family.ops}
@@ -70,6 +76,7 @@ def _unreached(target, reached):
 
 def main():
     defaults = [f"{name}={2000 if target.emulated else 25000}" for name, target in _TARGETS.items()]
+    defaults += [f"{name}={count}" for name, count in _PROGRAMS.items()]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "counts", nargs="*", metavar="TARGET=CASES", default=defaults, help=" ".join(defaults)
@@ -80,16 +87,20 @@ def main():
     status, start = 0, options.seed
     for name, count in (item.split("=") for item in options.counts):
         end = start + int(count)
-        target, failures, reached = _TARGETS[name], 0, collections.Counter()
-        jobs = (Job(name, f"seed {n}", functools.partial(_case, target, n)) for n in range(start, end))
-        with Pool(options.jobs, target.device) as pool:
+        target, failures, reached = _TARGETS.get(name), 0, collections.Counter()
+        if name in _PROGRAMS:
+            case = functools.partial(differential.check, inductor=name != "programs")
+        else:
+            case = functools.partial(_case, _TARGETS[name])
+        jobs = (Job(name, f"seed {n}", functools.partial(case, n)) for n in range(start, end))
+        with Pool(options.jobs, target.device if target else "cpu") as pool:
             for outcome in pool.run(jobs):
                 if outcome.status == PASSED:
                     reached += outcome.detail
                 else:
                     failures += 1
                     print(f"{outcome.job.name}: {outcome.status}: {outcome.detail}", flush=True)
-        missed = _unreached(target, reached) if int(count) >= 1000 else []
+        missed = _unreached(target, reached, int(count)) if int(count) >= 1000 else []
         unreached = f"; never reached: {', '.join(missed)}" if missed else ""
         print(f"{name}: {count} cases, {failures} failed{unreached}")
         print("  " + ", ".join(f"{route} {n}" for route, n in sorted(reached.items())), flush=True)
