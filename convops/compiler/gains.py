@@ -14,7 +14,7 @@ import torch
 
 from convops.core import family, settings
 from convops.core.problem import Conv
-from convops.cpu import linear
+from convops.cpu import linear, steps
 from convops.dispatch import plans, selection
 from convops.fallback import aten, degenerate, onednn, parts
 
@@ -107,6 +107,8 @@ def route(p: Conv, facts: Facts) -> tuple[str | None, str]:
     p = dataclasses.replace(p, arch=backend.arch(p.device))
     op = family.ADJOINT if p.transposed else family.FORWARD
     families = [f for f in backend.families() if op in f.ops and not f.declines(p)]
+    # What `steps` saves is the setting up of an eager call.
+    families = [f for f in families if now.forced or f is not steps.FAMILY]
     has_kernel = any(f.kind == "native" for f in families)
     if now.forced == selection.NATIVE:
         return OURS if has_kernel else None, "use_kernel forces it" if has_kernel else "we have no kernel"

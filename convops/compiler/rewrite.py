@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, Node
 
 from convops import meta
-from convops.compiler import calls, gains, gates, nodes, sites, torch_private
+from convops.compiler import calls, gains, gates, nodes, sites, streams, torch_private
 from convops.compiler.memory import Memory
 from convops.compiler.nodes import is_tensor, tensor, value
 from convops.compiler.sites import Site
@@ -194,6 +194,7 @@ def _give_way(node: Node, memory: Memory, frozen: bool) -> None:
 
 def rewrite(graph: Graph, stock: bool, freezing: bool) -> list[Rewrite]:
     """Change the graph in place: our convolutions and, if `stock`, torch's too."""
+    streams.write_out(graph)
     for node in reversed(graph.nodes):
         if (nodes.is_query(node) or node.target is getattr) and not node.users:  # Dynamo leaves these behind
             graph.erase_node(node)

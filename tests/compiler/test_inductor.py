@@ -161,3 +161,12 @@ def test_a_node_that_inductor_made_may_feed_a_convolution():
 
     tensors = torch.randn(2, 2, 8), torch.randn(4, 1, 3)
     assert_as_eager(torch.compile(function, backend="convops"), function, tensors, training=False)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_small_steps_of_a_stream_call_no_op():
+    model, x = nn.Sequential(*[convops.nn.StreamConv1d(4, 4, 3) for _ in range(2)]), torch.randn(1, 4, 1)
+    found, (code,) = run_and_get_code(convops.stream(torch.compile(model, fullgraph=True)), x)
+    assert all(call.startswith("cpp_fused") for call in calls(code))
+    assert_near(found, model(x))
