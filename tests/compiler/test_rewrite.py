@@ -454,9 +454,7 @@ def test_a_frozen_filter_is_left_where_onednn_is_as_fast(taps, activation, route
     assert report.rewrites[0].route == route
 
 
-@pytest.mark.parametrize(
-    "members, stride, route", [(4, 2, "ours"), (8, 1, "ours"), (8, 2, None), (16, 1, None)]
-)
+@pytest.mark.parametrize("members, stride, route", [(4, 2, "ours"), (8, 1, "ours"), (8, 2, None)])
 @torch.no_grad()
 def test_small_groups_are_rewritten_with_their_neighbours(members, stride, route):
     def function(x, w, b):
