@@ -6,7 +6,7 @@ import math
 
 from convops.core import layout
 from convops.core.problem import Conv, WeightGrad
-from convops.cpu import causal, dense, depthwise, linear
+from convops.cpu import causal, dense, depthwise, linear, steps
 from convops.fallback import aten, halves
 
 
@@ -22,6 +22,7 @@ ATEN_POLICY = aten.Policy(channels_last=_aten_runs_channels_last)
 _FAMILIES = (
     depthwise.FAMILY,
     *causal.FAMILIES,
+    steps.FAMILY,
     linear.FAMILY,
     dense.FAMILY,
     halves.FAMILY,

@@ -59,7 +59,7 @@ def test_few_positions_take_16_bit_weights_and_filters_of_several_panels():
 
 def test_without_a_compiler_few_positions_go_to_blas(monkeypatch, restart):
     monkeypatch.setenv("CXX", "absent-compiler")
-    args = torch.randn(1, 128, 6), torch.randn(128, 128, 4)
+    args = torch.randn(1, 512, 6), torch.randn(512, 512, 4)
     with pytest.raises(KernelUnavailable):
         convops.conv1d(*args)
     with settings.changed(strict=False):
@@ -69,13 +69,13 @@ def test_without_a_compiler_few_positions_go_to_blas(monkeypatch, restart):
 @pytest.mark.parametrize(("length", "family"), [(4, "linear"), (400, "aten")])
 @pytest.mark.parametrize("op", [convops.conv1d, convops.conv_transpose1d])
 def test_few_positions_leave_onednn(op, length, family):
-    steps = convops.explain(op, torch.empty(1, 256, length), torch.empty(256, 256, 4), None, 2, 1).steps
+    steps = convops.explain(op, torch.empty(1, 1024, length), torch.empty(1024, 1024, 4), None, 2, 1).steps
     assert {step.family for step in steps if step.kind != "composed"} == {family}
 
 
-@pytest.mark.parametrize(("channels", "route"), [(256, "ours"), (8, "aten")])
-def test_the_compiler_takes_no_overlapping_windows_for_patches(channels, route):
-    x, w, backend = torch.randn(1, 4, channels).mT, torch.randn(channels, channels, 3), Rewriting()
+@pytest.mark.parametrize(("channels", "length", "route"), [(512, 6, "ours"), (8, 1000, "aten")])
+def test_the_compiler_takes_no_overlapping_windows_for_patches(channels, length, route):
+    x, w, backend = torch.randn(1, length, channels).mT, torch.randn(channels, channels, 3), Rewriting()
     compiled = torch.compile(lambda x, w: convops.conv1d(x, w), backend=backend, dynamic=False)
     assert_near(compiled(x, w.requires_grad_()), reference("conv1d", x, w))
     assert [entry.route for entry in backend.report] == [route]

@@ -241,4 +241,6 @@ def _plan(p: Conv | WeightGrad) -> Launch:
     return launch
 
 
-FAMILY = Family("linear", (FORWARD, ADJOINT, WEIGHT_GRAD), _plan, _declines, _defers, kind="aten")
+FAMILY = Family(
+    "linear", (FORWARD, ADJOINT, WEIGHT_GRAD), _plan, _declines, _defers, kind="aten", alias="steps"
+)
