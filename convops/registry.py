@@ -15,7 +15,7 @@ from convops.core.torch_private import Keys, Op
 from convops.dispatch import plans
 from convops.interop import torch_tools
 from convops.meta import signature
-from convops.ops import autograd, batching, composite, formulas, shortcut
+from convops.ops import autograd, batching, composite, formulas, frozen, shortcut
 from convops.ops.formulas.standin import decomposed
 
 BACKENDS = {"CUDA": cuda.BACKEND, "MPS": mps.BACKEND, "CPU": cpu.BACKEND}
@@ -104,6 +104,11 @@ _private = torch.library.Library("convops_private", "DEF")
 _private.define("no_derivative(Tensor grad, SymInt[] size, ScalarType dtype) -> Tensor")
 _private.impl("no_derivative", _no_derivative, "CompositeExplicitAutograd")
 torch.library.register_fake("convops_private::no_derivative", _no_derivative, lib=_private)
+for _name, (_schema, _kernel, _fake) in frozen.OPS.items():
+    _private.define(_name + _schema)
+    torch_private.never_compile(_kernel)
+    _private.impl(_name, _kernel, "CPU")
+    torch.library.register_fake(f"convops_private::{_name}", _fake, lib=_private)
 
 plans.BACKENDS.update({backend.name: backend for backend in BACKENDS.values()})
 plans.LAST_RESORTS.append(formulas.FAMILY)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from convops import export, meta
-from convops.compiler.gains import OURS, PRODUCT
-from convops.compiler.torch_private import force_strides
+from convops.compiler.gains import OURS, PRODUCT, packing
+from convops.compiler.torch_private import force_strides, hints
 from convops.core import family, geometry, layout, torch_private
 from convops.core.activations import DEFAULT_SLOPE
 from convops.core.geometry import Geometry
@@ -215,14 +215,23 @@ def _lifted(
     return product(x, w, bias, (1, *size), g).squeeze(2)
 
 
+def _problem(op: str, tensors: Any, scalars: Any) -> Conv:
+    problem = meta.describe(op, tensors, scalars)
+    assert isinstance(problem, Conv)
+    return problem
+
+
 def run(op: str, route: str, frozen: bool, *args: Any) -> Tensor:
     """A primitive: as itself, or as what Inductor knows, if ATen is safe with it whatever Inductor does."""
     input, weight, bias, residual = args[:4]
     itself = getattr(torch.ops.convops, op).default
+    described = signature.signatures(args[:4]), signature.frozen(args[4:])
+    if route == OURS and frozen and (recipe := packing(_problem(op, *hints(described)))):
+        private = torch.ops.convops_private
+        return private.conv_packed(*args, private.pack_filters(weight, recipe), op, recipe)  # type: ignore[no-any-return]
     if route == OURS:
         return itself(*args)  # type: ignore[no-any-return]
-    p = meta.describe(op, signature.signatures(args[:4]), signature.frozen(args[4:]))
-    assert isinstance(p, Conv)
+    p = _problem(op, *described)
     promised = layout.is_channels_last(p.output)
     last = promised if p.rank == 1 else layout.is_channels_last(input) or layout.is_channels_last(weight)
     may_move = last or p.rank == 2 or (p.rank == 3 and frozen)

@@ -1,28 +1,27 @@
-"""Where our kernels are faster than stock's, for a call under Inductor.
-
-The rules for the CPU come from timings. Those for GPUs do not: they take only what is bound by memory.
-"""
+"""The route of a call under Inductor. Whether a kernel wins is its family's to say; here is what is safe."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from typing import NamedTuple
 
 import torch
 
 from convops.core import family, settings
-from convops.core.problem import Conv
-from convops.cpu import linear, steps
+from convops.core.family import Family
+from convops.core.problem import Compiled, Conv
+from convops.core.torch_private import onednn_supports
+from convops.cpu import dense, depthwise, linear
+from convops.cpu.dense import packed
 from convops.dispatch import plans, selection
-from convops.fallback import aten, degenerate, onednn, parts
+from convops.fallback import degenerate, onednn, parts
 
 OURS, ATEN, PRODUCT = "ours", "aten", "product"  # the routes of a call under Inductor
 
 # A GPU reads fewer elements than this in less time than a launch from Python takes.
 _FEWEST_ON_A_GPU = 2**20
-_EXPONENTIAL = ("silu", "gelu", "gelu_tanh", "sigmoid", "tanh")  # which we compute faster than oneDNN
+_TOOM_COOK = "Toom-Cook multiplies less"
 
 
 class Facts(NamedTuple):
@@ -65,36 +64,46 @@ def situation() -> Situation:
     )
 
 
-def _stock_wins(p: Conv, device: str, facts: Facts) -> str | None:
-    if device != "cpu":
-        is_small = p.input.numel + p.output.numel < _FEWEST_ON_A_GPU
-        return "it is too small to hide a launch from Python" if is_small else None
-    if facts.is_trained or p.transposed or p.rank != 2 or any(f.before or f.after for f in aten.frames(p)):
-        return None
-    taps, step = math.prod(p.weight.shape[2:]), math.prod(p.stride)
-    if step == 1 and p.activation in _EXPONENTIAL:
-        return None
-    # Unless it is frozen, stock spends a pass on the epilogue, which only our slowest problems outweigh.
-    if not facts.is_frozen and (p.groups >= 128 or p.input.numel < 2**18):
-        return None
-    is_light = taps <= 25 * step or p.output.numel * taps < 2**21
-    return "oneDNN is as fast on a small filter, or on few outputs" if is_light else None
+def _may_be_product(p: Conv, facts: Facts) -> bool:
+    """Other sizes may not be tiled alike, and our bound needs a long weight gradient summed in parts."""
+    is_long = facts.is_ours and facts.is_trained and parts.is_long(p)
+    return linear.is_tiled(p) and facts.is_static and not (p.transposed or is_long) and linear.is_exact()
 
 
-def _product_wins(p: Conv, facts: Facts, wins_eagerly: bool) -> bool:
-    """Freezing takes from oneDNN the cost of repacking a weight."""
-    if p.transposed or not facts.is_static:  # other sizes may not be tiled alike
-        return False
-    if facts.is_ours and facts.is_trained and parts.is_long(p):  # our bound needs that sum in parts
-        return False
-    is_single, has_taps = math.prod(p.output.shape[2:]) == 1, math.prod(p.weight.shape[2:]) > 1
-    if facts.is_trained and has_taps and aten.wants_channels_last(p):
-        return True  # the weight's gradient gains more than the forward can lose
-    return wins_eagerly and (is_single or (has_taps and not facts.is_frozen))
+def _on_the_cpu(families: list[Family], p: Conv, facts: Facts) -> tuple[str | None, str]:
+    """The route of the first family that does not defer; or None, and why our kernel for such calls does."""
+    reasons = {candidate: candidate.defers(p) for candidate in families}
+    for candidate in (candidate for candidate, reason in reasons.items() if not reason):
+        if candidate is dense.FAMILY:
+            return OURS, _TOOM_COOK
+        if candidate.kind == "native" and (p.groups > 1 or facts.is_ours):
+            return OURS, "it is depthwise" if p.depthwise else "its groups are small"
+        if candidate is linear.FAMILY and _may_be_product(p, facts):
+            return PRODUCT, "its windows do not overlap"
+        if candidate is linear.FAMILY and facts.is_ours and linear.has_few_positions(p):
+            return OURS, "it has few positions for its weight"
+    return None, reasons.get(depthwise.FAMILY) or reasons.get(dense.FAMILY) or "we have no kernel for it"
 
 
-def _repacking_loses(p: Conv, facts: Facts) -> bool:
-    return not facts.is_frozen and math.prod(p.weight.shape[2:]) > 1 and linear.has_few_positions(p)
+def _on_a_gpu(families: list[Family], p: Conv, facts: Facts) -> tuple[str | None, str]:
+    """No GPU has been timed, so of stock's calls it takes only those that are bound by memory."""
+    if p.depthwise and p.groups > 1 and any(candidate.kind == "native" for candidate in families):
+        if facts.is_ours or p.input.numel + p.output.numel >= _FEWEST_ON_A_GPU:
+            return OURS, "it is depthwise"
+        return None, "it is too small to hide a launch from Python"
+    bare = dataclasses.replace(p, residual=None, activation=None)  # Inductor can fuse these elsewhere
+    if facts.is_ours and next((f for f in families if not f.defers(bare)), families[0]).kind == "native":
+        return OURS, "it runs our kernel"
+    return (
+        None,
+        "our kernels do not take its dtype" if p.depthwise and p.groups > 1 else "it is not depthwise",
+    )
+
+
+def packing(p: Conv) -> str | None:
+    """How to pack the filters of a frozen call that is ours, if they are the dense family's."""
+    facts = Facts(is_ours=True, is_trained=False, is_frozen=True, is_static=False)
+    return packed.recipe(p) if route(p, facts)[1] == _TOOM_COOK else None
 
 
 def route(p: Conv, facts: Facts) -> tuple[str | None, str]:
@@ -104,41 +113,23 @@ def route(p: Conv, facts: Facts) -> tuple[str | None, str]:
         return None, f"we have no kernels for {p.device.type}"
     if degenerate.families(p):
         return None, "it is empty, or its steps are far longer than its tensors"
-    p = dataclasses.replace(p, arch=backend.arch(p.device))
-    op = family.ADJOINT if p.transposed else family.FORWARD
+    p = dataclasses.replace(
+        p, arch=backend.arch(p.device), compiled=Compiled(facts.is_trained, facts.is_frozen)
+    )
+    op, is_cpu = family.ADJOINT if p.transposed else family.FORWARD, backend.name == "cpu"
     families = [f for f in backend.families() if op in f.ops and not f.declines(p)]
-    # What `steps` saves is the setting up of an eager call.
-    families = [f for f in families if now.forced or f is not steps.FAMILY]
-    has_kernel = any(f.kind == "native" for f in families)
     if now.forced == selection.NATIVE:
+        has_kernel = any(f.kind == "native" for f in families)
         return OURS if has_kernel else None, "use_kernel forces it" if has_kernel else "we have no kernel"
-    bare = dataclasses.replace(p, residual=None, activation=None)  # Inductor can fuse these elsewhere
-    chosen = next((f for f in families if not f.defers(bare)), families[0])
-    lacks_onednn = backend.name == "cpu" and not now.has_onednn
-    is_product = now.has_exact_products and linear.FAMILY in families and linear.is_tiled(p)
     if now.forced == selection.ATEN:
-        reason = "use_kernel forces ATen"
-    elif lacks_onednn and has_kernel and p.groups > 1:
-        return OURS, "there is no oneDNN, without which stock runs one group at a time"
-    elif p.depthwise and p.groups > 1 and has_kernel:
-        reason = _stock_wins(p, backend.name, facts) or ""
-        if not reason or (facts.is_ours and backend.name != "cpu"):
-            return OURS, "it is depthwise"
-    elif chosen.kind == "native" and backend.name == "cpu" and p.groups > 1:
-        if facts.is_trained or p.weight.shape[1] <= 4 or math.prod(p.stride) == 1:
-            return OURS, "its groups are small"
-        reason = "oneDNN is as fast on a strided filter in groups of over 4 channels"
-    elif facts.is_ours and chosen.kind == "native":
-        return OURS, "it runs our kernel"
-    elif is_product and _product_wins(p, facts, chosen is linear.FAMILY):
-        return PRODUCT, "its windows do not overlap"
-    elif facts.is_ours and chosen is linear.FAMILY and _repacking_loses(p, facts):
-        return OURS, "it has few positions for its weight"
+        chosen, reason = None, "use_kernel forces ATen"
     else:
-        reason = (
-            "our kernels do not take its dtype" if p.depthwise and p.groups > 1 else "it is not depthwise"
-        )
+        chosen, reason = (_on_the_cpu if is_cpu else _on_a_gpu)(families, p, facts)
+    if chosen is not None:
+        return chosen, reason
     # Inductor does not see to it that MPSGraph gets tensors that start their storage, or NNPACK none at all.
-    is_unsafe = backend.name == "mps" or lacks_onednn
+    is_unsafe = backend.name == "mps" or (is_cpu and not now.has_onednn)
+    if is_cpu and p.input.dtype.itemsize == 2 and not (now.has_onednn and onednn_supports(p.input.dtype)):
+        return OURS if is_unsafe else ATEN, "ATen is many times faster in float32 than in these 16 bits"
     may_give_way = facts.is_ours and not is_unsafe and not (backend.name == "cuda" and now.measures)
     return ATEN if may_give_way else None, reason

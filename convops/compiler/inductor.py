@@ -31,8 +31,8 @@ def _channels_last(arguments: dict[str, Any], settled: Callable[[Any], bool], pr
 
 @functools.cache
 def _free_layouts() -> None:
-    ops = (getattr(torch.ops.convops, name).default for name in family.CONVOLUTIONS)
-    torch_private.lay_out_by(ops, _channels_last)
+    ops = [getattr(torch.ops.convops, name).default for name in family.CONVOLUTIONS]
+    torch_private.lay_out_by([*ops, torch.ops.convops_private.conv_packed.default], _channels_last)
 
 
 @functools.cache

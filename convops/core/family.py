@@ -51,7 +51,8 @@ class Family:
     plan: Callable[[Any], Launch]
     # Why it cannot run the problem, or None.
     declines: Callable[[Any], str | None] = no_reason
-    # Why a later family should be faster, or None. Forcing and measuring ignore this.
+    # Why a later family, and in the end the vendor, should be faster; or None. Dispatch, the compiler and
+    # `convert(layers="faster")` all go by this alone. Forcing and measuring ignore it.
     defers: Callable[[Any], str | None] = no_reason
     # Other tilings, for measured selection to time beside `plan`'s.
     variants: Callable[[Any], Sequence[Launch]] = no_variants

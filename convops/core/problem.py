@@ -54,6 +54,13 @@ class Spec(NamedTuple):
         )
 
 
+class Compiled(NamedTuple):
+    """How Inductor would run stock's call. It fuses the epilogue, and packs a frozen weight once."""
+
+    is_trained: bool
+    is_frozen: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Problem:
     """What every problem has. `device` is where the tensors really are, also under emulation."""
@@ -65,7 +72,7 @@ class Problem:
     device: torch.device
     tf32: bool = False  # whether dense fp32 products may be rounded to TF32
     arch: str = ""  # a GPU's name to its compiler, such as "sm_90" or "gfx942"; "" if it is not known
-    frozen: bool = False  # whether the weight is a constant, which may be packed beforehand
+    compiled: Compiled | None = None  # only where the compiler asks whether a family would win
     returns: int | None = None  # how many of the results its op returns, if not all
 
     @property

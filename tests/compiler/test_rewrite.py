@@ -339,7 +339,7 @@ def test_explain_lists_what_is_rewritten_and_why_the_rest_is_not():
     assert norm.num_batches_tracked == 0 and not norm.running_mean.any()
     model.eval().compile(backend="convops")
     assert convops.explain(model, x).splitlines()[:3] == [
-        "compile  0 (conv2d): left as it is, as it is not depthwise",
+        "compile  0 (conv2d): left as it is, as so small a call is all overhead",
         "compile  1 (conv2d): rewritten to our kernel, with its batch norm, relu, as it is depthwise",
         "forward  conv_forward on cpu: vector",
     ]

@@ -41,6 +41,7 @@ class Axis(NamedTuple):
     pieces: int
     phases: int
     narrowest: int  # columns in the window of the phase with the fewest taps
+    first_window: int  # 1 if such phases of the first output are cut off: its window then holds the second's
     # Column c of a window meets, in phase p, tap first_tap + c × tap_step + p of the weight's `filter_size`.
     filter_size: int
     first_tap: int
@@ -77,6 +78,7 @@ def split(axis: axes.Axis, transposed: bool, is_width: bool, points: int, taps: 
         pieces=len(columns),
         phases=phases,
         narrowest=size // phases,
+        first_window=(size - starts[1]) // phases - size // phases,
         filter_size=size,
         first_tap=first_tap,
         tap_step=tap_step,

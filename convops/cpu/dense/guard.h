@@ -10,6 +10,13 @@
 // Below this, squares may have underflowed. Below the other, no product with a finite energy overflows.
 constexpr float LEAST_ENERGY = 1e-24f, MOST_FILTER_ENERGY = 1e24f;
 
+// The windows of a tile, along one axis, whose outputs lie within the result.
+INLINE Range windows_of(const Axis& axis, Int tile, Int residue) {
+  const Int step = axis.output.pitch * axis.dilation, first = tile == 0 ? axis.first_window : 0;
+  const Int room = axis.output.size - axis.output.start - tile * step - residue;
+  return {first, max(room >= step ? axis.outputs : ceil_div(room, axis.phases * axis.dilation), first + 1)};
+}
+
 // The energy of each staged position of a run, over the channels.
 class Energies {
  public:
@@ -58,7 +65,7 @@ class Energies {
   }
 
   // For each column, the least energy of a window that starts there, among the rows that have outputs.
-  OUT_OF_LINE const float* least_of_windows(const Tiling& tiling, const Index& outputs) {
+  OUT_OF_LINE const float* least_of_windows(const Tiling& tiling, Range planes, Range rows) {
     const Axis &depth = tiling.axes[DEPTH], &height = tiling.axes[HEIGHT];
     const Int width = tiling.axes[WIDTH].narrowest, interleaved = region_.interleaved;
     ROLLED for (Int i = 0; i + (width - 1) * interleaved < count_; i += LANES) {
@@ -70,8 +77,8 @@ class Energies {
     float* least = columns() + pitch_;
     ROLLED for (Int x = 0; x < region_.row; x += LANES) {
       Floats low = splat(__builtin_inff());
-      ROLLED for (Int d = 0; d < outputs[DEPTH]; d++) {
-        ROLLED for (Int h = 0; h < outputs[HEIGHT]; h++) {
+      ROLLED for (Int d = planes.begin; d < planes.end; d++) {
+        ROLLED for (Int h = rows.begin; h < rows.end; h++) {
           const float* corner =
               floats_ + d * depth.stride * region_.plane + h * height.stride * region_.row + x;
           const Floats sum = sum_of_rows(corner, depth.narrowest, height.narrowest);
@@ -102,31 +109,22 @@ class Energies {
   Int pitch_;
 };
 
-// How many of a tile's outputs along an axis lie within the result.
-INLINE Int outputs_of(const Axis& axis, Int tile, Int residue) {
-  const Int room = axis.output.size - axis.output.start - tile * axis.output.pitch * axis.dilation - residue;
-  return room >= axis.output.pitch * axis.dilation ? axis.outputs
-                                                   : ceil_div(room, axis.phases * axis.dilation);
-}
-
 // Calls `fail(tile, residue)` for the tiles of a run that do not pass. Of those with next to no energy, only
 // one that `is_zero` does.
 template <class IsZero, class Fail>
 INLINE void check_tiles(const Tiling& tiling, const Run& run, Energies& energies, IsZero is_zero, Fail fail) {
   const Axis& axis = tiling.axes[WIDTH];
-  Index outputs = {};
-  for (int dim = DEPTH; dim < WIDTH; dim++)
-    outputs.along[dim] = outputs_of(tiling.axes[dim], run.tile[dim], run.residue[dim]);
+  auto along = [&](int dim) { return windows_of(tiling.axes[dim], run.tile[dim], run.residue[dim]); };
   energies.finish();
-  const float* windows = energies.least_of_windows(tiling, outputs);
+  const float* windows = energies.least_of_windows(tiling, along(DEPTH), along(HEIGHT));
   const float spread = tiling.spread;
   ROLLED for (Int residue = 0; residue < run.interleaved; residue++) {
     ROLLED for (Int tile = 0; tile < run.length; tile++) {
       const float energy = energies.of_tile(axis.input, tile, residue);
       const float* window = windows + tile * axis.input.pitch * run.interleaved + residue;
       bool passes = energy < __builtin_inff();
-      ROLLED for (Int j = outputs_of(axis, run.tile[WIDTH] + tile, run.residue[WIDTH] + residue) - 1; j >= 0;
-                  j--)
+      const Range own = windows_of(axis, run.tile[WIDTH] + tile, run.residue[WIDTH] + residue);
+      ROLLED for (Int j = own.begin; j < own.end; j++)
         passes &= energy <= spread * window[j * axis.stride * run.interleaved];
       if (energy < LEAST_ENERGY ? !is_zero(tile * run.interleaved + residue) : !passes) fail(tile, residue);
     }

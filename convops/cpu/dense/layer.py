@@ -15,6 +15,7 @@ class Layer(NamedTuple):
     """All that the choice of a tiling depends on. In the adjoint, `channels` are still the input's."""
 
     axes: tuple[axes.Axis, ...]
+    dims: tuple[int, ...]  # of the tensors, that are its last axes
     batch: int
     groups: int
     channels: int
@@ -28,18 +29,24 @@ class Layer(NamedTuple):
     @classmethod
     def of(cls, problem: Conv | WeightGrad) -> Layer:
         (x, w, y), transposed = problem.xwy, isinstance(problem, Conv) and problem.transposed
-        kept = [axes.axes_of(problem)[dim + 1 - problem.rank] for dim in _dims(problem)]
+        # The kernels run along the last axis, so those that hold a single position and tap are left out.
+        offsets = enumerate(problem.offset, 2)
+        dims = tuple(d for d, offset in offsets if offset or any(spec.shape[d] > 1 for spec in problem.xwy))
+        kept = [axes.axes_of(problem)[dim + 1 - problem.rank] for dim in dims]
         widths, images = (w.shape[1], w.shape[0] // problem.groups), (x.strides[1] == 1, y.strides[1] == 1)
+        if problem.compiled and problem.rank == 2:  # Inductor runs images channels-last however they came
+            images = (True, True)
         order = -1 if transposed else 1
         return cls(
             (*[axes.Axis()] * (3 - len(kept)), *(a._replace(dilation=1) if a.taps == 1 else a for a in kept)),
+            dims,
             x.shape[0],
             problem.groups,
             *widths[::order],
             transposed,
             isinstance(problem, WeightGrad),
             images[::order],  # type: ignore[arg-type]
-            problem.frozen,
+            bool(problem.compiled and problem.compiled.is_frozen),
             launch.lanes(),
         )
 
@@ -65,14 +72,7 @@ class Layer(NamedTuple):
         positions = self.batch * math.prod(axis.y_size for axis in self.axes)
         return positions * self.taps * self.groups * self.channels * self.filters
 
-
-def _dims(problem: Conv | WeightGrad) -> list[int]:
-    """The kernels run along the last axis, so those that hold a single position and tap are left out."""
-    dims = range(2, 2 + problem.rank)
-    return [d for d in dims if problem.offset[d - 2] or any(spec.shape[d] > 1 for spec in problem.xwy)]
-
-
-def along_axes(problem: Conv | WeightGrad, spec: Spec) -> Spec:
-    """A tensor of the problem, with the dimensions that its layer has."""
-    dims = [0, 1, *_dims(problem)]
-    return Spec(tuple(spec.shape[d] for d in dims), tuple(spec.strides[d] for d in dims), spec.dtype)
+    def along_axes(self, spec: Spec) -> Spec:
+        """A tensor of the problem, with the dimensions that are left."""
+        dims = (0, 1, *self.dims)
+        return Spec(tuple(spec.shape[d] for d in dims), tuple(spec.strides[d] for d in dims), spec.dtype)

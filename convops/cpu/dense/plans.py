@@ -11,7 +11,7 @@ from convops.core.family import Launch
 from convops.core.problem import Conv, Spec, WeightGrad
 from convops.cpu import launch, records
 from convops.cpu.dense import cost, points, tiling
-from convops.cpu.dense.layer import Layer, along_axes
+from convops.cpu.dense.layer import Layer
 from convops.cpu.dense.tiling import Tiling
 
 
@@ -41,17 +41,19 @@ def _operand(spec: Spec | None) -> Operand:
     return Operand(records.Layout.of(spec), spec.extent if spec else 0)
 
 
-def record(problem: Conv | WeightGrad, chosen: Tiling) -> Plan:
-    p, layer = problem, Layer.of(problem)
-    x, w, y = (along_axes(p, spec) for spec in p.xwy)
-    group_stride = w.shape[0] // p.groups * w.strides[0]
+def record(layer: Layer, chosen: Tiling, weight: Spec, problem: Conv | WeightGrad | None = None) -> Plan:
+    """Packing needs no problem."""
+    w, p = layer.along_axes(weight), problem
+    group_stride = w.shape[0] // layer.groups * w.strides[0]
     if layer.transposed:
-        x, y, w = y, x, Spec((*w.shape[1::-1], *w.shape[2:]), (*w.strides[1::-1], *w.strides[2:]), w.dtype)
-    bias = residual = None
+        w = Spec((*w.shape[1::-1], *w.shape[2:]), (*w.strides[1::-1], *w.strides[2:]), w.dtype)
+    input = bias = residual = output = None
     activation = records.Activation.of(None)
     if isinstance(p, Conv):
-        bias, residual = p.bias and p.bias.batched, p.residual and along_axes(p, p.residual)
+        input, bias, residual, output = p.input, p.bias and p.bias.batched, p.residual, p.output
         activation = records.Activation.of(p.activation, p.negative_slope)
+    elif p is not None:
+        input, output = p.operands
     return Plan(
         threads=launch.threads(layer.multiply_adds),
         activation=activation,
@@ -61,12 +63,12 @@ def record(problem: Conv | WeightGrad, chosen: Tiling) -> Plan:
         filters=layer.filters,
         tiling=chosen,
         direct=tiling.direct(layer),
-        input=_operand(x),
+        input=_operand(input and layer.along_axes(input)),
         weight=_operand(w),
         group_stride=group_stride,
         bias=_operand(bias),
-        residual=_operand(residual),
-        output=_operand(y),
+        residual=_operand(residual and layer.along_axes(residual)),
+        output=_operand(output and layer.along_axes(output)),
     )
 
 
@@ -77,12 +79,13 @@ def bind(plan: Plan, entry: str) -> Launch:
 
 def launcher(problem: Conv | WeightGrad, chosen: Tiling) -> Launch:
     """A convolution's launch may take its packed filters after the output."""
+    layer, weight = Layer.of(problem), problem.xwy[1]
     if isinstance(problem, WeightGrad):
-        return bind(record(problem, chosen), "weight_grad")
+        return bind(record(layer, chosen, weight, problem), "weight_grad")
 
     @functools.cache
     def on(threads: int) -> Launch:
-        return bind(record(problem, tiling.for_threads(Layer.of(problem), chosen, threads)), "convolve")
+        return bind(record(layer, tiling.for_threads(layer, chosen, threads), weight, problem), "convolve")
 
     def convolve(input: Any, weight: Any, bias: Any, residual: Any, output: Any, packed: Any = None) -> None:
         on(torch.get_num_threads())(input, weight, bias, residual, output, packed)

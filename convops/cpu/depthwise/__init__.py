@@ -9,12 +9,13 @@ import torch
 from convops.core import layout
 from convops.core.family import CONVOLUTIONS, Family
 from convops.core.geometry import ceil_div
-from convops.core.problem import Conv, Relation
+from convops.core.problem import Compiled, Conv, Relation
 from convops.cpu import build, launch
 from convops.cpu.depthwise import plans
 from convops.fallback import aten, onednn
 
 _WIDEST_GROUP = 8  # channels, on either side
+_EXPONENTIAL = ("silu", "gelu", "gelu_tanh", "sigmoid", "tanh")  # which we compute faster than oneDNN
 
 
 def _group_widths(problem: Relation) -> tuple[int, int]:
@@ -38,6 +39,8 @@ def _onednn_wins_on_groups(p: Relation) -> str | None:
         return "so few groups leave most lanes of a vector idle"
     if isinstance(p, Conv) and filters > 36 and x.dtype == torch.bfloat16 and layout.is_channels_last(x):
         return "oneDNN is as fast on the widest groups in channels-last bfloat16" if p.rank == 2 else None
+    if p.compiled and not p.compiled.is_trained and w.shape[1] > 4 and math.prod(p.stride) > 1:
+        return "oneDNN is as fast on a strided filter in groups of over 4 channels"
     return None
 
 
@@ -62,10 +65,26 @@ def _onednn_wins_on_depthwise(p: Relation) -> str | None:
     return None
 
 
+def _inductor_wins_on_depthwise(p: Conv, compiled: Compiled) -> str | None:
+    """Only in inference on evenly padded images."""
+    if compiled.is_trained or p.transposed or p.rank != 2 or any(f.before or f.after for f in aten.frames(p)):
+        return None
+    taps, step = math.prod(p.weight.shape[2:]), math.prod(p.stride)
+    if step == 1 and p.activation in _EXPONENTIAL:
+        return None
+    # Unless it is frozen, stock spends a pass on the epilogue, which only our slowest problems outweigh.
+    if not compiled.is_frozen and (p.groups >= 128 or p.input.numel < 2**18):
+        return None
+    is_light = taps <= 25 * step or p.output.numel * taps < 2**21
+    return "oneDNN is as fast on a small filter, or on few outputs" if is_light else None
+
+
 def _defers(problem: Relation) -> str | None:
     """Without oneDNN, ATen runs the groups one by one, which is many times slower on any of them."""
     if not onednn.is_on():
         return None
+    if problem.depthwise and problem.compiled and isinstance(problem, Conv):
+        return _inductor_wins_on_depthwise(problem, problem.compiled)
     return _onednn_wins_on_depthwise(problem) if problem.depthwise else _onednn_wins_on_groups(problem)
 
 

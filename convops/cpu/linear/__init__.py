@@ -63,6 +63,18 @@ def _declines(problem: Conv | WeightGrad) -> str | None:
 
 
 def _defers(problem: Conv | WeightGrad) -> str | None:
+    if problem.compiled is None:
+        return _onednn_wins(problem)
+    _, w, y = problem.xwy
+    has_taps, is_single = math.prod(w.shape[2:]) > 1, math.prod(y.shape[2:]) == 1
+    if problem.compiled.is_trained and has_taps and is_tiled(problem) and aten.wants_channels_last(problem):
+        return None  # the weight's gradient gains more than the forward can lose
+    if (has_taps and not problem.compiled.is_frozen) or (is_single and is_tiled(problem)):
+        return _onednn_wins(problem)
+    return "oneDNN need not repack a weight that is frozen or pointwise"
+
+
+def _onednn_wins(problem: Conv | WeightGrad) -> str | None:
     """By timings of each primitive beside oneDNN's. Gathering channels-first patches is a transposition."""
     if has_few_positions(problem):
         return None

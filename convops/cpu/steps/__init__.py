@@ -61,6 +61,8 @@ def _declines(p: Conv) -> str | None:
 
 
 def _defers(p: Conv) -> str | None:
+    if p.compiled:
+        return "what it saves is the setting up of an eager call"
     _, w, y = p.xwy
     positions = y.numel // y.shape[1]
     moved = y.numel + positions * p.groups * w.numel // w.shape[0]
