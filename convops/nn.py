@@ -206,43 +206,141 @@ class _ConvTranspose(_Layer):
 
 
 class Conv1d(_Conv, torch.nn.Conv1d):
-    """`torch.nn.Conv1d`, with the paddings, activations and layout choice of `conv1d`."""
+    """`torch.nn.Conv1d` with more paddings, a fused activation and a choice of layout.
+
+    It has torch's arguments, initialisation and `state_dict`. A call with `activate=False` omits
+    the activation.
+
+    Args:
+        padding: also one `(before, after)` pair per dimension, where negative crops, or "valid", "same",
+            "same_lower" or "causal", with any stride.
+        activation: "relu", "relu6", "leaky_relu", "silu", "gelu", "gelu_tanh", "sigmoid", "tanh",
+            "hardswish" or "elu".
+        negative_slope: that of "leaky_relu".
+        channels_last: the output's layout; by default channels-last if the input or the weight is.
+
+    Shape:
+        (N, in_channels, L) to (N, out_channels, L'), where N is optional. L' is as in torch, and with "same",
+        "same_lower" or "causal" it is ceil(L / stride).
+
+    Example:
+        >>> layer = convops.nn.Conv1d(4, 8, 3, stride=2, padding="causal", activation="silu")
+        >>> layer(torch.randn(2, 4, 9)).shape
+        torch.Size([2, 8, 5])
+    """
 
     _convops_function = staticmethod(functional.conv1d)
 
 
 class Conv2d(_Conv, torch.nn.Conv2d):
-    """`torch.nn.Conv2d`, with the paddings, activations and layout choice of `conv2d`."""
+    """`torch.nn.Conv2d` with the further arguments that `Conv1d` describes.
+
+    "causal" padding is causal in the first spatial dimension, and "same" in the rest.
+
+    Shape:
+        (N, in_channels, H, W) to (N, out_channels, H', W'), where N is optional.
+
+    Example:
+        >>> layer = convops.nn.Conv2d(4, 4, 3, padding=((2, 0), (1, 1)), groups=4, activation="relu")
+        >>> layer(torch.randn(2, 4, 8, 8)).shape
+        torch.Size([2, 4, 8, 8])
+    """
 
     _convops_function = staticmethod(functional.conv2d)
 
 
 class Conv3d(_Conv, torch.nn.Conv3d):
-    """`torch.nn.Conv3d`, with the paddings, activations and layout choice of `conv3d`."""
+    """`torch.nn.Conv3d` with the further arguments that `Conv1d` describes.
+
+    "causal" padding is causal in the first spatial dimension, and "same" in the rest.
+
+    Shape:
+        (N, in_channels, D, H, W) to (N, out_channels, D', H', W'), where N is optional.
+
+    Example:
+        >>> layer = convops.nn.Conv3d(4, 8, 3, padding="causal")
+        >>> layer(torch.randn(1, 4, 5, 8, 8)).shape
+        torch.Size([1, 8, 5, 8, 8])
+    """
 
     _convops_function = staticmethod(functional.conv3d)
 
 
 class ConvTranspose1d(_ConvTranspose, torch.nn.ConvTranspose1d):
-    """`torch.nn.ConvTranspose1d`, with the paddings, activations and layout choice of `conv_transpose1d`."""
+    """`torch.nn.ConvTranspose1d` with more paddings, a fused activation and a choice of layout.
+
+    It has torch's arguments, initialisation and `state_dict`, and its forward takes `output_size`.
+
+    Args:
+        padding: crops the output. Also one `(before, after)` pair per dimension, where negative extends it,
+            or "valid", "same", "same_lower" or "causal".
+        activation, negative_slope, channels_last: as for `Conv1d`.
+
+    Shape:
+        (N, in_channels, L) to (N, out_channels, L'), where N is optional. L' is as in torch, and with "same",
+        "same_lower" or "causal" it is L × stride.
+
+    Example:
+        >>> layer = convops.nn.ConvTranspose1d(8, 4, 4, stride=2, padding="same")
+        >>> layer(torch.randn(2, 8, 5)).shape
+        torch.Size([2, 4, 10])
+    """
 
     _convops_function = staticmethod(functional.conv_transpose1d)
 
 
 class ConvTranspose2d(_ConvTranspose, torch.nn.ConvTranspose2d):
-    """`torch.nn.ConvTranspose2d`, with the paddings, activations and layout choice of `conv_transpose2d`."""
+    """`torch.nn.ConvTranspose2d` with the further arguments that `ConvTranspose1d` describes.
+
+    Shape:
+        (N, in_channels, H, W) to (N, out_channels, H', W'), where N is optional.
+
+    Example:
+        >>> layer = convops.nn.ConvTranspose2d(8, 4, 3, stride=2, padding="same", activation="relu")
+        >>> layer(torch.randn(2, 8, 5, 6)).shape
+        torch.Size([2, 4, 10, 12])
+    """
 
     _convops_function = staticmethod(functional.conv_transpose2d)
 
 
 class ConvTranspose3d(_ConvTranspose, torch.nn.ConvTranspose3d):
-    """`torch.nn.ConvTranspose3d`, with the paddings, activations and layout choice of `conv_transpose3d`."""
+    """`torch.nn.ConvTranspose3d` with the further arguments that `ConvTranspose1d` describes.
+
+    Shape:
+        (N, in_channels, D, H, W) to (N, out_channels, D', H', W'), where N is optional.
+
+    Example:
+        >>> layer = convops.nn.ConvTranspose3d(8, 4, 3, stride=(1, 2, 2), padding="causal")
+        >>> layer(torch.randn(1, 8, 3, 4, 4)).shape
+        torch.Size([1, 4, 3, 8, 8])
+    """
 
     _convops_function = staticmethod(functional.conv_transpose3d)
 
 
 class CausalConv1d(Conv1d, streaming.Stateful):
-    """`causal_conv1d` as a layer, with the parameters of `torch.nn.Conv1d(C, C, kernel_size, groups=C)`."""
+    """A depthwise convolution in which each token sees itself and those before it: `causal_conv1d`.
+
+    It has the `state_dict` of `torch.nn.Conv1d(channels, channels, kernel_size, groups=channels)`. In a
+    `convops.stream` it continues from its last chunk.
+
+    Args:
+        channels: each has a filter of its own.
+        kernel_size: the number of taps, of which the last meets the current token.
+        dilation: the distance between taps. A state holds span = dilation × (kernel_size − 1) tokens.
+        bias: whether to add a learned one.
+        activation: as for `Conv1d`; "leaky_relu" has a slope of 0.01.
+
+    Shape:
+        (B, channels, L), with any strides, to the same. A state is (B, channels, span).
+
+    Example:
+        >>> layer, x = convops.nn.CausalConv1d(16, 4, activation="silu"), torch.randn(2, 16, 10)
+        >>> with torch.no_grad():
+        ...     _, state = layer(x[..., :9], return_final_state=True)  # prefill
+        ...     torch.testing.assert_close(layer.step(x[..., 9], state), layer(x)[..., 9])  # decode
+    """
 
     def __init__(
         self,
@@ -277,17 +375,23 @@ class CausalConv1d(Conv1d, streaming.Stateful):
         residual: Tensor | None = None,
         activate: bool = True,
     ) -> Any:
-        """The output for a (B, C, L) input, or `(output, final_state)`. `residual` follows the activation."""
+        """The output, or `(output, final_state)`. The keywords are those of `causal_conv1d`.
+
+        A call that gives any of the first four looks after its own state, and so takes no part in a stream.
+        `activate=False` omits the activation.
+        """
         refuse_torchscript_onnx()
         is_own = return_final_state or not (initial_state is None and cu_seqlens is None and seq_idx is None)
         memory = None if is_own else streaming.memory_of(self)
+        if memory is not None:
+            initial_state = memory.state_before(input)
         result = functional.causal_conv1d(
             input,
             self.weight,
             self.bias,
             dilation=self.dilation[0],
             activation=None if activate is False else self.activation,
-            initial_state=initial_state if memory is None else memory.state_before(input),
+            initial_state=initial_state,
             return_final_state=return_final_state or memory is not None,
             cu_seqlens=cu_seqlens,
             seq_idx=seq_idx,
@@ -297,7 +401,7 @@ class CausalConv1d(Conv1d, streaming.Stateful):
         )
         if memory is None:
             return result
-        memory.keep(input, result[1], rank=1)
+        memory.keep(initial_state, input, result[1], rank=1, gate=pre_gate)
         return result[0]
 
     def step(
@@ -356,10 +460,10 @@ class _Streamed(_Layer, streaming.Stateful):
     def _convops_run(self, input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
         refuse_torchscript_onnx()
         memory, op = streaming.memory_of(self), TRANSPOSED if self.transposed else FORWARD
-        state = None if memory is None else memory.state_before(input)
+        before = None if memory is None else memory.state_before(input)
         output, state = functional.stream_step(
             op,
-            (input, weight, bias, state),
+            (input, weight, bias, before),
             self.stride,
             self.padding,
             self.dilation,
@@ -370,7 +474,7 @@ class _Streamed(_Layer, streaming.Stateful):
             self.negative_slope,
         )
         if memory is not None:
-            memory.keep(input, state, len(self.stride))
+            memory.keep(before, input, state, len(self.stride))
         return output
 
     _conv_forward = _convops_run
@@ -440,24 +544,113 @@ class _StreamConvTranspose(_Streamed, _ConvTranspose):
 
 
 class StreamConv1d(_StreamConv, Conv1d):
-    """`stream_conv` as a layer. Alone, a call is a whole stream; see `convops.stream`."""
+    """A causal convolution that a `convops.stream` feeds in chunks of any length: `stream_conv` as a layer.
+
+    Outside a stream, each call is a whole signal. It has the arguments and `state_dict` of `torch.nn.Conv1d`.
+
+    Args:
+        padding, padding_mode: for the dimensions after time alone, of which 1d has none.
+        start: the max(span + 1 − stride, 0) frames before a signal, which are "zeros" or, with "replicate",
+            copies of its first. The span is dilation × (kernel_size − 1).
+        activation, negative_slope: as for `Conv1d`.
+
+    Shape:
+        (N, in_channels, T) to (N, out_channels, T // stride), where N is optional. In a stream, the frames of
+        an unfinished stride wait for the next chunk.
+
+    Example:
+        >>> layer, x = convops.nn.StreamConv1d(1, 8, 4, stride=2), torch.randn(1, 1, 10)
+        >>> s = convops.stream(layer)
+        >>> parts = [s(chunk) for chunk in x.split([3, 7], dim=2)]
+        >>> torch.testing.assert_close(torch.cat(parts, 2), layer(x))
+    """
 
 
 class StreamConv2d(_StreamConv, Conv2d):
-    """`stream_conv` as a layer. Alone, a call is a whole stream; see `convops.stream`."""
+    """`StreamConv1d` over time and one more dimension, such as frequency.
+
+    Args:
+        padding: an amount or a `(before, after)` pair for each dimension after time, or a name as for
+            `Conv1d`.
+
+    Shape:
+        (N, in_channels, T, W) to (N, out_channels, T // stride[0], W'), where N is optional.
+
+    Example:
+        >>> s = convops.stream(convops.nn.StreamConv2d(2, 8, 3, stride=(1, 2)))
+        >>> s(torch.randn(1, 2, 1, 64)).shape
+        torch.Size([1, 8, 1, 32])
+    """
 
 
 class StreamConv3d(_StreamConv, Conv3d):
-    """`stream_conv` as a layer. Alone, a call is a whole stream; see `convops.stream`."""
+    """`StreamConv1d` over time and the two dimensions of a picture.
+
+    Args:
+        padding: an amount or a `(before, after)` pair for each dimension after time, or a name as for
+            `Conv1d`.
+
+    Shape:
+        (N, in_channels, T, H, W) to (N, out_channels, T // stride[0], H', W'), where N is optional.
+
+    Example:
+        >>> s = convops.stream(convops.nn.StreamConv3d(3, 8, 3, padding=1, start="replicate"))
+        >>> s(torch.randn(1, 3, 4, 16, 16)).shape
+        torch.Size([1, 8, 4, 16, 16])
+    """
 
 
 class StreamConvTranspose1d(_StreamConvTranspose, ConvTranspose1d):
-    """`stream_conv_transpose` as a layer. Alone, a call is a whole stream; see `convops.stream`."""
+    """A causal transposed convolution for a `convops.stream`: `stream_conv_transpose` as a layer.
+
+    Outside a stream, each call is a whole signal. It has the arguments and `state_dict` of
+    `torch.nn.ConvTranspose1d`.
+
+    Args:
+        padding: crops the dimensions after time alone, of which 1d has none.
+        output_padding: 0 alone is taken.
+        activation, negative_slope: as for `Conv1d`.
+
+    Shape:
+        (N, in_channels, T) to (N, out_channels, T × stride), where N is optional.
+
+    Example:
+        >>> layer, x = convops.nn.StreamConvTranspose1d(8, 1, 4, stride=2), torch.randn(1, 8, 5)
+        >>> s = convops.stream(layer)
+        >>> parts = [s(chunk) for chunk in x.split([1, 4], dim=2)]
+        >>> torch.testing.assert_close(torch.cat(parts, 2), layer(x))
+    """
 
 
 class StreamConvTranspose2d(_StreamConvTranspose, ConvTranspose2d):
-    """`stream_conv_transpose` as a layer. Alone, a call is a whole stream; see `convops.stream`."""
+    """`StreamConvTranspose1d` over time and one more dimension, such as frequency.
+
+    Args:
+        padding: an amount or a `(before, after)` pair for each dimension after time, or a name as for
+            `ConvTranspose1d`.
+
+    Shape:
+        (N, in_channels, T, W) to (N, out_channels, T × stride[0], W'), where N is optional.
+
+    Example:
+        >>> s = convops.stream(convops.nn.StreamConvTranspose2d(8, 2, 3, stride=(1, 2)))
+        >>> s(torch.randn(1, 8, 1, 32)).shape
+        torch.Size([1, 2, 1, 64])
+    """
 
 
 class StreamConvTranspose3d(_StreamConvTranspose, ConvTranspose3d):
-    """`stream_conv_transpose` as a layer. Alone, a call is a whole stream; see `convops.stream`."""
+    """`StreamConvTranspose1d` over time and the two dimensions of a picture.
+
+    Args:
+        padding: an amount or a `(before, after)` pair for each dimension after time, or a name as for
+            `ConvTranspose1d`.
+
+    Shape:
+        (N, in_channels, T, H, W) to (N, out_channels, T × stride[0], H', W'), where N is optional.
+
+    Example:
+        >>> s = convops.stream(convops.nn.StreamConvTranspose3d(8, 3, 4, stride=2))
+        >>> s(torch.randn(1, 8, 2, 8, 8)).shape
+        torch.Size([1, 3, 4, 16, 16])
+    """

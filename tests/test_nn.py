@@ -1,4 +1,5 @@
 import copy
+import doctest
 import pickle
 
 import pytest
@@ -120,3 +121,12 @@ def test_the_causal_layer_takes_every_keyword_of_the_ops():
             kwargs = {"residual": x} | kwargs
             expected, _ = reference(op, x, *state, layer.weight, **kwargs)
             assert_near(tensors_in(method(x, *state, **kwargs))[0], expected)
+
+
+@pytest.mark.parametrize("name", convops.nn.__all__)
+def test_the_example_in_a_docstring_runs(name):
+    text, names = getattr(convops.nn, name).__doc__, {"torch": torch, "convops": convops}
+    failed, attempted = doctest.DocTestRunner().run(
+        doctest.DocTestParser().get_doctest(text, names, name, "", 0)
+    )
+    assert attempted and not failed

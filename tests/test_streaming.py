@@ -223,6 +223,23 @@ def test_a_stream_holds_its_last_frames_and_nothing_else(codec):
     assert sizes == {"0.0": 2 * 2, "0.1": 4 * 2, "1": 4 * 1}
 
 
+@pytest.mark.parametrize("frames", [1, 8])
+def test_a_stream_with_gradients_keeps_no_chunk_beyond_its_reach(frames):
+    class Gated(nn.CausalConv1d):
+        def forward(self, x):
+            return super().forward(x, pre_gate=x.sigmoid())
+
+    model = torch.nn.Sequential(nn.StreamConv1d(2, 2, 3), Gated(2, 4), nn.StreamConvTranspose1d(2, 2, 6, 2))
+    s, chunks = convops.stream(model), [torch.randn(1, 2, frames, requires_grad=True) for _ in range(12)]
+    found, expected = torch.cat([s(chunk) for chunk in chunks], 2), model(torch.cat(chunks, 2))
+    grads = (torch.autograd.grad(y.sin().sum(), (*chunks, *model.parameters())) for y in (found, expected))
+    for pair in zip(*grads, strict=True):
+        assert_near(*pair)
+    first = weakref.ref(chunks[0])
+    del chunks, found, expected
+    assert first() is None
+
+
 def test_bad_arguments_are_named(codec):
     for error, message, call in [
         (TypeError, "model is a list", lambda: convops.stream([codec])),

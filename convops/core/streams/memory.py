@@ -12,6 +12,7 @@ from convops.core import geometry
 # Of one use of a layer: its state, and a mask of the rows that wait for a first frame to replicate.
 Slot = tuple[Tensor | None, Tensor | None]
 EMPTY: Slot = (None, None)
+_PIECES = "convops.pieces"  # in the node of a state: its version, and what it was joined from
 
 
 class Memory:
@@ -41,10 +42,13 @@ class Memory:
         # Autograd cannot save a mask that was made in inference mode.
         return torch.where(restarted.clone(), first, state)
 
-    def keep(self, input: Tensor, state: Tensor, rank: int) -> None:
+    def keep(self, before: Tensor | None, input: Tensor, state: Tensor, rank: int, gate: Any = None) -> None:
+        """The state that followed from the one before and an input, times its gate."""
         restarted = self.next_slot()[1]
         if restarted is not None and input.shape[-rank] > 0:
             restarted = None
+        if before is not None and before.requires_grad and not torch.compiler.is_compiling():
+            state = _from_recent_chunks(before, input, gate, state, -rank)
         slot = (None if state.shape[-rank] == 0 else state, restarted)
         if self.pending is not None:
             self.pending.append(slot)
@@ -68,6 +72,28 @@ class Memory:
     def restarted(self, layer: Any, rows: Any) -> list[Slot]:
         """The slots once these rows begin again."""
         return [_restarted(self.layer, layer, slot, rows) for slot in self.slots]
+
+
+def _from_recent_chunks(before: Tensor, input: Tensor, gate: Any, state: Tensor, time: int) -> Tensor:
+    """The state again, with only the chunks that it has frames of in its graph.
+
+    One that is cut from the state before it would keep that one's graph alive, and so every earlier chunk's.
+    """
+    missing = state.shape[time] - input.shape[time]
+    if not state.requires_grad or state.shape[time] == 0:
+        return state
+    tail = min(state.shape[time], input.shape[time])
+    frames = [t.narrow(time, t.shape[time] - tail, tail) for t in (input, gate) if t is not None]
+    pieces = [frames[0].clone() if gate is None else frames[0] * frames[1]] if tail else []
+    version, earlier = before.grad_fn.metadata.get(_PIECES, (None, [])) if before.grad_fn else (None, [])
+    for piece in earlier if version == before._version else [before]:  # the newest first
+        if (count := min(missing, piece.shape[time])) > 0:
+            pieces.append(piece.narrow(time, -count, count) if count < piece.shape[time] else piece)
+            missing -= count
+    state = torch.empty_like(state).copy_(torch.cat(pieces[::-1], time))
+    if state.grad_fn is not None and tail < state.shape[time]:
+        state.grad_fn.metadata[_PIECES] = state._version, pieces
+    return state
 
 
 def _mask(name: str, rows: Any, batch: int) -> Tensor:
