@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convops import functional
+from convops import functional, nn, streaming
 from convops.core import geometry, layout
 from convops.tools.bench.cases import OURS, STOCK, Case
 
@@ -75,6 +75,40 @@ def case(
     return Case((random(1, layers[0].inputs, *size),), contenders, None, trains=False)
 
 
+class _Cached(torch.nn.Module):
+    """A layer with the same weights and a cache, as models write it by hand."""
+
+    def __init__(self, layer: nn.StreamConv1d) -> None:
+        super().__init__()
+        self.conv = torch.nn.Conv1d(layer.in_channels, layer.out_channels, *layer.kernel_size).to(
+            layer.weight
+        )
+        self.conv.load_state_dict(layer.state_dict())
+        self.cache = layer.weight.new_zeros(1, layer.in_channels, layer.kernel_size[0] - 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = torch.cat([self.cache, x], 2)
+        self.cache = x[..., -self.cache.shape[2] :]
+        return self.conv(x)  # type: ignore[no-any-return]
+
+
+@torch.no_grad()
+def speech(depth: int, channels: int, compiled: bool, device: torch.device, dtype: torch.dtype) -> Case:
+    """Small layers at one frame a step, with all that a call of a stream or of a module costs."""
+    layers = [nn.StreamConv1d(channels, channels, 3, device=device, dtype=dtype) for _ in range(depth)]
+    ours: Any = torch.nn.Sequential(*layers).requires_grad_(False)
+    stock: Any = torch.nn.Sequential(*map(_Cached, layers)).requires_grad_(False)
+    if compiled:
+        torch.compiler.reset()
+        ours, stock = (torch.compile(model, dynamic=False) for model in (ours, stock))
+    contenders = {OURS: streaming.stream(ours), STOCK: stock}
+    frame = torch.randn(1, channels, 1, device=device, dtype=dtype)
+    for step in contenders.values():  # until its states hold this frame alone, and all calls give the same
+        for _ in range(2 * depth):
+            step(frame)
+    return Case((frame,), contenders, None, trains=False)
+
+
 def _block(channels: int) -> list[Layer]:
     return [Layer(channels, channels // 2, (3,)), Layer(channels // 2, channels, (1,), adds=True)]
 
@@ -93,6 +127,8 @@ def suite(device: torch.device) -> dict[str, Any]:
     (encoder, decoder), cube = _mimi(), (3, 3, 3)
     frames = (4, 120, 208) if device.type == "cpu" else (4, 480, 832)
     return {
+        "speech_step": partial(speech, 10, 32, False),
+        "speech_step_compiled": partial(speech, 10, 32, True),
         "mimi_encoder": partial(case, encoder, (1920,), False),
         "mimi_decoder": partial(case, decoder, (2,), False),
         "wan_4_frames": partial(case, [Layer(96, 96, cube)], frames, False),
