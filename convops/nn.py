@@ -444,6 +444,8 @@ class CausalConv1d(Conv1d, streaming.Stateful):
 class _Streamed(_Layer, streaming.Stateful):
     """What the six stream layers share."""
 
+    groups: int
+    padding_mode: Any
     _convops_slots = None  # by which interop/tuners.py knows them
 
     def _set_stream_options(self, padding: Padding, start: str) -> None:

@@ -76,6 +76,7 @@ class Stream:
         self._continue_from(states)
         self._call: _Call | None = None
         self._block: blocks.Block | None = None
+        self._blank: Stream | None = None
         self._made_within = None if is_dynamo_compiling() else id(torch_private.recorded_function())
 
     def _continue_from(self, states: Mapping[str, Tensor]) -> None:
@@ -150,6 +151,13 @@ class Stream:
         twin = memo[id(self)] = Stream.__new__(Stream)
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return twin
+
+    def _stand_in(self) -> Stream:
+        """A twin without states, for a graph to hold. The stream's states hold the graph."""
+        if self._blank is None:
+            self._blank = Stream(self._model, {})
+            self._blank._blank = self._blank
+        return self._blank
 
     def _held(self) -> dict[str, Any]:
         return {memory.names[0]: (memory.slots, memory.is_counted) for memory in self._memories.values()}
@@ -360,6 +368,7 @@ def memory_of(layer: Stateful) -> Memory | None:
 
 
 # Where a graph breaks, these run as they are. Dynamo would otherwise compile each by itself.
+_function: Any
 for _function in (_begin_call, _end_call, _memory_for_a_graph, _visible_streams):
     never_compile(_function)
 for _function in (Stream.__init__, Stream.__call__, Stream.__enter__, Stream.__exit__):

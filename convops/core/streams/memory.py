@@ -85,14 +85,15 @@ def _from_recent_chunks(before: Tensor, input: Tensor, gate: Any, state: Tensor,
     tail = min(state.shape[time], input.shape[time])
     frames = [t.narrow(time, t.shape[time] - tail, tail) for t in (input, gate) if t is not None]
     pieces = [frames[0].clone() if gate is None else frames[0] * frames[1]] if tail else []
-    version, earlier = before.grad_fn.metadata.get(_PIECES, (None, [])) if before.grad_fn else (None, [])
+    node: Any = before.grad_fn
+    version, earlier = node.metadata.get(_PIECES, (None, [])) if node else (None, [])
     for piece in earlier if version == before._version else [before]:  # the newest first
         if (count := min(missing, piece.shape[time])) > 0:
             pieces.append(piece.narrow(time, -count, count) if count < piece.shape[time] else piece)
             missing -= count
     state = torch.empty_like(state).copy_(torch.cat(pieces[::-1], time))
-    if state.grad_fn is not None and tail < state.shape[time]:
-        state.grad_fn.metadata[_PIECES] = state._version, pieces
+    if (node := state.grad_fn) is not None and tail < state.shape[time]:
+        node.metadata[_PIECES] = state._version, pieces
     return state
 
 

@@ -73,20 +73,37 @@ def _defers(p: Conv) -> str | None:
 
 def _plan(p: Conv) -> Launch:
     x, w, y = p.xwy
-    filters = w.shape[0] // p.groups
     plan = Plan(
-        launch.threads(y.shape[2] * w.numel // p.groups),
-        Activation.of(p.activation, p.negative_slope),
-        *(x.shape[0], p.groups, filters, *w.shape[1:], x.shape[2], y.shape[2]),
-        *(*p.stride, *p.offset, *p.dilation),
-        *map(Layout.of, (p.input, w.squeezed, launch.as_sample(p.bias), p.residual, p.output)),
+        threads=launch.threads(y.shape[2] * w.numel // p.groups),
+        activation=Activation.of(p.activation, p.negative_slope),
+        batch=x.shape[0],
+        groups=p.groups,
+        filters=w.shape[0] // p.groups,
+        inputs=w.shape[1],
+        taps=w.shape[2],
+        x_length=x.shape[2],
+        y_length=y.shape[2],
+        stride=p.stride[0],
+        offset=p.offset[0],
+        dilation=p.dilation[0],
+        input=Layout.of(p.input),
+        weight=Layout.of(w.squeezed),
+        bias=Layout.of(launch.as_sample(p.bias)),
+        residual=Layout.of(p.residual),
+        output=Layout.of(p.output),
     )
     convolve: Any = launch.bind(_SOURCE, "convolve", plan, 5, TRANSPOSED=int(p.transposed))
 
     def of_stream(past: Spec | None, chunk: Spec, state: Spec) -> Launch:
-        frames = dict(zip(("past", "chunk", "state"), map(Layout.of, (past, chunk, state)), strict=True))
-        frames["input"] = Layout.of(layout.dense(p.input.shape, torch.float32))
-        step = plan._replace(held=p.input.shape[2] - chunk.shape[2], kept=state.shape[2], **frames)
+        held = p.input.shape[2] - chunk.shape[2]
+        step = plan._replace(
+            input=Layout.of(layout.dense(p.input.shape, torch.float32)),
+            held=held,
+            kept=state.shape[2],
+            past=Layout.of(past if held else None),
+            chunk=Layout.of(chunk),
+            state=Layout.of(state),
+        )
         return launch.bind(_SOURCE, "step", step, 6, TRANSPOSED=int(p.transposed))
 
     convolve.of_stream = of_stream  # for ops/stream.py

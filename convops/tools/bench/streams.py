@@ -80,7 +80,7 @@ class _Cached(torch.nn.Module):
 
     def __init__(self, layer: nn.StreamConv1d) -> None:
         super().__init__()
-        self.conv = torch.nn.Conv1d(layer.in_channels, layer.out_channels, *layer.kernel_size).to(
+        self.conv = torch.nn.Conv1d(layer.in_channels, layer.out_channels, layer.kernel_size[0]).to(
             layer.weight
         )
         self.conv.load_state_dict(layer.state_dict())

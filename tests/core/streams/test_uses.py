@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import gc
+import weakref
 
 import pytest
 import torch
@@ -199,6 +201,16 @@ def test_a_stream_may_lie_wholly_inside_a_checkpoint(x, reentrant):
     (expected,) = torch.autograd.grad(model(x).sin().sum(), model[0].weight)
     checkpoint(lambda x: run(convops.stream(model), x, 5), x, use_reentrant=reentrant).sin().sum().backward()
     assert_near(model[0].weight.grad, expected)
+
+
+def test_a_checkpoint_neither_needs_its_stream_nor_keeps_it_alive(x):
+    model = shared("listed")
+    with convops.stream(model) as s:
+        found, stream = run(functools.partial(recomputed, model), x, 5), weakref.ref(s)
+    del s
+    gc.collect()
+    assert stream() is None
+    assert_same_gradients(found, model, x)
 
 
 def test_a_checkpoint_inside_a_compiled_model(x):
