@@ -142,9 +142,11 @@ _LFM2 |= {"num_hidden_layers": 3, "layer_types": ["conv", "conv", "full_attentio
 _LFM2 |= {"vocab_size": 8, "use_cache": False}
 
 NETWORKS = {
+    # By default its residual branches would start as zeros, and no wrong value in them would show.
+    "resnet18": Network(functools.partial(_timm, "resnet18", zero_init_last=False), _IMAGES),
     **{
         name: Network(functools.partial(_timm, name), _IMAGES)
-        for name in ("resnet18", "mobilenetv3_large_100", "tf_efficientnet_b0", "convnext_tiny")
+        for name in ("mobilenetv3_large_100", "tf_efficientnet_b0", "convnext_tiny")
     },
     "vae_decoder": Network(_vae_decoder, (1, 4, 16, 16)),
     "unet_3d": Network(_UNet3d, (1, 1, 48, 48, 48)),
