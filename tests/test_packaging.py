@@ -63,6 +63,7 @@ def test_a_wheel_an_sdist_and_a_git_url_install_everything_and_run_the_demo(tmp_
         if line[:4].strip().isdigit() and " x " not in line
     ]
     assert losses[-1] < losses[0]
+    assert "rewritten to our kernel, with its pad, batch norm, silu" in output and "Inductor's" in output
     assert "Training on cuda" in output or "emulated on the CPU" in output or sys.platform != "linux"
 
 

@@ -1,9 +1,13 @@
-"""Train a small depthwise-separable network under torch.compile, beside its torch.nn twin."""
+"""Train a small depthwise-separable network under torch.compile, beside its torch.nn twin.
+
+Then take an unchanged stock model through the "convops" back end, beside Inductor.
+"""
 
 from __future__ import annotations
 
 import argparse
 import copy
+import functools
 import os
 import shutil
 import sys
@@ -15,8 +19,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import convops
+from convops.compiler import torch_private
 from convops.testing import emulate
 from convops.tools import machine
+from convops.tools.bench import timing
 
 _TOLERANCE = 1e-3
 
@@ -62,8 +68,7 @@ def _difference(ours: nn.Module, stock: nn.Module) -> float:
     return float((actual - expected).norm() / expected.norm())
 
 
-def _print_kernels(network: nn.Module, batch: tuple[Tensor, Tensor]) -> None:
-    steps = convops.explain(network, *batch).steps
+def _print_kernels(steps: list[Any]) -> None:
     for (op, device, family), count in Counter((step.op, step.device, step.family) for step in steps).items():
         print(f"  {count} x {op:17} {device}: {family}")
 
@@ -75,9 +80,9 @@ def _backend() -> str:
     return "aot_eager"
 
 
-def _train(ours: nn.Module, stock: nn.Module, device: str, steps: int) -> float:
+def _train(ours: nn.Module, stock: nn.Module, device: str, steps: int, backend: str) -> float:
     """Returns the first step's difference; later ones include the twins' drifting apart."""
-    compiled: Any = torch.compile(ours, fullgraph=True, backend=_backend())
+    compiled: Any = torch.compile(ours, fullgraph=True, backend=backend)
     optimizers = [torch.optim.Adam(net.parameters(), 0.02) for net in (ours, stock)]
     print(f"\n{'step':>4} {'convops loss':>13} {'torch.nn loss':>14} {'gradients differ by':>20}")
     differences = []
@@ -100,10 +105,42 @@ def _emulated_step(stock: nn.Module) -> float:
     stock.zero_grad()
     stock(*batch).backward()
     with emulate("cuda"), convops.use_kernel("native"):
-        _print_kernels(ours, batch)
+        _print_kernels(convops.explain(ours, *batch).steps)
         ours(*batch).backward()
     difference = _difference(ours, stock)
     print(f"  gradients differ from torch.nn's by {difference:.1e}")
+    return difference
+
+
+def _speech_block(channels: int, taps: int) -> nn.Module:
+    """As small speech recognisers have it: a long causal filter on each channel, and then a mix of them."""
+    return nn.Sequential(
+        nn.ConstantPad1d((taps - 1, 0), 0.0),
+        nn.Conv1d(channels, channels, taps, groups=channels),
+        nn.BatchNorm1d(channels),
+        nn.SiLU(),
+        nn.Conv1d(channels, channels, 1),
+    )
+
+
+@torch.no_grad()
+def _through_the_back_end(device: str) -> float:
+    print('\nA stock speech model, unchanged, under torch.compile(backend="convops") and frozen:')
+    model = nn.Sequential(_speech_block(128, 15), _speech_block(128, 31)).to(device).eval()
+    input = torch.randn(4, 128, 2048, device=device)
+    compiled = {backend: torch.compile(model, backend=backend) for backend in ("convops", "inductor")}
+    with torch_private.config().patch(freezing=True):
+        explanation = convops.explain(compiled["convops"], input)
+        for rewrite in explanation.rewrites:
+            print(f"  {str(rewrite).removeprefix('compile').strip()}")
+        _print_kernels([step for step in explanation.steps if step.phase == "forward"])
+        found, expected = compiled["convops"](input), model(input)
+        works = {name: functools.partial(function, input) for name, function in compiled.items()}
+        ours, inductors = timing.medians(works, input.device, budget=1.0).values()
+    difference = float((found - expected).norm() / expected.norm())
+    print(f"  its output differs from eager mode's by {difference:.1e}")
+    print(f"  a call takes {ours * 1e3:.2f} ms, and Inductor's {inductors * 1e3:.2f} ms: ", end="")
+    print(f"{inductors / ours:.2f} times the speed")
     return difference
 
 
@@ -117,13 +154,16 @@ def main(argv: list[str]) -> int:
     stock, ours = Stock().to(device), Ours().to(device)
     ours.load_state_dict(stock.state_dict())
     print(f"Training on {device} under torch.compile, which first takes a moment. The kernels:")
-    _print_kernels(ours, _stripes(16, device))
-    differences = [_train(ours, stock, device, steps)]
+    _print_kernels(convops.explain(ours, *_stripes(16, device)).steps)
+    backend = _backend()
+    differences = [_train(ours, stock, device, steps, backend)]
     if device != "cuda" and machine.has_triton():
         differences.append(_emulated_step(stock))
+    if backend == "inductor":
+        differences.append(_through_the_back_end(device))
     if all(difference < _TOLERANCE for difference in differences):
         return 0
     print(
-        "The gradients differ by more than rounding explains; run `python -m convops check`.", file=sys.stderr
+        "The results differ by more than rounding explains; run `python -m convops check`.", file=sys.stderr
     )
     return 1
