@@ -93,7 +93,7 @@ class Stream:
             slots.extend([EMPTY] * (int(use) - len(slots)))
             slots[int(use) - 1] = (state, None)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the model with this stream's states, for that call alone."""
         is_traced = is_dynamo_compiling()
         self._begin(_Call(None, None if is_traced else threading.get_ident()))
