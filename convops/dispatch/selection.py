@@ -13,6 +13,7 @@ import torch
 
 from convops.core.family import Clock, Family, KernelUnavailable, Launch
 from convops.core.problem import Problem
+from convops.fallback import parts
 
 NATIVE, ATEN = "native", "aten"
 
@@ -44,6 +45,11 @@ def without(families: Sequence[Family], failed: Family, reason: str) -> list[Fam
     return [dataclasses.replace(f, declines=lambda _: reason) if f is failed else f for f in families]
 
 
+def _plan(family: Family, problem: Problem) -> Launch:
+    """Our own kernels keep their running sums short. Other libraries are given a long sum in parts."""
+    return parts.summed(problem, family.plan) if family.kind == ATEN else family.plan(problem)
+
+
 def choose(op: str, families: Sequence[Family], problem: Problem, forced: str | None, strict: bool) -> Choice:
     """The first family that neither declines nor defers, or else the first that only defers."""
     eligible = [family for family in families if obeys(family, forced)]
@@ -63,7 +69,7 @@ def choose(op: str, families: Sequence[Family], problem: Problem, forced: str | 
 
     for family in by_preference():
         try:
-            launch = family.plan(problem)
+            launch = _plan(family, problem)
         except KernelUnavailable as error:
             excuse(error, strict or forced is not None)
             reasons[family] = str(error)
@@ -79,7 +85,7 @@ def candidates(families: Sequence[Family], problem: Problem, forced: str | None)
     """Every family that can run the problem, with each of its tilings."""
     for family in families:
         if obeys(family, forced) and not family.declines(problem):
-            for launch in (family.plan(problem), *family.variants(problem)):
+            for launch in (_plan(family, problem), *family.variants(problem)):
                 yield Choice(family, launch)
 
 

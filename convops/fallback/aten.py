@@ -294,11 +294,7 @@ def _plan(problem: Conv | WeightGrad, policy: Policy) -> Launch:
 
 
 def family(policy: Policy, declines: Callable[[Any], str | None] = no_reason) -> Family:
-    whole = functools.partial(_plan, policy=policy)
-
-    def plan(problem: Conv | WeightGrad) -> Launch:
-        return parts.summed(problem, whole) if isinstance(problem, WeightGrad) else whole(problem)
-
+    plan = functools.partial(_plan, policy=policy)
     return Family("aten", (FORWARD, ADJOINT, WEIGHT_GRAD), plan, declines=declines, kind="aten")
 
 

@@ -19,7 +19,7 @@ _IS_BUILT = torch.backends.mkldnn.is_available()
 
 def is_on() -> bool:
     """Whether ATen has oneDNN, which it lacks on a Mac, and may use it. Plans are kept for each answer."""
-    return _IS_BUILT and torch.backends.mkldnn.enabled
+    return _IS_BUILT and bool(torch.backends.mkldnn.enabled)
 
 
 def may_reach_nnpack(problem: Relation, dtype: torch.dtype) -> bool:

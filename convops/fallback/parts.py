@@ -10,13 +10,14 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from convops.core import geometry
 from convops.core.family import Launch
-from convops.core.problem import Relation, Spec, WeightGrad
+from convops.core.problem import Problem, Relation, Spec, WeightGrad
 from convops.fallback import onednn
 
 # The terms that one running sum may take in float32. Values in [0, 1) then leave it off by 4e-6.
@@ -56,8 +57,10 @@ def _part(p: WeightGrad, dim: int, start: int, end: int) -> tuple[WeightGrad, in
     return dataclasses.replace(p, input=x, grad_output=y, offset=tuple(offsets)), first
 
 
-def summed(problem: WeightGrad, plan: Callable[[WeightGrad], Launch]) -> Launch:
-    """`plan`'s launch, on halves of the outermost dimension until they are short enough."""
+def summed(problem: Problem, plan: Callable[[Any], Launch]) -> Launch:
+    """`plan`'s launch, for a weight gradient on halves of the outermost dimension until they are short."""
+    if not isinstance(problem, WeightGrad) or not problem.input.dtype.to_real().is_floating_point:
+        return plan(problem)
     dtype = torch.promote_types(problem.input.dtype, torch.float32)
 
     @functools.cache  # most halves are alike
@@ -77,5 +80,4 @@ def summed(problem: WeightGrad, plan: Callable[[WeightGrad], Launch]) -> Launch:
         left, right = half(0, shape[dim] // 2), half(shape[dim] // 2, shape[dim])
         return lambda x, y: (left(x, y).to(dtype).add_(right(x, y)),)
 
-    is_exact = not problem.input.dtype.to_real().is_floating_point
-    return plan(problem) if is_exact else planned(problem)
+    return planned(problem)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from convops.core.family import Family, Launch
 from convops.core.problem import Conv, WeightGrad
-from convops.fallback import aten
+from convops.fallback import aten, parts
 
 # Channels-last backward passes have failed or crawled, and a forward cannot be told from a backward here:
 # it is also the input gradient of a transposed convolution.
@@ -62,7 +62,7 @@ ATEN = aten.family(POLICY, declines=_fault)
 
 
 def _plan_on_host(problem: Conv | WeightGrad) -> Launch:
-    on_cpu = ATEN.plan(dataclasses.replace(problem, device=torch.device("cpu")))
+    on_cpu = parts.summed(dataclasses.replace(problem, device=torch.device("cpu")), ATEN.plan)
 
     def launch(*operands: Tensor | None) -> tuple[Tensor]:
         (result,) = on_cpu(*(None if tensor is None else tensor.cpu() for tensor in operands))

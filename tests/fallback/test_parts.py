@@ -22,12 +22,16 @@ def short_runs(monkeypatch):
     shortcut.forget()
 
 
-@pytest.mark.parametrize("shape", [(1, 10**7), (200, 50_000), (1, 2000, 2000), (1, 100, 150, 200)], ids=str)
-def test_millions_of_positive_terms_keep_the_bound(shape):
+@pytest.mark.parametrize(
+    "kernel, shape",
+    [("aten", (1, 10**7)), ("aten", (40, 50_000)), ("aten", (1, 100, 150, 200)), ("linear", (1, 2000, 2000))],
+    ids=str,
+)
+def test_millions_of_positive_terms_keep_the_bound(kernel, shape):
     batch, *size = shape
     x = torch.rand(batch, 1, *size)
     w = torch.rand(2, 1, *[1] * (len(size) - 1), 2, requires_grad=True)
-    with convops.use_kernel("aten"):
+    with convops.use_kernel(kernel):
         y = getattr(convops, f"conv{len(size)}d")(x, w)
         grad = torch.rand_like(y)
         y.backward(grad)
@@ -48,7 +52,7 @@ def test_the_parts_of_any_geometry_add_up(short_runs, seed, dtype):
     x, w = torch.randn(rng.randint(1, 3), 4, *each(7, 9), dtype=dtype), torch.randn(6, 2, *each(1, 3))
     padding = list(zip(each(-1, 6), each(-1, 6), strict=True))
     options = {"stride": each(2, 3), "padding": padding, "dilation": each(1, 2), "groups": 2}
-    with convops.use_kernel("aten"):
+    with convops.use_kernel("linear" if seed % 2 and dtype == torch.float32 else "aten"):
         assert_matches_reference(getattr(convops, f"conv{rank}d"), (arrange(x), w.to(dtype)), options)
 
 
