@@ -65,7 +65,7 @@ class Stream:
             elif _forgets(module):
                 raise ValueError(
                     f"{self._name}: layer {name!r} pads causally, but would begin again at each chunk; use a "
-                    "stream layer with its weights or, if it is an adapter, merge it"
+                    "stream layer with its weights or, in place of an adapter, torch.nn.utils.parametrize"
                 )
         if not self._memories:
             raise ValueError(
