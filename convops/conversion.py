@@ -15,14 +15,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from convops import nn
-from convops.compat import adapters
-from convops.compat.stock import convolution
+from convops.interop import adapters, converted, tracing
+from convops.interop.sources import Pins
 
 _OURS: dict[type, type] = {
     torch.nn.Conv1d: nn.Conv1d,
@@ -37,61 +35,33 @@ _ENTRY_POINTS = ("forward", "_conv_forward")
 Choice = Callable[[str, Any], bool]
 
 
-class _Converted:
-    """The first base of every converted class. It reads no attribute that a stock layer lacks."""
-
-    _convops_origin: tuple[type, bool]  # the class before, and keep_layout
-
-    def _convops_options(self: Any) -> dict[str, Any]:
-        padding = self.padding
-        if self.padding_mode != "zeros":  # stock then reads this list, in F.pad's order, and not `padding`
-            amounts = self._reversed_padding_repeated_twice
-            padding = [amounts[i : i + 2] for i in range(len(amounts) - 2, -1, -2)]
-        return {"padding": padding}
-
-    def _convops_run(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
-        rank, padding = len(self.kernel_size), self.padding
-        if rank == 1 and self._convops_origin[1]:
-            return nn.Conv1d._convops_run(self, input, weight, bias, **options)
-        if self.padding_mode != "zeros":  # each device's padding chooses a layout of its own
-            input, padding = F.pad(input, self._reversed_padding_repeated_twice, self.padding_mode), 0
-        steps = (self.stride, padding, self.dilation, self.groups, options.get("output_padding"))
-        return convolution(input, weight, bias, *steps, rank)
-
+class _Pickled(converted.Converted):
     def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
         return _unpickle, self._convops_origin, self.__getstate__()
 
 
 def _unpickle(stock: type, keep_layout: bool) -> Any:
     """Pickles of converted models name this function: it keeps its module, name and arguments for ever."""
-    return object.__new__(_converted_class(stock, keep_layout))
+    return object.__new__(stock if _torch_base(stock) is None else _converted_class(stock, keep_layout))
 
 
-def _torch_base(cls: type) -> type | None:
+def _torch_base(cls: type) -> Any:
     return next((base for base in cls.__mro__ if base in _OURS), None)
 
 
 @functools.cache
-def _converted_class(stock: type, keep_layout: bool) -> type:
+def _class_with(stock: type, keep_layout: bool, pins: Pins, adapter: Any) -> type:
     base = _torch_base(stock)
-    members: dict[str, Any] = {"__module__": __name__, "_convops_origin": (stock, keep_layout)}
-    if (forward := adapters.forward_for(stock)) is not None:
-        members["forward"] = forward
-    ours = () if base is None else (_OURS[base],)  # a mixer is no convolution, and only gets its forward
-    return type(stock.__name__, (_Converted, *[stock] * (stock is not base), *ours), members)
+    members = {"__module__": __name__, **converted.members(stock, base, pins, keep_layout)}
+    if adapter is not None:
+        members["forward"] = converted.adapted(stock, *adapter)
+    calls = converted.Transposed if converted.is_transposed(base) else converted.Forward
+    return type(stock.__name__, (_Pickled, *[stock] * (stock is not base), calls, _OURS[base]), members)
 
 
-def _on_bases(cls: type, *bases: type) -> type:
-    """A copy of a class that torch made for one layer. Deep copies of the layer share the original."""
-    return type(cls.__name__, bases, dict(vars(cls)))
-
-
-def _reverted_class(cls: type) -> type:
-    if not issubclass(cls, _Converted):
-        return cls
-    if "_convops_origin" in vars(cls):
-        return cls._convops_origin[0]
-    return _on_bases(cls, *map(_reverted_class, cls.__bases__))  # parametrized or sharded since
+def _converted_class(stock: type, keep_layout: bool) -> type:
+    pins = converted.torch_pins(_torch_base(stock))
+    return _class_with(stock, keep_layout, pins, adapters.forward_for(stock))
 
 
 def _hands_on(method: Any) -> bool:
@@ -102,7 +72,7 @@ def _hands_on(method: Any) -> bool:
 
 
 def _obstacle(parent: torch.nn.Module, layer: torch.nn.Module) -> str | None:
-    cls = _reverted_class(type(layer))
+    cls = converted.stock_class(type(layer))
     base = _torch_base(cls)
     if base is None:
         return "it is not a subclass of a torch.nn convolution"
@@ -113,9 +83,14 @@ def _obstacle(parent: torch.nn.Module, layer: torch.nn.Module) -> str | None:
     if isinstance(layer, LazyModuleMixin):
         return "it is lazy: run the model once, then convert it"
     for name in _ENTRY_POINTS:
-        if name in vars(layer):
+        if name in vars(layer) and not tracing.is_twins(layer, name):
             return f"its {name} was replaced on the instance"
+    for holder, name, value in converted.torch_pins(base):
+        if getattr(holder, name) is not value:
+            return f"{holder.__name__}.{name} is patched"
     if adapters.forward_for(cls) is None:
+        if adapters.is_known(owner := adapters.forward_owner(cls)):
+            return f"{owner.__name__}.forward is patched, or is not a version that convops knows"
         for owner in cls.__mro__[: cls.__mro__.index(base)]:
             for name in _ENTRY_POINTS:
                 if name in vars(owner) and not _hands_on(vars(owner)[name]):
@@ -123,10 +98,10 @@ def _obstacle(parent: torch.nn.Module, layer: torch.nn.Module) -> str | None:
     return None
 
 
-def new_class(layer: torch.nn.Module, keep_layout: bool) -> type:
-    cls = _reverted_class(type(layer))
+def _new_class(layer: torch.nn.Module, keep_layout: bool) -> type:
+    cls = converted.stock_class(type(layer))
     if parametrize.is_parametrized(layer):  # removing a parametrization restores the first base
-        return _on_bases(cls, _converted_class(cls.__bases__[0], keep_layout))
+        return converted.on_bases(cls, _converted_class(cls.__bases__[0], keep_layout))
     return _converted_class(cls, keep_layout)
 
 
@@ -186,6 +161,15 @@ def _selection(layers: Any) -> tuple[Choice, str]:
     )
 
 
+def _change(caller: str, changes: list[tuple[Any, type]]) -> None:
+    for layer, cls in changes:
+        if not issubclass(cls, converted.Converted):
+            converted.check_revertible(caller, layer)
+    for layer, cls in changes:
+        tracing.untwin(layer)
+        converted.set_class(layer, cls)
+
+
 def convert(model: torch.nn.Module, *, layers: str | Choice = "all", keep_layout: bool = False) -> Report:
     """Make a model's convolution layers run on convops, in place, and report on each.
 
@@ -206,20 +190,18 @@ def convert(model: torch.nn.Module, *, layers: str | Choice = "all", keep_layout
         if (reason := _obstacle(model.get_submodule(name.rpartition(".")[0]), layer)) is not None:
             report.skipped[name] = reason
         elif not chooses(name, layer):
-            changes.append((layer, _reverted_class(type(layer))))
+            changes.append((layer, converted.stock_class(type(layer))))
             report.skipped[name] = refusal
         else:
-            changes.append((layer, new_class(layer, bool(keep_layout))))
+            changes.append((layer, _new_class(layer, bool(keep_layout))))
             report.converted[name] = type(layer).__name__
-    for layer, cls in changes:  # last, so that an error above leaves the model as it was
-        layer.__class__ = cls
+    _change("convert", changes)  # last, so that an error above leaves the model as it was
     return report
 
 
 def revert(model: torch.nn.Module) -> None:
     """Undo `convert` and `compat.transformers.apply`, in place. Layers built from `convops.nn` stay."""
     _check_model("revert", model)
+    _change("revert", [(layer, converted.stock_class(type(layer))) for layer in model.modules()])
     for layer in model.modules():
         adapters.undo_apply(layer)
-        if isinstance(layer, _Converted):
-            layer.__class__ = _reverted_class(type(layer))

@@ -1,4 +1,4 @@
-"""Importing this module makes `FlopCounterMode` count our ops. Import it before creating the counter.
+"""What our ops cost, for `FlopCounterMode`. The registry loads this when a counter first meets one.
 
 Each op is priced by torch's own formula for the stock convolution that it stands for, so converting a
 model leaves its count unchanged. As there, a bias, an activation, a gate and a recomputation are free.
@@ -16,6 +16,11 @@ __all__: list[str] = []
 
 aten, ops = torch.ops.aten, torch.ops.convops
 Shape = Sequence[int]
+
+
+def add_to(formulas: dict[Any, Any]) -> None:
+    """For a counter that copied torch's table before this module added to it."""
+    formulas.update({op: formula for op, formula in flop_registry.items() if op not in formulas})
 
 
 def _forward(x: Shape, w: Shape, y: Shape) -> int:

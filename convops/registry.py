@@ -34,10 +34,24 @@ def _implement(name: str, key: str, kernel: Callable[..., Any], with_keyset: boo
     _library.impl(name, kernel, key, with_keyset=with_keyset)
 
 
+def _join_flop_counters() -> None:
+    """Registering our formulas at import would load Triton, so an open counter gets them at its first op."""
+    for formulas_in_use in torch_private.flop_formulas_in_use():
+        from convops import flops
+
+        flops.add_to(formulas_in_use)
+
+
+def _at_composite(body: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    _join_flop_counters()  # in inference mode no call reaches the Autograd key
+    return body(*args, **kwargs)
+
+
 def _at_autograd(name: str, op: Op, keys: Keys, *args: Any) -> Any:
     def below(*tensors: Any) -> Any:
         return torch_private.below_autograd(op, keys, joined(name, tensors, scalars)[: len(args)])
 
+    _join_flop_counters()
     tensors, scalars = split(name, args)
     return autograd.RULES[name](below, tensors, signature.frozen(scalars))(*tensors)
 
@@ -57,7 +71,6 @@ def _with_negations_resolved(op: Op, *args: Any) -> Any:
 
 
 def _predict(name: str, *args: Any) -> Any:
-    torch_tools.warn_if_quantizing()
     if name in family.CONVOLUTIONS:
         compiler.notice_compilation()
     return plans.predict(name, *args)
@@ -85,7 +98,7 @@ def _register_primitive(name: str) -> None:
 def _register_composite(name: str) -> None:
     # Without the second key, vmap would loop over the samples.
     for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
-        _implement(name, key, composite.COMPOSITES[name])
+        _implement(name, key, functools.partial(_at_composite, composite.COMPOSITES[name]))
     if name != "fft_conv1d":  # it computes in fp32 whatever it is given, so a cast would only lose digits
         for key, backend in BACKENDS.items():
             _implement(

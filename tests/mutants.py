@@ -68,7 +68,7 @@ FAULTS = [
     Fault("checks: values may depend on the layout", "testing/strides.py", "if not as_given and not any(problems):", "if False:", "testing/test_opcheck.py transposed"),
     Fault("checks: size-1 strides never count", "testing/strides.py", "if self.size_one_strides or not", "if not", "testing/test_opcheck.py size_one"),
     Fault("checks: the tolerances are ignored", "testing/strides.py", "self.atol is None and self.rtol is None", "True", "testing/test_opcheck.py tolerances"),
-    Fault("a converted layer takes the functions' layout", "compat/stock.py", "groups, channels_last=last)", "groups)", "compat/test_stock_layouts.py picture"),
+    Fault("a converted layer takes the functions' layout", "interop/stock.py", "(steps), channels_last=last)", "(steps))", "interop/test_stock_layouts.py picture"),
 ]  # fmt: skip
 
 

@@ -46,8 +46,9 @@ def test_a_folder_imports_only_those_below_it():
                 continue
             if own in levels:
                 assert levels.get(part, root) > levels[own], (path, name)
-            else:  # the root may reach up for what it loads on demand, but never into the tools
+            else:  # the root may reach up for what it loads on demand, and `__init__` names compat/
                 assert part not in ("tools", "testing"), (path, name)
+                assert part != "compat" or own == "__init__.py", (path, name)
 
 
 def test_no_imports_run_in_a_circle():

@@ -1,4 +1,5 @@
 import copy
+import functools
 import io
 import pickle
 import pickletools
@@ -290,3 +291,75 @@ def test_a_function_that_raises_leaves_the_model_as_it_was():
 def test_any_other_choice_of_layers_is_refused(layers):
     with pytest.raises((ValueError, TypeError), match='must be "all", "faster" or a function of'):
         convops.convert(mixed_model(), layers=layers)
+
+
+@pytest.mark.parametrize("make", [nn.Conv2d, nn.ConvTranspose2d, lambda *sizes: Configured()])
+def test_an_activation_set_on_a_converted_layer_is_applied(make):
+    layer = make(2, 2, 3)
+    stock, x = copy.deepcopy(layer), torch.randn(1, 2, *[5] * len(layer.kernel_size))
+    convops.convert(layer)
+    for _ in range(3):
+        layer(x)
+    layer.activation = None
+    layer.activation, layer.negative_slope = "leaky_relu", 0.3
+    convops.convert(layer)
+    for twin in (layer, saved_and_loaded(layer), torch.compile(layer, backend="eager", fullgraph=True)):
+        assert_near(twin(x), F.leaky_relu(stock(x), 0.3))
+    with pytest.raises(ValueError, match="activation 'mish' is not one of"):
+        layer.activation = "mish"
+    with pytest.raises(RuntimeError, match="set its activation to None"):
+        convops.revert(layer)
+    layer.activation = None
+    assert_near(layer(x), stock(x))
+    convops.revert(layer)
+    assert not hasattr(layer, "activation")
+
+
+def test_an_activation_that_the_model_keeps_on_a_layer_stays_the_models():
+    layer, x = nn.Conv1d(2, 2, 3), torch.randn(1, 2, 8)
+    layer.activation = "relu"
+    stock = copy.deepcopy(layer)
+    convops.convert(layer)
+    layer.activation = "tanh"
+    assert_near(layer(x), stock(x))
+
+
+def doubled(function):
+    return functools.wraps(function)(lambda *args, **kwargs: 2 * function(*args, **kwargs))
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+@pytest.mark.parametrize(
+    ("cls", "holder", "name"),
+    [
+        (nn.Conv1d, nn.Conv1d, "forward"),
+        (nn.Conv1d, nn.Conv1d, "_conv_forward"),
+        (nn.Conv1d, F, "conv1d"),
+        (nn.ConvTranspose1d, nn.ConvTranspose1d, "forward"),
+        (nn.ConvTranspose1d, F, "conv_transpose1d"),
+    ],
+)
+def test_a_patch_of_torchs_own_layer_is_kept(monkeypatch, cls, holder, name, is_early):
+    layer, x = cls(2, 2, 3), torch.randn(1, 2, 8)
+    expected = layer(x)
+    if is_early:
+        monkeypatch.setattr(holder, name, doubled(getattr(holder, name)))
+    report = convops.convert(layer)
+    if not is_early:
+        for _ in range(3):
+            layer(x)
+        monkeypatch.setattr(holder, name, doubled(getattr(holder, name)))
+    assert_near(layer(x), 2 * expected)
+    assert report.skipped[""].endswith(f".{name} is patched") if is_early else report.converted
+
+
+def test_calling_a_converted_layers_type_builds_a_converted_layer():
+    class Named(nn.Conv1d):
+        def __init__(self):
+            super().__init__(2, 2, 3)
+            self.activation = "relu"  # for its parent to read
+
+    convops.convert(layer := Named())
+    made, x = type(layer)(), torch.randn(1, 2, 8)
+    assert type(made) is type(layer) and vars(made).keys() == vars(layer).keys()
+    assert_near(made(x), F.conv1d(x, made.weight, made.bias))

@@ -142,6 +142,26 @@ def dtensors_work_in_inference_mode_and_compiled():
 
 
 @check
+def what_is_written_in_atens_ops_follows_dtensors_own_rules():
+    calls = [
+        (convops.fft_conv1d, randn(input=(2, 4, 8), weight=(4, 3)), {}),
+        (convops.causal_conv1d, randn(input=(2, 4, 8), weight=(4, 3), initial_state=(2, 4, 6)), {}),
+        (
+            convops.conv1d,
+            randn(input=(2, 4, 8), weight=(4, 4, 3)),
+            {"padding": 1, "padding_mode": "circular"},
+        ),
+        (convops.stream_conv, randn(input=(2, 4, 8), weight=(4, 4, 3), state=(2, 4, 2)), {}),
+    ]
+    for op, tensors, options in calls:
+        expected = tensors_in(reference(op, **tensors, **options))
+        for dim in range(3):
+            pieces = {name: spread(t, None if name == "weight" else dim) for name, t in tensors.items()}
+            for got, wanted in zip(tensors_in(op(**pieces, **options)), expected, strict=True):
+                assert_near(got.full_tensor(), wanted)
+
+
+@check
 def a_plain_weight_beside_a_dtensor_is_refused():
     with pytest.raises(RuntimeError, match="weight is a plain tensor, but must be a DTensor"):
         convops.conv1d(spread(torch.randn(2, 2, 5), 0), torch.randn(2, 2, 3))

@@ -31,9 +31,9 @@ class Network(torch.nn.Module):
         self.same = convops.nn.Conv2d(
             4, 4, (3, 4), 2, "same", groups=4, activation="hardswish", channels_last=True
         )
-        self.up = torch.nn.ConvTranspose2d(4, 6, 3, 2, 1, 1)
+        self.up = convops.nn.ConvTranspose2d(4, 6, 3, 2, 1, 1)
         self.mix = convops.nn.CausalConv1d(6, 4, activation="silu")
-        self.head = torch.nn.Conv1d(6, 2, 3, padding=1, padding_mode="replicate")
+        self.head = convops.nn.Conv1d(6, 2, 3, padding=1, padding_mode="replicate", channels_last=False)
         convops.convert(self)
 
     def forward(self, x):

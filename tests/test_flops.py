@@ -1,10 +1,12 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import convops
-import convops.flops
 
 
 def flops(function, *shapes, frozen=()):
@@ -60,3 +62,15 @@ def test_converting_a_model_on_the_meta_device_keeps_every_layers_count():
     before = counts()
     convops.convert(model)
     assert counts() == before
+
+
+@pytest.mark.parametrize("mode", ["enable_grad", pytest.param("inference_mode", marks=pytest.mark.slow)])
+def test_the_first_counter_of_a_process_needs_no_import(mode):
+    code = f"""if True:
+        import torch, convops
+        from torch.utils.flop_counter import FlopCounterMode
+        convops.convert(layer := torch.nn.Conv1d(4, 8, 3))
+        with torch.{mode}(), FlopCounterMode(display=False) as counter:
+            layer(torch.randn(1, 4, 10))
+        assert counter.get_total_flops() == 2 * (8 * 8) * (4 * 3)"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -4,10 +4,10 @@ import importlib
 import sys
 from typing import Any
 
-from convops.interop import torch_tools, tuners
+from convops.interop import stock, tuners
 
 # Stored pickles name these modules by their former place.
-sys.modules.update({f"{__name__}.tuners": tuners, f"{__name__}.torch_tools": torch_tools})
+sys.modules.update({f"{__name__}.stock": stock, f"{__name__}.tuners": tuners})
 
 
 def __getattr__(name: str) -> Any:

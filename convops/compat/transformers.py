@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from convops import functional
-from convops.compat import adapters
-from convops.conversion import Report, new_class
-from convops.core import activations
+from convops.compat import mixers
+from convops.conversion import Report
+from convops.core import activations, torch_private
+from convops.interop import converted
 
 __all__ = ["apply"]
 
@@ -106,8 +107,31 @@ class _Source:
 
 
 def _replaceable(layer: torch.nn.Module) -> list[torch.nn.Module]:
-    functions = getattr(layer, "_kernel_funcs", {}).values()
+    functions = dict.values(getattr(layer, "_kernel_funcs", {}))
     return [function for function in functions if function.kernel_layer_name in _REPLACEMENTS]
+
+
+def _check_packing(layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """`_Convolve` takes the tokens that `cu_seqlens` leaves out to be a cache's."""
+    if (cu_seqlens := kwargs.get("cu_seqlens")) is not None and kwargs.get("seq_idx") is None:
+        tokens = (args[0] if args else kwargs["hidden_states"]).shape[1]
+        message = "convops: cu_seqlens must end at the number of new tokens; make the padding a sequence too"
+        torch_private.assert_on_device(cu_seqlens[-1] == tokens, message)
+
+
+class _Kept(dict[str, Any]):
+    """A layer's functions. transformers chooses kernels anew at `train()` and `eval()`, among `values()`."""
+
+    hook: Any
+
+    def values(self) -> Any:
+        return [function for function in super().values() if function.kernel_layer_name not in _REPLACEMENTS]
+
+
+def _keep(layer: Any) -> None:
+    if not isinstance(layer._kernel_funcs, _Kept):
+        layer._kernel_funcs = _Kept(layer._kernel_funcs)
+        layer._kernel_funcs.hook = layer.register_forward_pre_hook(_check_packing, with_kwargs=True)
 
 
 def apply(model: torch.nn.Module) -> Report:
@@ -144,7 +168,14 @@ def apply(model: torch.nn.Module) -> Report:
             raise RuntimeError(f"{caller} needs transformers 5.27 or later: {error}") from error
     if not all("forward" in vars(function) for function in functions):
         raise RuntimeError(f"{caller}: the kernels package replaced nothing; is DISABLE_KERNEL_MAPPING set?")
-    for layer in layers.values():
-        if adapters.forward_for(type(layer)) is not None:
-            layer.__class__ = new_class(layer, keep_layout=False)
-    return Report({name: type(layer).__name__ for name, layer in layers.items()}, {})
+    report = Report({}, {})
+    for name, layer in layers.items():
+        _keep(layer)
+        if mixers.is_gated(stock := converted.stock_class(type(layer))):
+            cls = None if "forward" in vars(layer) else mixers.gated_class(stock)
+            converted.set_class(layer, cls or stock)
+            if cls is None:
+                report.skipped[name] = "its gates stay apart: its forward is patched, or unknown to convops"
+                name, layer = f"{name}.conv".lstrip("."), layer.get_submodule("conv")
+        report.converted[name] = type(layer).__name__
+    return report

@@ -71,6 +71,12 @@ _HOOK_KEY = -1  # torch counts its own from 0
 autocast_disabled = _DisableAutocast
 forward_mode_set = _set_fwd_grad_enabled
 symbolic_check = torch._check
+assert_on_device = torch._assert_async
+onednn_enabled = torch._C._get_mkldnn_enabled  # `torch.backends` takes ten times as long to say
+has_storage = torch._C._has_storage
+cudnn_enabled = torch._C._get_cudnn_enabled
+nnpack_enabled = torch._C._get_nnpack_enabled
+saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
 _remove_obj_from_tls = getattr(torch._C, "_remove_obj_from_tls", None)  # not in torch 2.11
 
 
@@ -238,7 +244,7 @@ def stored(tensor: torch.Tensor) -> torch.Tensor | None:
     """The dense tensor in memory that this is, or that torch.func wraps in it. None if it stands for one."""
     tensor = torch.func.debug_unwrap(tensor)
     is_ordinary = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    return tensor if is_ordinary and torch._C._has_storage(tensor) and not tensor.is_nested else None
+    return tensor if is_ordinary and has_storage(tensor) and not tensor.is_nested else None
 
 
 def never_compile(function: Callable[..., Any]) -> None:
@@ -266,6 +272,26 @@ def constant_when_compiled(function: Any) -> Any:
     """`torch.compiler.assume_constant_result`, without its import of Dynamo."""
     function._dynamo_marked_constant = True
     return function
+
+
+def flop_formulas_in_use() -> list[dict[Any, Any]]:
+    """Those of each open `FlopCounterMode`, which copied torch's table when it was made."""
+    if not (count := _len_torch_dispatch_stack()):
+        return []
+    modes = map(torch._C._get_dispatch_stack_at, range(count))
+    return [mode.counter.flop_registry for mode in modes if type(mode).__name__ == "_FlopCounterMode"]
+
+
+def retype_traced_modules(retyped: Callable[[type], type]) -> None:
+    """Change the class by which a non-strict export records the modules that are being called."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    stack = getattr(getattr(get_proxy_mode(), "tracer", None), "module_stack", {})
+    stack.update({key: (path, retyped(cls)) for key, (path, cls) in stack.items() if isinstance(cls, type)})
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)
 
 
 def onednn_supports(dtype: torch.dtype) -> bool:

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
-from convops.core import family
+from convops.core import family, torch_private
 from convops.core.torch_private import Op
 
 CONVOLUTIONS = (family.FORWARD, family.ADJOINT, family.CAUSAL)
 
 _RECOMPUTE = (False, CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE)
-_QUANTIZERS = ("torchao.quantization.pt2e.quantize_pt2e", "torch.ao.quantization.quantize_pt2e")
 
 
 def _as_aten_takes_them(name: str, input: Any, weight: Any, bias: Any, *rest: Any) -> tuple[Any, ...]:
@@ -62,20 +59,15 @@ def under_selective_checkpoint(mode: Any, op: Op, types: Any, args: Any, kwargs:
     return mode.__torch_dispatch__(op, types, args, kwargs)
 
 
+@torch_private.constant_when_compiled  # the Dynamo of torch 2.11 takes every compilation for an export
+def is_exporting() -> bool:
+    """Whether a program is being recorded for other tools, which know a convolution only as ATen's."""
+    return bool(torch.compiler.is_exporting() or torch.jit.is_tracing())
+
+
 def refuse_torchscript_onnx() -> None:
     if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
         raise RuntimeError(
             "convops: the TorchScript exporter records each op whole, and ONNX has none of ours. Call "
-            "torch.onnx.export with dynamo=True or, for a converted model, convops.revert(model) first"
-        )
-
-
-def warn_if_quantizing() -> None:
-    """A quantizer passes over ops that it does not know, and calls nothing of ours that could object."""
-    is_likely = torch.compiler.is_exporting() and any(name in sys.modules for name in _QUANTIZERS)
-    if is_likely and not torch.onnx.is_in_onnx_export():
-        warnings.warn(
-            "convops: PT2E quantization leaves our ops in float. Before prepare_pt2e, lower the exported "
-            "program with program.run_decompositions(convops.export.decompositions())",
-            stacklevel=1,
+            "torch.onnx.export with dynamo=True"
         )

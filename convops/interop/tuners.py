@@ -16,12 +16,16 @@ from convops.core import activations
 from convops.core.problem import GATES
 
 _METHODS = ("lora", "ia3", "hra")  # others call `_conv_forward`, and would activate their own term
+_SOUND = ("convops.nn", "convops.interop.converted", "torch.nn.modules.conv")  # modules of a layer's methods
 _SEQUENCE_KEYWORDS = ("initial_state", "return_final_state", "cu_seqlens", "seq_idx", *GATES)
 
 
 def is_called_from(package: str) -> bool:
-    """Whether our caller's caller is in a package. The tools that need this leave no other trace."""
-    return f"{sys._getframe(2).f_globals.get('__name__')}.".startswith(f"{package}.")
+    """Whether an attribute is being set from a package. `fuse_conv_bn_eval` leaves no other trace."""
+    frame: Any = sys._getframe(2)
+    while frame.f_code.co_name == "__setattr__" and frame.f_back is not None:  # a subclass's
+        frame = frame.f_back
+    return f"{frame.f_globals.get('__name__')}.".startswith(f"{package}.")
 
 
 def _before_tuner(tuner: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -37,7 +41,8 @@ def _before_tuner(tuner: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, d
 def _after_tuner(tuner: Any, args: Any, output: Tensor) -> Tensor:
     layer = tuner.base_layer
     name = activations.canonical(layer.activation)
-    return output if name is None else activations.ACTIVATIONS[name].apply(output, layer.negative_slope)
+    slope = layer._convops_options().get("negative_slope", activations.DEFAULT_SLOPE)
+    return output if name is None else activations.ACTIVATIONS[name].apply(output, slope)
 
 
 def _on_adoption(parent: torch.nn.Module, name: str, child: Any) -> None:
@@ -53,8 +58,7 @@ def _on_adoption(parent: torch.nn.Module, name: str, child: Any) -> None:
     if not hasattr(layer, "_convops_is_plain") or layer._convops_is_plain() or hasattr(parent, name):
         return
     methods = (getattr(type(layer), method).__module__ for method in ("forward", "_conv_forward"))
-    is_overridden = not all(module in ("convops.nn", "torch.nn.modules.conv") for module in methods)
-    is_sound = layer is child and not is_overridden
+    is_sound = layer is child and all(module in _SOUND for module in methods)
     if not is_sound and layer.activation is None:
         return
     if not is_sound or (layer.activation and type(parent).__module__.split(".")[2] not in _METHODS):

@@ -29,11 +29,13 @@ _MOST_CALLS = 4096  # a large model has a few hundred
 _MOST_VARIANTS = 32  # of one key: its shapes, strides, dtypes and devices
 _known: dict[Values, tuple[tuple[Callable[..., bool], Run], ...]] = {}
 _filed = itertools.count(1)
+kept: dict[int, Any] = {}  # what callers keep, by a key of theirs
 
 
 def forget() -> None:
     """Have every call decided anew."""
     _known.clear()
+    kept.clear()
     plans.forget()
 
 
@@ -65,11 +67,15 @@ def call(
     through_op: Run = _primitive,
     bind: Run = bind,
     casts: Casts | None = None,
+    keep: Callable[[Callable[..., bool], Run], None] | None = None,
+    binds_first: bool = False,
 ) -> Any:
     """`through_op(name, tensors, scalars)`. Lists among the scalars are given as tuples.
 
     `bind` takes the same, and gives the function of the tensors that does it from then on, or None. `casts`
-    is what the op does to the tensors under autocast; without it, such a call has no shortcut.
+    is what the op does to the tensors under autocast; without it, such a call has no shortcut. `keep` gets
+    the guard and the function of a shortcut that is taken, for a caller that can find them sooner. If `bind`
+    checks a call as the op does, `binds_first` lets even the first call take the shortcut.
     """
     if settings.PLAIN or torch_private.is_watched(tensors[0]):
         return through_op(name, tensors, scalars)
@@ -94,18 +100,22 @@ def call(
         return through_op(name, tensors, scalars)
     for matches, run in variants:
         if matches(*distinct):
+            if keep is not None:
+                keep(matches, run)
             return run(*tensors)
 
-    result, bound = through_op(name, tensors, scalars), None
     if not _is_plain(scalars):
-        return result
+        return through_op(name, tensors, scalars)
+    result, bound = None if binds_first else through_op(name, tensors, scalars), None
     if guards := torch_private.guards_if_plain(distinct):
         bound = bind(name, tensors, scalars)
     elif casts and (guards := torch_private.guards_if_plain(distinct, autocast=True)):
-        rest = (scalars, through_op, bind)
+        rest = (scalars, through_op, bind, None, None, binds_first)
         bound = functools.partial(_after_casts, casts, tensors[0].device.type, name, rest)
     if guards and bound:
         if next(_filed) % _MOST_CALLS == 0:
             _known.clear()
         _known[key] = ((guards, bound), *_known.get(key, ())[: _MOST_VARIANTS - 1])
-    return result
+    if not binds_first:
+        return result
+    return bound(*tensors) if bound else through_op(name, tensors, scalars)

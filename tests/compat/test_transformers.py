@@ -1,6 +1,9 @@
 import copy
+import functools
+import inspect
 import pickle
 import sys
+import textwrap
 
 import pytest
 import torch
@@ -234,3 +237,49 @@ def test_convert_points_to_apply_and_revert_undoes_it(name, mixers):
     assert torch.equal(ours(prompt).logits, stock(prompt).logits)
     convops.compat.transformers.apply(ours)
     assert convops.explain(ours, prompt).steps
+
+
+def wrapped(function):
+    return functools.wraps(function, updated=())(lambda *args, **kwargs: 2 * function(*args, **kwargs))
+
+
+def edited(function):
+    """The same names in the same order, as if in its own file."""
+    function, scope = inspect.unwrap(function), {}
+    source = textwrap.dedent(inspect.getsource(function)).replace("B * x", "B + x")
+    exec(compile(source, function.__code__.co_filename, "exec"), function.__globals__, scope)
+    return scope["forward"]
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+@pytest.mark.parametrize(
+    ("name", "patch"), [("forward", wrapped), ("forward", edited), ("causal_conv1d_fn", wrapped)]
+)
+@torch.no_grad()
+def test_a_patch_of_lfm2s_forward_is_kept(monkeypatch, name, patch, is_early):
+    (ours, stock), prompt = twins("lfm2"), tokens(1, 6)
+    cls, before = type(stock.model.layers[0].conv), stock(prompt).logits
+    holder = cls if name == "forward" else sys.modules[cls.__module__]
+    monkeypatch.setattr(holder, name, patch(getattr(holder, name)))
+    if is_early:
+        report = convops.compat.transformers.apply(ours := copy.deepcopy(stock))
+        assert "forward is patched" in report.skipped["model.layers.0.conv"]
+    expected = stock(prompt).logits
+    assert not torch.allclose(expected, before, atol=1e-2)
+    assert_near(ours(prompt).logits, expected, 1e-4)
+
+
+@torch.no_grad()
+def test_choosing_kernels_anew_leaves_ours_in_place():
+    import kernels
+
+    (ours, _), prompt = twins("mamba"), tokens(1, 4)
+    with kernels.use_kernel_mapping({}, inherit_mapping=False):  # as `train()` does, with no download
+        kernels.kernelize(ours, mode=kernels.Mode.TRAINING, device="cpu")
+    assert convops.explain(ours, prompt).steps
+
+
+def test_a_cu_seqlens_that_leaves_out_tokens_is_refused():
+    ours, _ = twins("lfm2")
+    with pytest.raises(RuntimeError, match="cu_seqlens must end at the number of new tokens"):
+        ours(tokens(1, 6), cu_seqlens=torch.tensor([0, 2, 4]))

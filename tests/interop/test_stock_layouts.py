@@ -83,6 +83,32 @@ def test_strides_are_stocks(rank, precision, draws):
                 assert_laid_out_alike(ours, stock, layout(x.to(dtype)))
 
 
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("draws", [10, pytest.param(80, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_strides_are_stocks_without_onednn(monkeypatch, rank, draws):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    rng = random.Random(rank)
+    with torch.no_grad(), convops.use_kernel("aten"):
+        for _ in range(draws):
+            stock, x = drawn(rng, rank)
+            ours, x = converted(stock), torch.randn(rng.choice([1, 2, 16, 16]), *x.shape[1:])
+            for layout in LAYOUTS.values():
+                assert_laid_out_alike(ours, stock, layout(x))
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+@pytest.mark.parametrize("options", [{}, {"padding": 3}, {"dilation": 2}])
+def test_a_repeated_call_follows_the_switches_of_onednn_and_nnpack(monkeypatch, groups, options):
+    stock, x = nn.Conv2d(4, 4, 3, groups=groups, **options), layouts.channels_last(torch.randn(16, 4, 6, 6))
+    ours = converted(stock)
+    for onednn, nnpack in ((True, True), (False, True), (False, False), (False, True)):
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
+        with torch.backends.nnpack.flags(nnpack):
+            for _ in range(3):
+                assert_laid_out_alike(ours, stock, x)
+
+
 @pytest.mark.parametrize("rank", [2, 3])
 def test_a_decoded_picture_gives_an_output_that_can_be_viewed(target, rank):
     stock = getattr(nn, f"Conv{rank}d")(3, 3, 3, groups=3).to(target.device)
@@ -157,8 +183,6 @@ def test_tracers_keep_the_layout_and_do_not_warn():
     with warnings.catch_warnings():
         warnings.simplefilter("error", torch.jit.TracerWarning)
         for input in (layouts.channels_last(x), image(x)):
-            for traced in (
-                torch.fx.symbolic_trace(converted(stock)),
-                torch.jit.trace(converted(stock), input),
-            ):
-                assert_laid_out_alike(traced, stock, input)
+            assert_laid_out_alike(torch.fx.symbolic_trace(converted(stock)), stock, input)
+            if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+                assert_laid_out_alike(torch.jit.trace(converted(stock), input), stock, input)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import pickle
 
 import pytest
 import torch
@@ -56,7 +57,8 @@ def test_a_checkpoint_policy_that_names_atens_convolution_saves_ours(policy, rec
     model, x = nn.Sequential(twins()[0], tail), torch.randn(2, 3, 4, 5, requires_grad=True)
     counts, grads = [], []
     for function in (model, checkpointed(model, policy)):
-        output = function(x).sum()
+        with Count():  # unwatched, a repeated call may be ATen's own
+            output = function(x).sum()
         with Count() as count:
             grads.append(torch.autograd.grad(output, [x, *model.parameters()]))
         counts.append(count.calls)
@@ -96,13 +98,23 @@ def quantized(program, x):
 @pytest.mark.parametrize(
     ("strict", "memory_format"), [(False, torch.channels_last), (True, torch.contiguous_format)]
 )
-def test_pt2e_quantizes_a_lowered_program_as_it_does_stock_and_warns_of_any_other(strict, memory_format):
+@pytest.mark.parametrize("is_converted", [False, True])
+@pytest.mark.filterwarnings("error:convops")
+def test_pt2e_quantizes_as_it_does_stock(strict, memory_format, is_converted):
     (ours, stock), x = twins(), torch.randn(2, 3, 6, 5).contiguous(memory_format=memory_format)
     expected = quantized(torch.export.export(stock, (x,), strict=strict), x)
-    with pytest.warns(UserWarning, match="PT2E quantization leaves our ops in float"):
-        program = torch.export.export(ours, (x,), strict=strict)
-    file = io.BytesIO()
-    torch.export.save(program.run_decompositions(convops.export.decompositions()), file)
+    if not strict and not any(buffer.dtype == torch.int8 for buffer in expected.buffers()):
+        pytest.skip("this torch quantizes only strict exports, of stock models too")
+    if not is_converted:
+        ours[0], ours[3] = (
+            convops.nn.Conv2d(3, 4, 3, padding=1),
+            convops.nn.Conv2d(4, 4, 3, padding=1, groups=4),
+        )
+        ours.load_state_dict(stock.state_dict())
+    program, file = torch.export.export(ours, (x,), strict=strict), io.BytesIO()
+    torch.export.save(
+        program if is_converted else program.run_decompositions(convops.export.decompositions()), file
+    )
     actual = quantized(torch.export.load(io.BytesIO(file.getvalue())), x)
     weights = [[b for b in module.buffers() if b.dtype == torch.int8] for module in (actual, expected)]
     assert len(weights[0]) == 2
@@ -122,18 +134,86 @@ def test_onnx_export_needs_no_lowering(memory_format):
     session = onnxruntime.InferenceSession(model.SerializeToString())
     (output,) = session.run(None, {session.get_inputs()[0].name: x.contiguous().numpy()})
     assert_near(torch.from_numpy(output), stock(x))
-    assert "convops.conv2d" in torch.export.export(ours, (x,)).graph_module.code
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_the_torchscript_exporter_says_what_to_do():
-    with pytest.raises(RuntimeError, match=r"dynamo=True or, for a converted model, convops\.revert"):
-        torch.onnx.export(twins()[0], (torch.randn(1, 3, 4, 4),), io.BytesIO(), dynamo=False)
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_converted_model_exports_stocks_program_and_still_compiles_to_our_ops(strict):
+    (ours, stock), x, graphs = twins(), torch.randn(2, 3, 6, 5), []
+    found, expected = (torch.export.export(model, (x,), strict=strict).graph.nodes for model in (ours, stock))
+    assert [node.target for node in found] == [node.target for node in expected]
+    torch.compile(ours, backend=lambda graph, _: graphs.append(graph.code) or graph, fullgraph=True)(x)
+    assert graphs[0].count("torch.ops.convops.conv") == 3
+
+
+def test_an_export_keeps_a_converted_layers_options():
+    layer, x = nn.Conv1d(4, 4, 3), torch.randn(2, 9, 4).mT
+    convops.convert(layer, keep_layout=True)
+    layer.activation = "gelu"
+    module = torch.export.export(layer, (x,)).module()
+    torch.testing.assert_close(module(x), layer(x), check_stride=True)
+    assert "convops" not in module.code
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_traces_stocks_ops_or_says_what_to_do():
+    (ours, stock), x = twins(), torch.randn(1, 3, 4, 4)
+    traced = torch.jit.trace(ours, x)
+    assert "convops::" not in str(traced.inlined_graph)
+    assert_near(traced(x), stock(x))
+    with pytest.raises(RuntimeError, match=r"call convops\.revert"):
+        torch.jit.script(ours)
+    with pytest.raises(RuntimeError, match="with dynamo=True"):
+        torch.onnx.export(nn.Sequential(convops.nn.Conv2d(3, 4, 3)), (x,), io.BytesIO(), dynamo=False)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+def test_eager_mode_quantization_gives_stocks_model():
+    from torch.ao import quantization
+
+    x, outputs = torch.randn(2, 3, 6, 5), []
+    for model in twins():
+        model = quantization.QuantWrapper(model[:4]).eval()
+        model.qconfig = quantization.default_qconfig
+        outputs.append(quantization.quantize(model, lambda model: model(x), ())(x))
+    assert torch.equal(*outputs)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_fx_folds_batch_norms_and_the_result_still_runs_on_our_ops(inplace):
+    from torch.fx.experimental.optimization import fuse
+
+    (ours, stock), x = (nn.Sequential(model) for model in twins()), torch.randn(2, 3, 6, 5)
+    for model in (ours, stock):
+        model[0][1].running_mean += 1
+    classes, fused = [type(layer) for layer in ours.modules()], fuse(ours, inplace)
+    assert [type(layer) for layer in ours.modules()] == classes
+    assert not any(node.target == "0.1" for node in fused.graph.nodes)
+    assert fused.state_dict().keys() == fuse(stock).state_dict().keys()
+    for twin in (copy.deepcopy(fused), pickle.loads(pickle.dumps(fused)), fused):
+        assert_near(twin(x), stock(x))
+        assert sum(step.phase == "forward" for step in convops.explain(twin, x).steps) == 3
+    convops.revert(fused)
+    assert sum(step.phase == "forward" for step in convops.explain(fused, x).steps) == 0
+
+
+def test_fx_runs_a_converted_layers_hooks_once():
+    (ours, stock), x = twins(), torch.randn(2, 3, 6, 5)
+    for model in (ours, stock):
+        model[0].register_forward_hook(lambda layer, args, output: 2 * output)
+    assert_near(torch.fx.symbolic_trace(ours)(x), stock(x))
+
+
+@pytest.mark.parametrize("name", [b"stock\nconvolution", b"tuners\n_before_tuner", b"tuners\n_after_tuner"])
+def test_what_earlier_pickles_of_traced_and_tuned_models_name_is_found(name):
+    assert callable(pickle.loads(b"cconvops.compat." + name + b"\n."))
 
 
 @pytest.mark.slow
-def test_aot_inductor_packages_a_converted_model(tmp_path):
+def test_aot_inductor_packages_our_ops(tmp_path):
     (ours, stock), x = twins(), torch.randn(2, 3, 6, 5)
+    ours[3] = convops.nn.Conv2d(4, 4, 3, padding=1, groups=4)
+    ours.load_state_dict(stock.state_dict())
     program, path = torch.export.export(ours, (x,)), str(tmp_path / "model.pt2")
     torch._inductor.aoti_compile_and_package(program, package_path=path)
     assert_near(torch._inductor.aoti_load_package(path)(x), stock(x))

@@ -100,6 +100,9 @@ def test_lora_on_a_converted_layer_and_what_cannot_be_made_right():
     convops.convert(layer)
     model = tuned(layer)
     assert_near(model(x), model.merge_and_unload()(x))
+    layer.activation = "gelu"
+    model = tuned(layer)
+    assert_near(model(x), model.merge_and_unload()(x))
 
 
 def with_batch_norm(layer):
@@ -115,6 +118,17 @@ def test_a_batch_norm_folds_into_a_plain_layer_only(cls):
     model[0].activation = "relu"
     with pytest.raises(RuntimeError, match="cannot be folded into a layer with activation='relu'"):
         fuse_conv_bn_eval(*model, transpose=model[0].transposed)
+
+
+def test_a_batch_norm_is_not_folded_past_a_converted_layers_activation():
+    from torch.fx.experimental.optimization import fuse
+
+    model, x = with_batch_norm(nn.Conv2d(4, 4, 3)), torch.randn(2, 4, 5, 5)
+    convops.convert(model)
+    model[0].activation = "relu"
+    assert_near(fuse(model)(x), model(x))
+    with pytest.raises(RuntimeError, match="cannot be folded"):
+        fuse_conv_bn_eval(*model)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

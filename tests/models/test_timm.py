@@ -1,5 +1,7 @@
 import copy
+import functools
 import itertools
+import sys
 
 import pytest
 import timm
@@ -52,6 +54,28 @@ def test_timms_layers_have_adapters_that_fold_the_padding_in(cls, options):
         assert_near(got, wanted)
     convops.revert(layer)
     assert type(layer) is cls
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+@pytest.mark.parametrize("name", ["forward", "conv2d_same", "pad_same"])
+def test_a_patch_of_timms_forward_or_of_its_helpers_is_kept(monkeypatch, name, is_early):
+    layer, x = Conv2dSame(2, 2, 3, 2, bias=False), torch.randn(1, 2, 6, 6)
+    holder, expected = Conv2dSame if name == "forward" else sys.modules[Conv2dSame.__module__], layer(x)
+    original = getattr(holder, name)
+    if not is_early:
+        assert convops.convert(layer).converted
+    monkeypatch.setattr(holder, name, functools.wraps(original)(lambda *args: 2 * original(*args)))
+    if is_early:
+        assert "Conv2dSame.forward is patched" in convops.convert(layer).skipped[""]
+    assert_near(layer(x), 2 * expected)
+
+
+def test_timms_layers_compile_whole_and_export_as_stocks():
+    layer, x = std_conv.StdConv2dSame(2, 2, 3, 2), torch.randn(1, 2, 6, 6)
+    expected = layer(x)
+    convops.convert(layer)
+    assert_near(torch.compile(layer, backend="eager", fullgraph=True)(x), expected)
+    assert "convops" not in torch.export.export(layer, (x,)).graph_module.code
 
 
 def losses(model, batches):

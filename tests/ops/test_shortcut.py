@@ -1,6 +1,5 @@
 """A repeated call leaves out the dispatcher, and nothing else."""
 
-import contextlib
 import weakref
 from unittest import mock
 
@@ -170,14 +169,13 @@ def test_a_slope_in_a_tensor_is_read_at_each_call(call):
 
 
 def test_autocast_and_a_forced_kernel_still_hold(call):
+    wide = (*[t.double() for t in call[:3]], *call[3:])  # no kernel of ours has float64
     for _ in range(2):
         with torch.autocast("cpu", torch.bfloat16):
             assert convops.conv2d(*call).dtype == torch.bfloat16
-        refused = (
-            pytest.raises(RuntimeError, match="cannot serve") if call[-1] == 1 else contextlib.nullcontext()
-        )
-        with convops.use_kernel("native"), refused:
-            convops.conv2d(*call)
+        convops.conv2d(*wide)
+        with convops.use_kernel("native"), pytest.raises(RuntimeError, match="cannot serve"):
+            convops.conv2d(*wide)
 
 
 def test_forward_mode_still_holds(call):

@@ -9,10 +9,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convops.compat import mixers, stock
+from convops.interop import sources, stock
+from convops.interop.sources import Pins
 
 
 def _convolve(layer: Any, input: Tensor, weight: Tensor, same: bool) -> Tensor:
@@ -42,22 +44,32 @@ def _scaled_std(self: Any, x: Tensor) -> Tensor:
     return _convolve(self, x, weight, getattr(self, "same_pad", False))
 
 
-_FORWARDS: dict[tuple[str, str], Callable[..., Tensor]] = {
-    ("timm", "Conv2dSame"): _same,
-    ("timm", "Conv2dSameExport"): _same,
-    ("timm", "StdConv2d"): _std,
-    ("timm", "StdConv2dSame"): _std,
-    ("timm", "ScaledStdConv2d"): _scaled_std,
-    ("timm", "ScaledStdConv2dSame"): _scaled_std,
+# For each of timm's classes, the digest of the forward that we know, and ours.
+_FORWARDS: dict[str, tuple[str, Callable[..., Tensor]]] = {
+    "Conv2dSame": ("cf6121ee223a", _same),
+    "Conv2dSameExport": ("abffe7a5fd0d", _same),
+    "StdConv2d": ("8f99eb7462d3", _std),
+    "StdConv2dSame": ("5b601d8a670c", _std),
+    "ScaledStdConv2d": ("19e5ec4c3d76", _scaled_std),
+    "ScaledStdConv2dSame": ("d99997b36c72", _scaled_std),
 }
 
 
-def forward_for(cls: type) -> Callable[..., Tensor] | None:
-    """What stands in for the forward that a class has, whether its own or inherited."""
-    owner = next(base for base in cls.__mro__ if "forward" in vars(base))
-    if mixers.is_gated(owner):
-        return mixers.forward
-    return _FORWARDS.get((owner.__module__.partition(".")[0], owner.__qualname__))
+def forward_owner(cls: type) -> type:
+    return next(base for base in cls.__mro__ if "forward" in vars(base))
+
+
+def is_known(cls: type) -> bool:
+    return cls.__module__.startswith("timm.") and cls.__qualname__ in _FORWARDS
+
+
+def forward_for(cls: type) -> tuple[Callable[..., Tensor], Pins] | None:
+    """What may stand in for the forward that a class has, its own or inherited, and while what holds."""
+    if not is_known(owner := forward_owner(cls)):
+        return None
+    (known, forward), (digest, pins) = _FORWARDS[owner.__qualname__], sources.identify(owner, "forward")
+    pins += ((cls, "forward", vars(owner)["forward"]), (F, "conv2d", torch.conv2d))
+    return (forward, pins) if digest == known else None
 
 
 def is_only_read(parent: Any, layer: Any) -> bool:
@@ -76,7 +88,11 @@ def is_only_read(parent: Any, layer: Any) -> bool:
 
 def undo_apply(module: Any) -> None:
     """Give back their own forward to the functions that `compat.transformers.apply` replaced."""
-    for function in getattr(module, "_kernel_funcs", {}).values():
+    functions = getattr(module, "_kernel_funcs", {})
+    if hasattr(functions, "hook"):
+        functions.hook.remove()
+        module._kernel_funcs = functions = dict(functions)
+    for function in functions.values():
         if getattr(vars(function).get("forward"), "__module__", None) == "convops.compat.transformers":
             del function.forward
             vars(function).pop("_kernel_repo", None)
