@@ -92,8 +92,8 @@ def _from_recent_chunks(before: Tensor, input: Tensor, gate: Any, state: Tensor,
             pieces.append(piece.narrow(time, -count, count) if count < piece.shape[time] else piece)
             missing -= count
     state = torch.empty_like(state).copy_(torch.cat(pieces[::-1], time))
-    if (node := state.grad_fn) is not None and tail < state.shape[time]:
-        node.metadata[_PIECES] = state._version, pieces
+    if state.grad_fn is not None and tail < state.shape[time]:
+        state.grad_fn.metadata[_PIECES] = state._version, pieces  # type: ignore[index]
     return state
 
 
