@@ -51,9 +51,10 @@ def rewritten(function: Any, rewrites: list[Any]) -> Callable[..., Any] | None:
     # Dynamo gives up on code that it compiles often. Only later releases count apart after a graph break.
     if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
         options["isolate_recompiles"] = True
+    function = compiled.function
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return compiled.function(*args, **kwargs)
+        return function(*args, **kwargs)
 
     call.__code__ = call.__code__.replace()
     return torch.compile(call, **options)  # type: ignore[no-any-return]

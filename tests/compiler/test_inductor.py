@@ -70,7 +70,7 @@ def test_gradients_keep_their_primals_layouts():
 
 @pytest.mark.parametrize("backend", ["inductor", "convops"])
 def test_use_kernel_holds_around_a_graph_that_was_compiled_without_it(backend):
-    x, w = torch.randn(2, 3, 8), torch.randn(4, 3, 3)
+    x, w = torch.randn(2, 3, 8).double(), torch.randn(4, 3, 3).double()  # for which we have no kernel
     with torch._functorch.config.patch(enable_autograd_cache=True):
         for _ in range(2):  # the second time from Inductor's caches
             torch.compiler.reset()
