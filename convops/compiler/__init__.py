@@ -38,9 +38,7 @@ def rewritten(function: Any, rewrites: list[Any]) -> Callable[..., Any] | None:
     compiled = torch_private.as_compiled(function)
     if compiled is None and isinstance(function, torch.nn.Module):
         parts = (name for name, part in function.named_modules() if torch_private.as_compiled(part))
-        rewrites += [
-            f"{'compile':9}{name}: shown uncompiled; explain it alone for its rewrites" for name in parts
-        ]
+        rewrites += [f"compile  {name}: shown uncompiled; explain it alone for more" for name in parts]
     if compiled is None or compiled.backend not in (None, backend):
         return None
     from convops.compiler import gains, inductor
@@ -51,7 +49,7 @@ def rewritten(function: Any, rewrites: list[Any]) -> Callable[..., Any] | None:
     # Dynamo gives up on code that it compiles often. Only later releases count apart after a graph break.
     if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
         options["isolate_recompiles"] = True
-    function = compiled.function
+    function = compiled.function  # under this name, Dynamo's paths to its layers are as `nodes.layer` expects
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)

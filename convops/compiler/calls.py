@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -160,8 +160,8 @@ def convolve(name: str, route: str, frozen: bool, *, order: Sequence[int] | None
     if not resolved.batched:
         input, residual = input[None], None if residual is None else residual[None]
     if torch.is_autocast_enabled(input.device.type):
-        input, cast = composite.with_casts((input, weight), torch.get_autocast_dtype(input.device.type))
-        weight = weight if "affine" in call else cast
+        input, rounded = composite.with_casts((input, weight), torch.get_autocast_dtype(input.device.type))
+        weight = weight if "affine" in call else rounded
     with torch_private.autocast_disabled():
         if "affine" in call:
             weight, bias = _folded(weight, bias, call["affine"], primitive)
@@ -215,10 +215,8 @@ def _lifted(
     return product(x, w, bias, (1, *size), g).squeeze(2)
 
 
-def _problem(op: str, tensors: Any, scalars: Any) -> Conv:
-    problem = meta.describe(op, tensors, scalars)
-    assert isinstance(problem, Conv)
-    return problem
+def problem(op: str, tensors: Any, scalars: Any) -> Conv:
+    return cast(Conv, meta.describe(op, tensors, scalars))
 
 
 def run(op: str, route: str, frozen: bool, *args: Any) -> Tensor:
@@ -226,12 +224,12 @@ def run(op: str, route: str, frozen: bool, *args: Any) -> Tensor:
     input, weight, bias, residual = args[:4]
     itself = getattr(torch.ops.convops, op).default
     described = signature.signatures(args[:4]), signature.frozen(args[4:])
-    if route == OURS and frozen and (recipe := packing(_problem(op, *hints(described)))):
+    if route == OURS and frozen and (recipe := packing(problem(op, *hints(described)))):
         private = torch.ops.convops_private
         return private.conv_packed(*args, private.pack_filters(weight, recipe), op, recipe)  # type: ignore[no-any-return]
     if route == OURS:
         return itself(*args)  # type: ignore[no-any-return]
-    p = _problem(op, *described)
+    p = problem(op, *described)
     promised = layout.is_channels_last(p.output)
     last = promised if p.rank == 1 else layout.is_channels_last(input) or layout.is_channels_last(weight)
     may_move = last or p.rank == 2 or (p.rank == 3 and frozen)

@@ -94,10 +94,8 @@ def _on_a_gpu(families: list[Family], p: Conv, facts: Facts) -> tuple[str | None
     bare = dataclasses.replace(p, residual=None, activation=None)  # Inductor can fuse these elsewhere
     if facts.is_ours and next((f for f in families if not f.defers(bare)), families[0]).kind == "native":
         return OURS, "it runs our kernel"
-    return (
-        None,
-        "our kernels do not take its dtype" if p.depthwise and p.groups > 1 else "it is not depthwise",
-    )
+    is_depthwise = p.depthwise and p.groups > 1
+    return None, "our kernels do not take its dtype" if is_depthwise else "it is not depthwise"
 
 
 def packing(p: Conv) -> str | None:

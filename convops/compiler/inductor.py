@@ -15,24 +15,11 @@ import torch
 from convops.compiler import gains, rewrite, torch_private
 from convops.core import builds, family
 
-_IMAGES = {"input", "grad_output", "residual"}
-
-
-def _channels_last(arguments: dict[str, Any], settled: Callable[[Any], bool], preferred: bool) -> set[str]:
-    """Inductor runs a network of images channels-last however it came, and we go along to save two copies."""
-    input = arguments["input"]
-    rank = len(input.get_size()) - 2
-    if rank == 1 or not (settled(input) or (preferred and rank == 2)):
-        return set()
-    if "residual" in arguments:  # elsewhere it is the layout of a weight
-        arguments["channels_last"] = True
-    return _IMAGES
-
 
 @functools.cache
 def _free_layouts() -> None:
     ops = [getattr(torch.ops.convops, name).default for name in family.CONVOLUTIONS]
-    torch_private.lay_out_by([*ops, torch.ops.convops_private.conv_packed.default], _channels_last)
+    torch_private.free_layouts([*ops, torch.ops.convops_private.conv_packed.default])
 
 
 @functools.cache
@@ -62,26 +49,20 @@ class _Pass(torch_private.pass_base()):  # type: ignore[misc]
         return None if None in others else (_source_digest(), self.stock, gains.situation(), *others)
 
 
-def _after(passes: Any, stock: bool) -> _Pass:
-    if isinstance(passes, _Pass):
-        return _Pass(stock or passes.stock, passes.earlier)
-    return _Pass(stock, list(passes) if isinstance(passes, (list, tuple)) else [passes] if passes else [])
-
-
 @contextlib.contextmanager
-def with_pass() -> Iterator[None]:
-    """Inductor runs the pass on our ops inside this, and is as it was afterwards."""
-    config = torch_private.config()
-    passes = _after(config.pre_grad_custom_pass, stock=False)
-    with config.patch(pre_grad_custom_pass=passes), torch_private.values_kept_when_freezing():
+def with_pass(stock: bool = False, given: Any = None) -> Iterator[None]:
+    """Inductor runs the pass inside this, after those given or else its own, and is as it was afterwards."""
+    passes = given or torch_private.config().pre_grad_custom_pass or []
+    if isinstance(passes, _Pass):
+        passes = passes.earlier
+    ours = _Pass(stock, list(passes) if isinstance(passes, (list, tuple)) else [passes])
+    with torch_private.config().patch(pre_grad_custom_pass=ours), torch_private.values_kept_when_freezing():
         yield
 
 
 def compile(graph: torch.fx.GraphModule, inputs: Any, mode: str | None, options: Any) -> Any:
     compiler = torch_private.inductor(mode, options)
-    passes = compiler.config.get("pre_grad_custom_pass", torch_private.config().pre_grad_custom_pass)
-    compiler.config["pre_grad_custom_pass"] = _after(passes, stock=True)
-    with torch_private.values_kept_when_freezing():
+    with with_pass(stock=True, given=compiler.config.pop("pre_grad_custom_pass", None)):
         return compiler(graph, inputs)
 
 

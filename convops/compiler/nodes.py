@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -26,8 +26,7 @@ def value(argument: Any) -> Any:
 
 
 def tensor(node: Node) -> Tensor:
-    found: Tensor = value(node)
-    return found
+    return cast(Tensor, value(node))
 
 
 def is_plain(found: Any) -> bool:

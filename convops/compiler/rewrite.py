@@ -6,12 +6,11 @@ is new memory with the strides that it was traced with, so each later view, copy
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 
-from convops import meta
 from convops.compiler import calls, gains, gates, nodes, sites, streams, torch_private
 from convops.compiler.memory import Memory
 from convops.compiler.nodes import is_tensor, tensor, value
@@ -74,21 +73,14 @@ def _grown(site: Site, memory: Memory) -> Site:
     return best
 
 
-def _problem(op: str, tensors: Any, scalars: Any) -> Conv:
-    """With the sizes that it was traced with, which adds no guard. They decide speed only."""
-    problem = meta.describe(op, torch_private.hints(tensors), torch_private.hints(signature.frozen(scalars)))
-    assert isinstance(problem, Conv)
-    return problem
-
-
 def _problem_of(site: Site) -> Conv:
-    """In the result's dtype, which autocast may have chosen. Folded filters have at least 32 bits."""
+    """With the traced sizes, which adds no guard, and the result's dtype, which autocast may have chosen."""
     resolved, primitive = calls.resolve(site.name, value(site.call))
     output, input, weight = value((site.node, site.call["input"], site.call["weight"]))
     x = Spec.of(input) if resolved.batched else Spec.of(input).batched
     filters = torch.promote_types(output.dtype, torch.float32) if site.has("affine") else output.dtype
     tensors = (*x[:2], output.dtype, output.device), (*Spec.of(weight)[:2], filters, output.device)
-    return _problem(primitive.op, (*tensors, None, None), primitive.scalars)
+    return calls.problem(primitive.op, *torch_private.hints(((*tensors, None, None), primitive.scalars)))
 
 
 def _obstacle(node: Node, memory: Memory) -> str | None:
@@ -187,8 +179,8 @@ def _give_way(node: Node, memory: Memory, frozen: bool) -> None:
     if node.kwargs or _obstacle(node, memory):
         return
     op, args = _PRIMITIVES[nodes.spelling(node)], value(node.args)
-    problem = _problem(op, signature.signatures(args[:4]), args[4:])
-    if route := gains.route(problem, _facts(node, True, frozen))[0]:
+    described = torch_private.hints((signature.signatures(args[:4]), signature.frozen(args[4:])))
+    if route := gains.route(calls.problem(op, *described), _facts(node, True, frozen))[0]:
         node.target, node.args = calls.run, (op, route, frozen, *node.args)
 
 

@@ -6,8 +6,9 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
@@ -51,19 +52,14 @@ def reset_cuda_graphs() -> None:
         trees.reset_cudagraph_trees()
 
 
-def _has_value(read: Callable[[], Any], value: Any, frame: Any) -> bool:
-    return bool(read() == value)
-
-
-@functools.cache
+@functools.cache  # so that Dynamo sees when it has this guard already
 def _guard_builder(read: Callable[[], Any], value: Any) -> Callable[..., None]:
-    return functools.partial(_add_guard, read, value)
+    def build(builder: Any, guard: Any) -> None:
+        stack = [guard.user_stack] if hasattr(guard, "user_stack") else []  # which later releases take
+        text = [f"{read.__name__}() == {value}"]
+        builder.guard_manager.root.add_lambda_guard(lambda frame: bool(read() == value), text, *stack)
 
-
-def _add_guard(read: Callable[[], Any], value: Any, builder: Any, guard: Any) -> None:
-    add, check = builder.guard_manager.root.add_lambda_guard, functools.partial(_has_value, read, value)
-    # Later releases also take the user's stack.
-    add(check, [f"{read.__name__}() == {value}"], *[guard.user_stack] if hasattr(guard, "user_stack") else [])
+    return functools.partial(build)
 
 
 def guard_on(read: Callable[[], Any]) -> None:
@@ -80,20 +76,15 @@ def is_inductor_compiling() -> bool:
     return state is not None and not isinstance(state.V.fake_mode, state.NullHandler)
 
 
-@contextlib.contextmanager
-def values_kept_when_freezing() -> Iterator[None]:
+def values_kept_when_freezing() -> contextlib.AbstractContextManager[Any]:
     """To remove `nn.Identity` layers, torch 2.11 copies even a graph without layers, and drops its values."""
-    if torch.__version__ >= "2.14":
-        yield
-        return
     from torch._inductor.fx_passes import pre_grad
 
-    remove = pre_grad.remove_identity
-    pre_grad.remove_identity = lambda gm: remove(gm) if gm.graph.find_nodes(op="call_module") else gm
-    try:
-        yield
-    finally:
-        pre_grad.remove_identity = remove
+    def remove(gm: Any, original: Any = pre_grad.remove_identity) -> Any:
+        return original(gm) if gm.graph.find_nodes(op="call_module") else gm
+
+    is_needed = torch.__version__ < "2.14"
+    return mock.patch.object(pre_grad, "remove_identity", remove) if is_needed else contextlib.nullcontext()
 
 
 class Compiled(NamedTuple):
@@ -138,12 +129,11 @@ def _lies_channels_last(buffer: Any) -> bool:
     return bool(buffer.get_stride()[1] == 1 and buffer.get_size()[1] != 1)
 
 
-def lay_out_by(ops: Iterable[Any], rule: Callable[..., set[str]]) -> None:
-    """Let Inductor change the layouts of these ops' arguments, as it does those of `aten.convolution`.
+def free_layouts(ops: Iterable[Any]) -> None:
+    """Let Inductor change the layouts of these ops' images, as it does those of `aten.convolution`.
 
-    `rule(arguments, settled, preferred)` gets an op's arguments by name, which it may change; a test of
-    whether one lies channels-last already; and whether Inductor runs this part of the graph so. It names the
-    tensors to make channels-last. The others keep the order of strides that they were traced with.
+    It runs a network of images channels-last however it came, and we go along to save two copies. Other
+    tensors keep the order of strides that they were traced with.
     """
     from torch._inductor import ir, lowering
     from torch._inductor.virtualized import V
@@ -151,7 +141,12 @@ def lay_out_by(ops: Iterable[Any], rule: Callable[..., set[str]]) -> None:
     def constrain(node: Any, *args: Any) -> tuple[Any, dict[str, Any]]:
         names = [argument.name for argument in node.target._schema.arguments]
         arguments = dict(zip(names, args, strict=True))
-        last = rule(arguments, _lies_channels_last, node in V.graph.nodes_prefer_channels_last)
+        rank = len(arguments["input"].get_size()) - 2
+        is_preferred = rank == 2 and node in V.graph.nodes_prefer_channels_last
+        is_last = is_preferred or (rank > 1 and _lies_channels_last(arguments["input"]))
+        last = ("input", "grad_output", "residual") if is_last else ()
+        if is_last and "residual" in arguments:  # elsewhere it is the layout of a weight
+            arguments["channels_last"] = True
         for name, traced in zip(names, node.args, strict=True):
             value = arguments[name]
             if not isinstance(value, ir.IRNode) or (name in last and _lies_channels_last(value)):

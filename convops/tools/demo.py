@@ -113,13 +113,14 @@ def _emulated_step(stock: nn.Module) -> float:
 
 
 def _speech_block(channels: int, taps: int) -> nn.Module:
-    """As small speech recognisers have it: a long causal filter on each channel, and then a mix of them."""
+    """As small speech recognisers have it: a long causal filter on each channel, and then a dense one."""
     return nn.Sequential(
         nn.ConstantPad1d((taps - 1, 0), 0.0),
         nn.Conv1d(channels, channels, taps, groups=channels),
         nn.BatchNorm1d(channels),
         nn.SiLU(),
-        nn.Conv1d(channels, channels, 1),
+        nn.Conv1d(channels, channels, 3, padding=1),
+        nn.ReLU(),
     )
 
 

@@ -54,7 +54,7 @@ class Program:
     `y` is the running value, `k0`, `k1`... are earlier ones, and `t` are the arguments.
     """
 
-    RANKS = (1, 1, 1, 2, 2, 3)
+    RANKS, CHANNELS = (1, 1, 1, 2, 2, 3), (2, 3, 4, 4)
     CHANCES = (
         *(("pad", 0.4), ("convolution", 1), ("crop", 0.4), ("copy", 0.15), ("norm", 0.4)),
         *(("residual", 0.3), ("activation", 0.7), ("other", 0.4)),
@@ -70,9 +70,9 @@ class Program:
         )
         self.module, self.is_dynamic = pick(["F", "F", "convops"]), self.draw.random() < 0.05
         self.is_forced = self.module == "F" and self.draw.random() < 0.3  # so that small layers are ours too
-        self.rank, self.channels = pick(self.RANKS), pick([2, 3, 4, 4])
+        self.rank, self.channels = pick(self.RANKS), pick(self.CHANNELS)
         self.lines, self.kept, self.returned, self.tensors, self.trained = [], [], [], [], []
-        self.new(pick([1, 2, 2]), self.channels, *(self.draw.randint(4, 7) for _ in range(self.rank)))
+        self.new(pick([1, 2, 2]), self.channels, *(self.length() for _ in range(self.rank)))
         if self.draw.random() < 0.5:
             self.tensors[0] = self.tensors[0].movedim(1, -1).contiguous().movedim(-1, 1)
         self.add(pick(["y = t[0]", "y = t[0] * 2", "y = t[0].clone()"]))
@@ -109,6 +109,9 @@ class Program:
         for leaf, is_trained in zip(leaves, self.trained, strict=True):
             leaf.requires_grad_(is_trained and self.mode == "training")
         return leaves, [leaf.clone() for leaf in leaves]
+
+    def length(self):
+        return self.draw.randint(4, 7)
 
     def sometimes(self, step, chance):
         if self.draw.random() < chance:
@@ -264,5 +267,21 @@ class GatedProgram(Program):
         self.add(f"y = {self.module}.{self.draw.choice(calls)}")
 
 
+class DenseProgram(Program):
+    """With dense layers that are large enough to be worth our kernels."""
+
+    CHANNELS = (32,)
+
+    def length(self):
+        return {1: 3000, 2: 36, 3: 10}[self.rank] + self.draw.randint(0, 3)
+
+    def convolution(self):
+        pick, taps = self.draw.choice, self.draw.choice([3, 3, 5 if self.rank < 3 else 3])
+        kind, weight = pick(["", "", "", "_transpose"]), self.new(32, 32, *[taps] * self.rank)
+        self.tensors[-1] /= (32 * taps**self.rank) ** 0.5
+        options = f"{pick([None, self.new(32)])}, padding={pick([0, taps // 2, taps // 2])}"
+        self.add(f"y = {self.module}.conv{kind}{self.rank}d(y, {weight}, {options})")
+
+
 def program(seed):
-    return (GatedProgram if seed % 3 == 2 else Program)(seed)
+    return (DenseProgram if seed % 15 == 7 else GatedProgram if seed % 3 == 2 else Program)(seed)
