@@ -18,7 +18,7 @@ class Fault(NamedTuple):
     tests: str  # where to look, to save running everything; a -k expression may follow the file
 
 
-CONVOLUTIONS, CAUSAL = "ops/test_convolutions.py", "ops/test_causal.py"
+CONVOLUTIONS, CAUSAL, DEPTHWISE = "ops/test_convolutions.py", "ops/test_causal.py", "cpu/test_depthwise.py"
 FAULTS = [
     Fault("same puts the odd element first", "core/geometry.py", 'if name == "same_lower" else', 'if name != "same_lower" else', f"{CONVOLUTIONS} cpu-aten"),
     Fault("output_padding is dropped", "meta/public.py", "after - extra", "after", f"{CONVOLUTIONS} cpu-aten"),
@@ -61,8 +61,19 @@ FAULTS = [
     Fault("Metal: the residual is read with the output's stride", "mps/shaders/convolve.metal", "position * args.residual.run", "position * args.output.run", f"{CONVOLUTIONS} emulated-mps and residual"),
     Fault("Metal: a barrier is missing", "mps/shaders/reduction.metal", "metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);", "", f"{CONVOLUTIONS} emulated-mps"),
     Fault("Metal: a ring wraps one late", "mps/shaders/causal_update.metal", "oldest + 1 < size ?", "oldest < size ?", f"{CAUSAL} emulated-mps and update"),
-    Fault("CPU: a tile reads one position too few", "cpu/kernels/axis.h", "stride + span() + 1}", "stride + span()}", f"{CONVOLUTIONS} cpu and not aten"),
-    Fault("CPU: an update ignores the dilation", "cpu/kernels/update.cpp", "Int steps = plan.dilation;", "Int steps = 1;", f"{CAUSAL} cpu and update and not aten"),
+    Fault("CPU: a tile reads one position too few", "cpu/depthwise/stencil.h", "stride + span() + 1}", "stride + span()}", f"{DEPTHWISE} random_calls"),
+    Fault("CPU: a run reads the padding before a row", "cpu/depthwise/convolve.h", "if (j < inside.begin) continue;", "if (j + 1 < inside.begin) continue;", f"{DEPTHWISE} random_calls"),
+    Fault("CPU: a commuted window misses the last tap", "cpu/depthwise/convolution.h", "Range{1 - window.count, 1}", "Range{2 - window.count, 1}", f"{DEPTHWISE} commuted"),
+    Fault("CPU: the lanes past a planar column count", "cpu/depthwise/correlation.h", "lane_numbers() < left ? tail_[k] : Floats{}", "tail_[k]", f"{DEPTHWISE} next_row"),
+    Fault("CPU: the planar layout is never chosen", "cpu/depthwise/plans.py", "is_planar = planar.suits(", "is_planar = False and planar.suits(", f"{DEPTHWISE} planar"),
+    Fault("CPU: a part sums all its tiles", "cpu/depthwise/plans.py", "_MOST_TILES_IN_A_PART = 128", "_MOST_TILES_IN_A_PART = 1 << 30", "cpu/test_kernels.py ten_million and images"),
+    Fault("CPU: an odd last part is dropped", "cpu/filters.h", "part + apart < parts_;", "part + 2 * apart <= parts_;", f"{DEPTHWISE} random_calls"),
+    Fault("CPU: we defer to a oneDNN that is off", "cpu/depthwise/__init__.py", "if not onednn.is_on():", "if False:", f"{DEPTHWISE} is_off"),
+    Fault("CPU: the window is never chosen", "cpu/causal/prefill.py", "    if _suits_window(p):", "    if False:", "cpu/test_causal.py short_filters"),
+    Fault("CPU: a window forgets its gradients between chunks", "cpu/causal/window_backward.cpp", ", pass.grads.save(areas.grads + block * KEPT)", "", "cpu/test_causal.py short_filters"),
+    Fault("CPU: a long span is summed in floats", "cpu/causal/backward.h", "LONGEST_SUM = 256", "LONGEST_SUM = 1 << 20", "cpu/test_kernels.py ten_million and span"),
+    Fault("CPU: an update ignores the dilation", "cpu/causal/update.h", "Int steps = plan.dilation;", "Int steps = 1;", "cpu/test_causal.py update"),
+    Fault("CPU: a compiler's stub is run again", "cpu/build.py", "if str(SOURCES) not in messages:", "if False:", "cpu/test_build.py stub"),
     Fault("checks: a detached result passes", "testing/compare.py", "and not got.requires_grad:", "and False:", "testing/test_opcheck.py detached"),
     Fault("checks: raising on every path passes", "testing/strides.py", "(as_given or not self.may_refuse)", "False", "testing/test_opcheck.py every_path"),
     Fault("checks: values may depend on the layout", "testing/strides.py", "if not as_given and not any(problems):", "if False:", "testing/test_opcheck.py transposed"),

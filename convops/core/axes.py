@@ -9,7 +9,7 @@ from convops.core.problem import Relation
 
 
 class Axis(NamedTuple):
-    """The CPU kernels read these fields in this order: see cpu/kernels/axis.h."""
+    """y[o] = Σ w[k] · x[o·stride + k·dilation − offset], along one dimension."""
 
     x_size: int = 1
     y_size: int = 1

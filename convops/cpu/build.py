@@ -37,6 +37,7 @@ FLAGS = (
     "-fPIC",
 )
 COMPILERS = ("c++", "g++", "clang++")
+_ADVICE = "Install g++ or clang++ (on macOS, with `xcode-select --install`), or set CXX to one that works"
 TIMEOUT = 120  # seconds; a kernel takes a few
 
 Defines = tuple[tuple[str, int | str], ...]
@@ -106,10 +107,10 @@ def _compiler() -> list[str]:
     for name in COMPILERS:
         if shutil.which(name):
             return [name]
-    raise KernelUnavailable(f"no C++ compiler was found; install one of {', '.join(COMPILERS)}, or set CXX")
+    raise KernelUnavailable(f"no C++ compiler was found. {_ADVICE}")
 
 
-class Patience:
+class WaitNotice:
     """Says what is going on, once, when a process has waited so many seconds for the compiler in all."""
 
     def __init__(self, seconds: float) -> None:
@@ -134,14 +135,19 @@ class Patience:
             self.left -= time.monotonic() - began
 
 
-PATIENCE = Patience(3)
+NOTICE = WaitNotice(3)
+# By its command, why a compiler failed before it had read a source. A Mac without the Command Line Tools has
+# such a stub for one, which opens a dialog each time that it is run.
+unusable: dict[tuple[str, ...], str] = {}
 
 
 def _compile(source: str, flags: list[str], output: Path) -> None:
     compiler = _compiler()
+    if reason := unusable.get(tuple(compiler)):
+        raise KernelUnavailable(reason)
     command = [*compiler, *flags, "-shared", str(SOURCES / source), "-o", str(output)]
     try:
-        with PATIENCE.waiting():
+        with NOTICE.waiting():
             done = subprocess.run(
                 command, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT, check=False
             )
@@ -150,9 +156,13 @@ def _compile(source: str, flags: list[str], output: Path) -> None:
     except subprocess.TimeoutExpired:
         raise KernelUnavailable(f"the C++ compiler {compiler[0]} did not finish in {TIMEOUT} s") from None
     if done.returncode != 0:
-        lines = done.stderr.decode(errors="replace").splitlines() or [f"exit status {done.returncode}"]
-        cause = next((line for line in lines if "error" in line), lines[-1])
-        raise KernelUnavailable(f"the C++ compiler {compiler[0]} failed: {cause}")
+        messages = done.stderr.decode(errors="replace")
+        lines = messages.splitlines() or [f"exit status {done.returncode}"]
+        cause = next((line for line in lines if "error" in line), lines[0])
+        reason = f"the C++ compiler {compiler[0]} failed: {cause}"
+        if str(SOURCES) not in messages:
+            reason = unusable[tuple(compiler)] = f"{reason.rstrip('.')}. {_ADVICE}"
+        raise KernelUnavailable(reason)
 
 
 def _build(source: str, flags: list[str], name: str, folder: Path | None) -> ctypes.CDLL:

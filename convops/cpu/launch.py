@@ -1,27 +1,29 @@
-"""Calling a compiled kernel: its `Call` struct, which is packed once per problem, and the data pointers."""
+"""Calling a compiled kernel: its plan, which is packed once per problem, and the data pointers."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import struct
+import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from convops.core import activations, torch_private
+from convops.core import torch_private
 from convops.core.family import KernelUnavailable, Launch
 from convops.core.geometry import ceil_div
-from convops.core.problem import Backward, Conv, Problem, Spec, WeightGrad
+from convops.core.problem import Problem, Spec
 from convops.cpu import build, records
-
-Depthwise = Conv | WeightGrad | Backward
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 ELEMENTS = dict(zip(FLOATS, ("float", "BFloat16", "Float16"), strict=True))
 
+IMAGES = ("input", "residual", "output", "grad_output", "grad_input")
+
+CACHE_LINE = 64  # bytes
 # Prefetching costs instructions, which only pays for tensors that the last-level cache does not keep.
 CACHED_BYTES = 1 << 23
 # Waking a thread takes some microseconds, about as long as this many multiply-adds.
@@ -51,24 +53,21 @@ def lanes() -> int:
 
 def images_of(problem: Problem) -> list[Spec]:
     """The tensors that have the shape of x or of y, the input first."""
-    names = ("input", "residual", "output", "grad_output", "grad_input")
-    return [spec for name in names if (spec := getattr(problem, name, None)) is not None]
+    return [spec for name in IMAGES if (spec := getattr(problem, name, None)) is not None]
 
 
 def outgrows_cache(images: Sequence[Spec]) -> bool:
     return sum(spec.numel * spec.dtype.itemsize for spec in images) > CACHED_BYTES
 
 
-def parts(pieces: int, groups: int, work: int) -> int:
-    """Into how many parts a backward cuts the `pieces` of each group. Each costs a copy of the sums."""
-    return max(1, min(pieces, ceil_div(BACKWARD_ITEMS, groups), work // groups // WORK_PER_THREAD))
+def prefetch_interval() -> int:
+    """Memory delivers a burst of simd/prefetch.h in the time of about so many multiply-adds of vectors."""
+    return 20 if build.splits_vectors() else 40
 
 
-def as_weight(spec: Spec | None) -> Spec | None:
-    """A (C, I, *taps) weight as a batch of I samples."""
-    return spec and Spec(
-        (*spec.shape[1::-1], *spec.shape[2:]), (*spec.strides[1::-1], *spec.strides[2:]), spec.dtype
-    )
+def parts(tiles: int, ranges: int, work: int) -> int:
+    """Into how many parts a backward cuts the tiles of each range of channels. Each has sums of its own."""
+    return max(1, min(tiles, ceil_div(BACKWARD_ITEMS, ranges), work // ranges // WORK_PER_THREAD))
 
 
 def as_sample(spec: Spec | None) -> Spec | None:
@@ -76,12 +75,19 @@ def as_sample(spec: Spec | None) -> Spec | None:
     return spec and spec.batched
 
 
-def as_indices(spec: Spec | None) -> Spec | None:
-    """Indices of shape (n,) or (B, n) as (B, 1, n)."""
+def layout_of(name: str, spec: Spec | None) -> records.Layout:
+    """A problem's tensor as the kernels index it: by sample, channel and position."""
     if spec is None:
-        return None
-    rows, stride = (spec.shape[0], spec.strides[0]) if len(spec.shape) == 2 else (1, 0)
-    return Spec((rows, 1, spec.shape[-1]), (stride, 0, spec.strides[-1]), spec.dtype)
+        return records.Layout.of(None)
+    (*rows, length), (*row_strides, step) = spec.shape, spec.strides
+    if not spec.dtype.is_floating_point:  # indices, of shape (n,) or (B, n)
+        spec = Spec((math.prod(rows), 1, length), (sum(row_strides), 0, step), spec.dtype)
+    elif len(spec.shape) < 3:
+        spec = as_sample(spec)
+    elif name.endswith("weight"):  # a (C, I, *taps) weight is I samples
+        shape, strides = ((b, a, *rest) for a, b, *rest in (spec.shape, spec.strides))
+        spec = Spec(shape, strides, spec.dtype)
+    return records.Layout.of(spec)
 
 
 @functools.cache
@@ -113,18 +119,12 @@ def bind(source: str, entry: str, plan: Any, tensors: int, **defines: int | str)
     return _bound(source, entry, defines | {"PLAN_RECORDS": declared}, records.pack(plan), tensors)
 
 
-def kernel(
-    source: str,
-    defines: dict[str, int | str],
-    *,
-    entry: str = "run",
-    work_per_item: int,
-    activation: str | None,
-    slope: float = activations.DEFAULT_SLOPE,
-    plan: Sequence[int],
-    tensors: Sequence[Spec | None],
+def bind_by_name(
+    source: str, entry: str, plan: Any, names: Sequence[str], problem: Problem, **defines: int | str
 ) -> Launch:
-    """A function of `tensors`. `plan` has the fields of the source's `Plan` that follow the activation."""
-    packed = [records.pack(threads(work_per_item)), records.pack(records.Activation.of(activation, slope))]
-    packed += [struct.pack(f"{len(plan)}q", *plan), *(records.pack(records.Layout.of(t)) for t in tensors)]
-    return _bound(source, entry, defines, b"".join(packed), len(tensors))
+    """The same as a function of a problem's tensors. The entry takes `names`; those it lacks are null."""
+    run, given = bind(source, entry, plan, len(names), **defines), problem.OPERANDS + problem.RESULTS
+    if tuple(names) == given:
+        return run
+    pick = operator.itemgetter(*(given.index(name) if name in given else -1 for name in names))
+    return lambda *tensors: run(*pick((*tensors, None)))

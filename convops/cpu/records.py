@@ -88,7 +88,7 @@ def declarations(*records: Any, without: tuple[Any, ...] = ()) -> str:
 
 def pack(record: Any) -> bytes:
     packed = []
-    for (name, kind, length), field in zip(_fields(type(record)), record, strict=True):
+    for (name, kind, length), field in zip(_fields(record.__class__), record, strict=True):
         values = field if length else [field]
         assert len(values) == (length or 1), f"{name} must have {length} items"
         for value in values:

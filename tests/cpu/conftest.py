@@ -1,5 +1,6 @@
 import pytest
 
+import convops
 from convops.cpu import build
 from convops.ops import shortcut
 
@@ -16,8 +17,15 @@ def restart():
 
     def forget():
         build.library_or_reason.cache_clear()
+        build.unusable.clear()
         shortcut.forget()
 
     forget()
     yield forget
     forget()
+
+
+@pytest.fixture
+def native():
+    with convops.use_kernel("native"):
+        yield

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import random
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -11,9 +12,9 @@ from torch.utils._pytree import tree_leaves
 import convops
 from convops.core.activations import ACTIVATIONS
 from convops.core.problem import GATES
-from convops.cpu import launch, linear
-from convops.cpu.causal import lines
-from convops.cpu.depthwise import sheets, tiles
+from convops.cpu import build, launch, linear
+from convops.cpu.causal import prefill
+from convops.cpu.depthwise import blocked, planar, plans
 from convops.ops import shortcut
 from convops.testing import fuzz
 from convops.testing.compare import assert_matches_reference
@@ -29,10 +30,11 @@ SMOOTH = [name for name in ACTIVATIONS if "relu" not in name and name != "hardsw
 
 @contextlib.contextmanager
 def planned_as_large():
-    """Small problems get what large ones do: many tiles, pieces and parts."""
+    """Small problems get what large ones do: many tiles, chunks and parts."""
     with (
-        mock.patch.multiple(tiles, TILE_BYTES=1 << 12, TILE_OVERHEAD=1 << 10, NEAR_BYTES=0),
-        mock.patch.multiple(lines, PIECE_ALONG_TIME=60, PIECE_ACROSS_CHANNELS=9, SHORTEST_ALONG_TIME=8),
+        mock.patch.multiple(blocked, TILE_BYTES=1 << 12, TILE_OVERHEAD=1 << 10),
+        mock.patch.multiple(plans, NEAR_BYTES=0),
+        mock.patch.multiple(prefill, PLANAR_CHUNK=60, BLOCKED_CHUNK=9, SHORTEST_PLANAR=8),
         mock.patch.multiple(launch, WORK_PER_THREAD=64, CACHED_BYTES=0),
         convops.use_kernel("native"),
     ):
@@ -41,6 +43,26 @@ def planned_as_large():
             yield
         finally:
             shortcut.forget()
+
+
+class Bound(NamedTuple):
+    source: str
+    plan: Any
+    macros: dict
+
+
+@contextlib.contextmanager
+def bound_kernels():
+    """Yields a list of the kernels that get planned, since values do not tell one path from another."""
+    kernels, bind = [], launch.bind
+
+    def recording(source, entry, plan, tensors, **macros):
+        kernels.append(Bound(source, plan, macros))
+        return bind(source, entry, plan, tensors, **macros)
+
+    shortcut.forget()
+    with mock.patch.object(launch, "bind", recording):
+        yield kernels
 
 
 class Draw(random.Random):
@@ -130,19 +152,37 @@ def in_pairs(draw):
     x = draw.input(2, c * members, *[4, draw.randint(7, 20), draw.randint(21, 40)][-rank:])
     args = (x, draw.operand(c * members, members, *taps, scale=0.2), draw.maybe(draw.operand(c * members)))
     op = getattr(convops, f"conv{draw.choice(['', '_transpose'])}{rank}d")
-    with mock.patch.object(tiles, "FEWEST_SAVED_BY_PAIRS", 0):
-        draw.check(
-            op, *args, groups=c, padding=[(draw.randint(0, k - 1), draw.randint(0, k - 1)) for k in taps]
-        )
+    padding = [(draw.randint(0, k - 1), draw.randint(0, k - 1)) for k in taps]
+    with (
+        mock.patch.multiple(blocked, FEWEST_SAVED_BY_PAIRS=0, NARROWEST_PAIRED=0),
+        mock.patch.object(planar, "suits", return_value=False),
+        bound_kernels() as kernels,
+    ):
+        draw.check(op, *args, groups=c, padding=padding)
+    assert {kernel.plan.paired for kernel in kernels} == {build.multiplies_pairs_faster()}
+
+
+def commuted(draw):
+    """Filters that are wider than the image."""
+    rank, (c, per_group) = draw.choice([2, 2, 3]), draw.choice([(3, 1), (16, 1), (19, 1), (9, 2)])
+    sizes = [2, draw.randint(1, 7), draw.choice([2, 3, 7, 14, 17])][-rank:]
+    taps = [3, draw.randint(1, 5), sizes[-1] + draw.randint(3, 16)][-rank:]
+    padding = [(before := draw.randint(0, k - 1), k - 1 - before) for k in taps]
+    weight = draw.operand(c * per_group, per_group, *taps, scale=0.2)
+    args = (draw.input(2, c * per_group, *sizes), weight, draw.maybe(draw.operand(c * per_group)))
+    op = getattr(convops, f"conv{draw.choice(['', '_transpose'])}{rank}d")
+    with mock.patch.object(planar, "suits", return_value=False), bound_kernels() as kernels:
+        draw.check(op, *args, groups=c, padding=padding, activation=draw.maybe(draw.choice(SMOOTH)))
+    assert {kernel.plan.commutes for kernel in kernels} == {True}
 
 
 @contextlib.contextmanager
-def sheets_wherever_possible():
-    with mock.patch.multiple(sheets, TRANSPOSED=math.inf, VECTORS_PER_TAP=0, PLANE=600, VOLUME=2000):
+def planar_wherever_possible():
+    with mock.patch.multiple(planar, TRANSPOSING=math.inf, VECTORS_PER_TAP=0, PLANE=600, VOLUME=2000):
         yield
 
 
-def on_sheets(draw):
+def in_planar_layout(draw):
     """Channels-first rows that fill a vector, at stride 1. The other dimensions are free."""
     draw.mixes, draw.layout, rank, c = False, "contiguous", draw.choice([2, 2, 3]), draw.choice([1, 3, 18])
     taps, stride, dilation = (
@@ -166,8 +206,9 @@ def on_sheets(draw):
         kwargs["residual"] = draw.operand(
             *op(*(t if t is None else t.to("meta") for t in args), **kwargs).shape
         )
-    with sheets_wherever_possible():
+    with planar_wherever_possible(), bound_kernels() as kernels:
         draw.check(op, *args, **kwargs, activation=draw.maybe(draw.choice(SMOOTH)))
+    assert kernels[0].plan.planar
 
 
 def causal(draw):
@@ -201,27 +242,34 @@ def sweep(kind, count):
 
 
 def sweep_width(width, dtype, layout, count):
-    with planned_as_large():
+    """Returns the plans of the depthwise kernel."""
+    with planned_as_large(), bound_kernels() as kernels:
         for seed in range(count):
-            convolution(Draw(seed, dtype, layout), width, channels=(16, 19, 32), ranks=(1, 2))
+            convolution(Draw(seed, dtype, layout), width, channels=(16, 19, 48), ranks=(1, 2, 2))
+    return [kernel.plan for kernel in kernels if kernel.source.startswith("depthwise")]
 
 
 @contextlib.contextmanager
-def lines_specialised_from(elements):
+def specialised_from(elements):
     with (
-        mock.patch.multiple(lines, FEWEST_SPECIALISED=elements, NARROWEST_IN_REGISTERS=0),
+        mock.patch.multiple(prefill, FEWEST_SPECIALISED=elements, NARROWEST_WINDOW=0),
         planned_as_large(),
     ):
         yield
 
 
+def _is_specialised(kernel):
+    return kernel.source.startswith("causal/window") or kernel.macros.get("POLYPHASE") == 1
+
+
 def _same_bits(call):
     """Of the general variant and a specialised one."""
-    results = []
-    for fewest in (2**62, 0):
-        with lines_specialised_from(fewest):
-            results.append(tree_leaves(call(checked=not fewest)))
-    assert all(map(torch.equal, *results))
+    with specialised_from(2**62), bound_kernels() as general:
+        expected = tree_leaves(call(checked=False))
+    with specialised_from(0), bound_kernels() as specialised:
+        actual = tree_leaves(call(checked=True))
+    assert {*map(_is_specialised, general)} == {False} and {*map(_is_specialised, specialised)} == {True}
+    assert all(map(torch.equal, actual, expected))
 
 
 def _specialised_causal(draw, weight, gates, masked, **options):
@@ -267,8 +315,8 @@ def _specialised_causal(draw, weight, gates, masked, **options):
         _same_bits(served)
 
 
-def specialised_lines(taps, dtype, layout, gates=(), activation=None, masked=False, dilation=1, count=12):
-    """Calls that all take the same two variants: in registers, or for a long filter in phases."""
+def specialised_1d(taps, dtype, layout, gates=(), activation=None, masked=False, dilation=1, count=12):
+    """Calls that all take the same two variants: a window in registers, or for a long filter polyphase."""
     span, options = dilation * (taps - 1), {"activation": activation, "dilation": dilation}
     for seed in range(count):
         draw = Draw(seed, dtype, layout)
@@ -278,8 +326,15 @@ def specialised_lines(taps, dtype, layout, gates=(), activation=None, masked=Fal
             x = draw.input(2, len(weight), draw.randint(2 * span + 10, 700))
             op = convops.conv1d if activation else draw.choice([convops.conv1d, convops.conv_transpose1d])
             padding = [(draw.randint(0, span), draw.randint(-2, span + 3))]
-            with lines_specialised_from(0):
+            with specialised_from(0), bound_kernels() as kernels:
                 draw.check(op, x, weight[:, None], padding=padding, groups=len(weight), **options)
+            assert _is_specialised(kernels[0])
+
+
+def _check_fused(draw, has_drafts, *args, **kwargs):
+    with convops.use_kernel("native"), bound_kernels() as kernels:
+        draw.check(convops.causal_conv1d_update, *args, **kwargs)
+    assert {(k.source, k.macros.get("DRAFTS")) for k in kernels} == {("causal/update_fused.cpp", has_drafts)}
 
 
 def drafts(columns, taps, layout, dtypes):
@@ -295,10 +350,7 @@ def drafts(columns, taps, layout, dtypes):
         kwargs = {name: torch.tensor(v) for name, v in ({"state_indices": [3, -1, 0]} | options).items()}
         x, *gates = draw.input(batch, 4 * 272, tokens).chunk(4, 1)
         kwargs |= dict(zip(GATES, gates, strict=True))
-        with convops.use_kernel("native"):
-            draw.check(
-                convops.causal_conv1d_update, x, state, draw.operand(272, taps), **kwargs, activation="gelu"
-            )
+        _check_fused(draw, True, x, state, draw.operand(272, taps), **kwargs, activation="gelu")
 
 
 def decode(columns, taps, layout, dtypes):
@@ -307,18 +359,25 @@ def decode(columns, taps, layout, dtypes):
     state = LAYOUTS[layout](torch.randn(5, 272, columns).to(dtypes[1]))
     for rows in (None, draw.indices([3, -1, 0, 1, 4])):
         args = (draw.input(5, 272), state, draw.operand(272, taps), draw.operand(272))
-        with convops.use_kernel("native"):
-            draw.check(convops.causal_conv1d_update, *args, activation="silu", state_indices=rows)
+        _check_fused(draw, False, *args, activation="silu", state_indices=rows)
+
+
+def steps():
+    with convops.use_kernel("steps"):
+        for op in (convops.conv1d, convops.conv_transpose1d):
+            assert_matches_reference(op, (torch.randn(2, 19, 7), torch.randn(19, 19, 3)), gradients=False)
 
 
 def sweep_each_source():
+    steps()
     for kind in (convolution, causal, update):
         sweep(kind, 50)
     sweep(product, 10)
     sweep(grouped, 15)
-    sweep(on_sheets, 15)
+    sweep(in_planar_layout, 15)
+    sweep(commuted, 8)
     sweep_width((3, 1), torch.float32, "channels_last", 15)
     sweep_width((21, 1), torch.bfloat16, "channels_last", 6)
-    specialised_lines(3, torch.bfloat16, "contiguous", GATES, "silu", count=4)
-    specialised_lines(13, torch.float16, "contiguous", count=4)
+    specialised_1d(3, torch.bfloat16, "contiguous", GATES, "silu", count=4)
+    specialised_1d(13, torch.float16, "contiguous", count=4)
     decode(3, 4, "contiguous", (torch.float16, torch.float32))

@@ -106,6 +106,31 @@ def test_a_failing_compiler_is_quoted_and_not_asked_again_for_each_shape(tmp_pat
         assert "out of cheese" in convops.explain(convops.conv1d, x, w, groups=2)
 
 
+def test_the_stub_of_a_mac_without_developer_tools_is_run_once(tmp_path, monkeypatch):
+    note = "xcode-select: note: No developer tools were found, requesting install."
+    script(tmp_path, f"echo >> '{tmp_path}/calls'; echo '{note}' >&2; echo 'Choose an option.' >&2; exit 1")
+    for name in build.COMPILERS:
+        (tmp_path / name).symlink_to(tmp_path / "my compiler")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    x, w = torch.randn(1, 2, 60, 9), torch.randn(2, 1, 3, 3)
+    with (
+        settings.changed(strict=False),
+        pytest.warns(RuntimeWarning, match="xcode-select --install") as warned,
+    ):
+        assert "No developer tools" in route()[1]
+        assert_matches_reference(convops.conv2d, (x, w), {"groups": 2})
+        assert_matches_reference(convops.causal_conv1d, (x[..., 0], w[:, 0, 0]))
+    assert len((tmp_path / "calls").read_text()) == len(warned) == 1
+
+
+def test_a_compiler_that_fails_on_one_source_is_given_the_others(tmp_path, monkeypatch):
+    monkeypatch.setenv(
+        "CXX", script(tmp_path, 'case "$*" in *fused*) echo "$@" >&2; exit 1;; esac; exec c++ "$@"')
+    )
+    assert isinstance(build.library_or_reason("causal/update_fused.cpp", (), build.NEON), str)
+    assert route() == ("vector", None)
+
+
 @pytest.mark.filterwarnings("ignore:convops is falling back")
 def test_a_compiler_that_hangs_is_given_up(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", script(tmp_path, "exec sleep 60"))
@@ -177,14 +202,12 @@ def test_a_read_only_cache_is_passed_over_with_a_warning(cache, monkeypatch):
         assert route() == ("vector", None)
 
 
-@pytest.mark.parametrize(("patience", "messages"), [(0.25, 1), (60, 0)])
-def test_short_waits_for_the_compiler_add_up_to_one_message(
-    tmp_path, monkeypatch, caplog, patience, messages
-):
-    monkeypatch.setenv("CXX", script(tmp_path, "sleep 0.1; exit 1"))
-    monkeypatch.setattr(build, "PATIENCE", build.Patience(patience))
+@pytest.mark.parametrize(("seconds", "messages"), [(0.25, 1), (60, 0)])
+def test_short_waits_for_the_compiler_add_up_to_one_message(tmp_path, monkeypatch, caplog, seconds, messages):
+    monkeypatch.setenv("CXX", script(tmp_path, 'sleep 0.1; echo "$@" >&2; exit 1'))
+    monkeypatch.setattr(build, "NOTICE", build.WaitNotice(seconds))
     for variant in range(5):
-        build.library_or_reason("kernels/update.cpp", (("VARIANT", variant),), build.NEON)
+        build.library_or_reason("causal/update_packed.cpp", (("VARIANT", variant),), build.NEON)
     assert sum("compiling its CPU kernels" in message for message in caplog.messages) == messages
 
 

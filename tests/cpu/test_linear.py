@@ -66,7 +66,7 @@ def test_without_a_compiler_few_positions_go_to_blas(monkeypatch, restart):
         assert_matches_reference(convops.conv1d, args)
 
 
-@pytest.mark.parametrize(("length", "family"), [(4, "linear"), (400, "aten")])
+@pytest.mark.parametrize(("length", "family"), [(4, "linear"), (400, "dense")])
 @pytest.mark.parametrize("op", [convops.conv1d, convops.conv_transpose1d])
 def test_few_positions_leave_onednn(op, length, family):
     steps = convops.explain(op, torch.empty(1, 1024, length), torch.empty(1024, 1024, 4), None, 2, 1).steps

@@ -1,4 +1,4 @@
-"""The plan for kernels/update.cpp, the decoding step."""
+"""The algorithm and the tiles of a decoding step. See update.h."""
 
 from __future__ import annotations
 
@@ -6,37 +6,39 @@ from convops.core.family import Launch
 from convops.core.geometry import ceil_div
 from convops.core.problem import CausalUpdate
 from convops.cpu import launch
-from convops.cpu.causal import lines
+from convops.cpu.causal import plans, prefill
 
-# The most channels in an item.
-_GROUP_CHANNELS = 2048
+_WIDEST_TILE = 2048  # channels
 # The shuffles that transpose a state in registers grow with the square of its columns.
-_MOST_COLUMNS = 8
+_MOST_FUSED_COLUMNS = 8
 # With fewer channels a step is all Python, and not worth a variant of its own.
-SPECIALISED_CHANNELS = 256
+_FEWEST_FUSED_CHANNELS = 256
 # With more tokens for each sequence, a call is a prefill. Of packed ones only the mean is known.
-MOST_TOKENS, MOST_TOKENS_PACKED = 64, 8
+_MOST_TOKENS, _MOST_TOKENS_PACKED = 64, 8
 
 
-def _variant(p: CausalUpdate) -> dict[str, int | str]:
-    (_, channels, tokens), columns = p.input.shape, p.state.shape[2]
-    interleaved = p.state.strides[1:] == (columns, 1)
-    in_one_pass = (
+def _is_interleaved(p: CausalUpdate) -> bool:
+    return p.state.strides[1:] == (p.state.shape[2], 1)
+
+
+def _suits_fused(p: CausalUpdate) -> bool:
+    channels = p.input.shape[1]
+    return (
         (p.dilation, p.cache_seqlens, channels % launch.lanes()) == (1, None, 0)
-        and all((spec.dtype, spec.strides[1]) == (p.input.dtype, 1) for spec in lines.images(p))
-        and (interleaved or p.state.strides[1] == 1)
-        and columns <= _MOST_COLUMNS
-        and channels >= SPECIALISED_CHANNELS
+        and all((spec.dtype, spec.strides[1]) == (p.input.dtype, 1) for spec in plans.images(p))
+        and (_is_interleaved(p) or p.state.strides[1] == 1)
+        and p.state.shape[2] <= _MOST_FUSED_COLUMNS
+        and channels >= _FEWEST_FUSED_CHANNELS
     )
-    if not in_one_pass:
-        return {"STATE_COLUMNS": 0}
+
+
+def _fused_macros(p: CausalUpdate) -> dict[str, int | str]:
     return {
-        "STATE_COLUMNS": columns,
-        "TAPS": p.weight.shape[1],
+        "STATE_COLUMNS": p.state.shape[2],
         "STATE": launch.ELEMENTS[p.state.dtype],
-        "INTERLEAVED": int(interleaved),
-        "DRAFTS": int(tokens > 1 or p.rewind is not None),
-        **lines.elementwise_macros(p),
+        "INTERLEAVED": int(_is_interleaved(p)),
+        "DRAFTS": int(p.input.shape[2] > 1 or p.rewind is not None),
+        **plans.fused_macros(p),
     }
 
 
@@ -44,14 +46,12 @@ def plan(problem: CausalUpdate) -> Launch:
     p, lanes = problem, launch.lanes()
     (batch, channels, length), columns, taps = p.input.shape, p.state.shape[2], p.weight.shape[1]
     tokens = ceil_div(batch * length, p.sequences)
-    if tokens > (MOST_TOKENS_PACKED if p.cu_seqlens else MOST_TOKENS) and not p.parents:
-        return lines.plan_causal(p)
-    group = ceil_div(min(channels, _GROUP_CHANNELS, ceil_div(launch.WORK_PER_THREAD, tokens * taps)), lanes)
-    return launch.kernel(
-        "kernels/update.cpp",
-        _variant(p),
-        work_per_item=group * lanes * (tokens * (taps + 1) + (p.span if p.cache_seqlens else columns)),
-        activation=p.activation,
-        plan=(batch, length, length, p.sequences, channels, columns, taps, p.dilation, group),
-        tensors=[lines.layout_of(p, name) for name in p.OPERANDS + p.RESULTS],
+    if tokens > (_MOST_TOKENS_PACKED if p.cu_seqlens else _MOST_TOKENS) and not p.parents:
+        return prefill.plan(p)
+    tile = lanes * ceil_div(
+        min(channels, _WIDEST_TILE, ceil_div(launch.WORK_PER_THREAD, tokens * taps)), lanes
     )
+    record = plans.plan_of(p, tile * (tokens * (taps + 1) + (p.span if p.cache_seqlens else columns)), tile)
+    algorithm, macros = ("fused", _fused_macros(p)) if _suits_fused(p) else ("packed", {})
+    source, tensors = f"causal/update_{algorithm}.cpp", len(p.OPERANDS + p.RESULTS)
+    return launch.bind(source, "update", record, tensors, PLANAR=0, MASKED=0, **macros)

@@ -11,27 +11,24 @@ from convops.core.family import CONVOLUTIONS, Family
 from convops.core.geometry import ceil_div
 from convops.core.problem import Compiled, Conv, Relation
 from convops.cpu import build, launch
-from convops.cpu.depthwise import plans
+from convops.cpu.depthwise import blocked, plans
 from convops.fallback import aten, onednn
 
 _WIDEST_GROUP = 8  # channels, on either side
 _EXPONENTIAL = ("silu", "gelu", "gelu_tanh", "sigmoid", "tanh")  # which we compute faster than oneDNN
 
 
-def _group_widths(problem: Relation) -> tuple[int, int]:
-    filters, inputs, *_ = problem.xwy[1].shape
-    return inputs, filters // problem.groups
-
-
 def _declines(problem: Relation) -> str | None:
-    if not problem.depthwise and (problem.groups == 1 or max(_group_widths(problem)) > _WIDEST_GROUP):
+    if not problem.depthwise and (
+        problem.groups == 1 or max(blocked.channels_of_group(problem)) > _WIDEST_GROUP
+    ):
         return f"the convolution is neither depthwise nor in groups of up to {_WIDEST_GROUP} channels"
     return launch.unsupported(problem)
 
 
 def _onednn_wins_on_groups(p: Relation) -> str | None:
     """Our lanes hold groups, and oneDNN's the channels of one."""
-    (x, w, y), filters = p.xwy, math.prod(_group_widths(p))
+    (x, w, y), filters = p.xwy, math.prod(blocked.channels_of_group(p))
     lanes_in_use = p.groups / (ceil_div(p.groups, launch.lanes()) * launch.lanes())
     if y.numel * math.prod(w.shape[1:]) < launch.WORK_PER_THREAD:
         return "so small a call is all overhead"

@@ -28,8 +28,7 @@ struct Box {
 };
 
 struct Tensor : Layout {
-  bool streams = false;  // whether a block goes round the caches; only if it is whole cache lines
-  void* data;            // null if the tensor is absent
+  void* data;  // null if the tensor is absent
 
   INLINE Tensor() : Layout(), data() {}
   INLINE Tensor(const Layout& layout, void* data) : Layout(layout), data(data) {}
@@ -45,13 +44,13 @@ struct Tensor : Layout {
 
   INLINE Int bytes() const { return type == FLOAT32 ? 4 : 2; }  // of an element
 
-  // The channels from this one on, and channel i of each group of `count`.
+  // The channels from this one on, and every `count`th from channel i on.
   INLINE Tensor from(Int channel) const {
     Tensor some = *this;
     some.data = (char*)data + channel * channel_stride * bytes();
     return some;
   }
-  INLINE Tensor member(Int i, Int count) const {
+  INLINE Tensor every(Int i, Int count) const {
     Tensor some = from(i);
     some.channel_stride *= count;
     return some;
