@@ -10,15 +10,18 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from convops import nn
+from convops import meta, nn
+from convops.core import family, layout
+from convops.core.problem import Problem
+from convops.dispatch import plans
+from convops.fallback import degenerate
 from convops.interop import adapters, converted, tracing
 from convops.interop.sources import Pins
 
@@ -132,18 +135,39 @@ def _check_model(caller: str, model: Any) -> None:
         raise TypeError(f"{caller}: model is a {type(model).__name__}, but must be a torch.nn.Module")
 
 
+def _sizeable_calls(layer: Any, like: torch.Tensor) -> Iterator[tuple[str, Problem]]:
+    """A layer's forward on about 4,096 positions, in each layout."""
+    rank, groups, widths = len(layer.kernel_size), layer.groups, (layer.out_channels, layer.in_channels)
+    y_size = (round(4096 ** (1 / rank)),) * rank
+    x_size = tuple(n * stride for n, stride in zip(y_size, layer.stride, strict=True))
+    op, size, sizes, (first, second) = (
+        (family.ADJOINT, y_size, x_size, widths[::-1])
+        if layer.transposed
+        else (family.FORWARD, x_size, y_size, widths)
+    )
+    shapes = (1, layer.in_channels, *size), (first, second // groups, *layer.kernel_size)
+    for last in (False, True):
+        tensors = [(*layout.dense(shape, like.dtype, last), like.device) for shape in shapes]
+        scalars = (sizes, tuple(layer.stride), (0,) * rank, tuple(layer.dilation), groups, last, None, 0.0)
+        yield op, meta.describe(op, (*tensors, None, None), scalars)
+
+
 def _is_faster(name: str, layer: Any) -> bool:
-    """Whether a layer gains in eager mode, as far as can be told without its input."""
-    if layer.in_channels == layer.out_channels == layer.groups > 1:
-        return True
+    """Whether a family other than the vendor's would take it, as far as can be told without its input."""
     # Reading `weight` would run its parametrizations, and spectral norm's has a state.
     tensor = next(layer.parameters(), None)
-    if not (layer.weight if tensor is None else tensor).is_cpu:
-        return False
-    if layer.groups > 1:  # enough small groups to fill a vector
-        return bool(layer.groups >= 16 and max(layer.in_channels, layer.out_channels) <= 8 * layer.groups)
-    is_patches = layer.stride == layer.kernel_size
-    return is_patches and math.prod(layer.stride) >= (16 if layer.transposed else 256)
+    tensor = layer.weight if tensor is None else tensor
+    if (backend := plans.BACKENDS.get(tensor.device.type)) is None:  # on meta, what wins on every device
+        return bool(layer.in_channels == layer.out_channels == layer.groups > 1)
+    for op, problem in _sizeable_calls(layer, tensor):
+        able = (
+            f
+            for f in degenerate.families(problem) or backend.families()
+            if op in f.ops and not f.declines(problem)
+        )
+        if next((f.kind == "native" or f.name == "linear" for f in able if not f.defers(problem)), False):
+            return True
+    return False
 
 
 def _selection(layers: Any) -> tuple[Choice, str]:

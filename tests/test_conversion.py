@@ -251,7 +251,7 @@ def mixed_model():
     return nn.Sequential(nn.Conv2d(2, 8, 3), nn.Conv2d(8, 8, 3, groups=8), nn.LazyConv2d(2, 1))
 
 
-def test_faster_leaves_dense_layers_stock():
+def test_faster_leaves_narrow_dense_layers_stock():
     model = mixed_model()
     convops.convert(model)
     report = convops.convert(model, layers="faster")
@@ -259,9 +259,20 @@ def test_faster_leaves_dense_layers_stock():
     assert type(model[0]) is nn.Conv2d and isinstance(model[1], convops.nn.Conv2d)
 
 
-@pytest.mark.parametrize("channels, groups, is_faster", [(128, 32, True), (512, 32, False), (8, 2, False)])
-def test_faster_takes_many_small_groups(channels, groups, is_faster):
-    layer = nn.Conv2d(channels, channels, 3, groups=groups)
+@pytest.mark.parametrize(
+    "layer, is_faster",
+    [
+        (nn.Conv2d(128, 128, 3, groups=32), True),
+        (nn.Conv2d(16, 16, 3, groups=2), False),
+        (nn.Conv2d(64, 64, 3), True),
+        (nn.Conv1d(64, 64, 7, dilation=3), True),
+        (nn.ConvTranspose1d(128, 64, 16, 8), True),
+        (nn.Conv2d(64, 64, 1), False),
+        (nn.Conv2d(3, 192, 16, 16), True),
+    ],
+    ids=str,
+)
+def test_faster_takes_what_a_family_of_ours_would(layer, is_faster):
     assert bool(convops.convert(layer, layers="faster").converted) == is_faster
 
 

@@ -28,4 +28,6 @@ _FAMILIES = (
     halves.FAMILY,
     aten.family(ATEN_POLICY),
 )
-FAMILIES = (*_FAMILIES, aten.joint_backward(ATEN_POLICY, _FAMILIES))
+# An adjoint by `steps` saves less than the second call for the weight costs.
+_RIVALS = [family for family in _FAMILIES if family is not steps.FAMILY]
+FAMILIES = (*_FAMILIES, aten.joint_backward(ATEN_POLICY, _RIVALS))

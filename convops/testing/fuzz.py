@@ -292,7 +292,7 @@ def check(
             results, gradients = assert_matches_reference(op, args, kwargs, arrange_grad=halves, scale=scale)
         _assert_strides(op, args, kwargs, results, gradients)
         if kind is dense and target.backend == "cpu":
-            assert_confined_to_windows(op, *args, kwargs, rng)
+            assert_confined_to_windows(op, args[0], args[1], args[2], kwargs, rng)
     except Exception as error:
         shown = tree_map_only(
             torch.Tensor, lambda t: tuple(Spec.of(t)) if t.is_floating_point() else t.tolist(), (args, kwargs)

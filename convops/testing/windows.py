@@ -24,9 +24,8 @@ def _with_outliers(input: Tensor, rng: random.Random) -> tuple[Tensor, Tensor]:
     spoilt = clean.clone()
     for _ in range(rng.randint(1, 6)):
         sample, channel, *position = (rng.randrange(n) for n in clean.shape)
-        spoilt[(sample, rng.choice([channel, slice(None)]), *position)] = min(
-            rng.choice(_OUTLIERS) * scale, math.inf
-        )
+        index: Any = (sample, rng.choice([channel, slice(None)]), *position)
+        spoilt[index] = rng.choice(_OUTLIERS) * scale
     return clean, spoilt
 
 

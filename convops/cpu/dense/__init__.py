@@ -16,7 +16,7 @@ from convops.fallback import onednn
 
 _MOST_TAPS, _LONGEST_STRIDE = 4096, 32  # which bound a tile's stage
 _FEWEST_MULTIPLY_ADDS = 1 << 21
-_CALL = 50_000  # nanoseconds of Python, which a compiled graph does not spend on a call of oneDNN
+_CALL = 50_000  # nanoseconds of our Python, which stock does not spend
 # The least predicted gain, which covers the error of the prediction. That is larger for part of a panel.
 _MARGIN, _NARROW_MARGIN = 1.25, 1.6
 
@@ -55,7 +55,7 @@ def _defers(problem: Conv | WeightGrad) -> str | None:
     if all(axis.points == 1 for axis in cost.best(layer).axes):
         return "it has too few positions for a transform to pay"
     theirs = cost.onednn_time(layer) / _onednn_speed(problem.input.dtype)
-    gain = theirs / (cost.time(layer, cost.best(layer)) + _CALL * bool(problem.compiled))
+    gain = theirs / (cost.time(layer, cost.best(layer)) + _CALL)
     margin = _MARGIN if min(layer.channels, layer.filters) >= layer.panel else _NARROW_MARGIN
     return (
         None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from convops.core import axes
+from convops.core.axes import Axis, axes_of
 from convops.core.geometry import ceil_div
 from convops.core.problem import Conv, Spec, WeightGrad
 from convops.cpu import launch
@@ -14,7 +14,7 @@ from convops.cpu import launch
 class Layer(NamedTuple):
     """All that the choice of a tiling depends on. In the adjoint, `channels` are still the input's."""
 
-    axes: tuple[axes.Axis, ...]
+    axes: tuple[Axis, ...]
     dims: tuple[int, ...]  # of the tensors, that are its last axes
     batch: int
     groups: int
@@ -32,20 +32,20 @@ class Layer(NamedTuple):
         # The kernels run along the last axis, so those that hold a single position and tap are left out.
         offsets = enumerate(problem.offset, 2)
         dims = tuple(d for d, offset in offsets if offset or any(spec.shape[d] > 1 for spec in problem.xwy))
-        kept = [axes.axes_of(problem)[dim + 1 - problem.rank] for dim in dims]
+        kept = [axes_of(problem)[dim + 1 - problem.rank] for dim in dims]
         widths, images = (w.shape[1], w.shape[0] // problem.groups), (x.strides[1] == 1, y.strides[1] == 1)
         if problem.compiled and problem.rank == 2:  # Inductor runs images channels-last however they came
             images = (True, True)
-        order = -1 if transposed else 1
         return cls(
-            (*[axes.Axis()] * (3 - len(kept)), *(a._replace(dilation=1) if a.taps == 1 else a for a in kept)),
+            (*[Axis()] * (3 - len(kept)), *(a._replace(dilation=1) if a.taps == 1 else a for a in kept)),
             dims,
             x.shape[0],
             problem.groups,
-            *widths[::order],
+            widths[transposed],
+            widths[not transposed],
             transposed,
             isinstance(problem, WeightGrad),
-            images[::order],  # type: ignore[arg-type]
+            (images[transposed], images[not transposed]),
             bool(problem.compiled and problem.compiled.is_frozen),
             launch.lanes(),
         )
