@@ -171,11 +171,11 @@ def convolve(name: str, route: str, frozen: bool, *, order: Sequence[int] | None
             output = _causal(call, input, weight, bias, primitive)
         else:
             output = run(primitive.op, route, frozen, input, weight, bias, residual, *primitive.scalars)
-    if output.requires_grad and primitive.activation:  # which backward may read, and the graph may write
-        output = output.clone()
     output = output if resolved.batched else output.squeeze(0)
     output = output.mT if "output" in call.get("flipped", ()) else output
-    return output if order is None else in_order(output, order)
+    output = output if order is None else in_order(output, order)
+    # The graph may write the result, so it is no view, nor what backward reads. Inductor drops the clone.
+    return output.clone() if output._base is not None or output.requires_grad else output
 
 
 def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
@@ -235,7 +235,8 @@ def run(op: str, route: str, frozen: bool, *args: Any) -> Tensor:
     may_move = last or p.rank == 2 or (p.rank == 3 and frozen)
     is_trained = torch.is_grad_enabled() and weight.requires_grad
     dtype = input.dtype if route == PRODUCT else aten.safe_dtype(p, may_move, is_trained)
-    if dtype is None:
+    keeps_input = route != PRODUCT and torch.is_grad_enabled() and input.requires_grad and not is_trained
+    if dtype is None or keeps_input:  # for backward, which our op does only for the weight's gradient
         return itself(*args)  # type: ignore[no-any-return]
     product: Callable[..., Tensor] = export.adjoint if p.transposed else export.forward
     if route == PRODUCT:

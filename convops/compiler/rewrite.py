@@ -115,7 +115,7 @@ def _choose(site: Site, memory: Memory, frozen: bool) -> tuple[Site, str | None,
     return gated if gated and memory.may_fuse(gated.own, gated.last) else grown, route, reason
 
 
-def _kept_by_us_alone(site: Site) -> set[str]:
+def _kept_by_us_alone(site: Site, route: str) -> set[str]:
     """The operands that our backward reads, and that eager mode may not have kept for its own."""
     call = value(site.call)
     name, slope = call.get("activation"), call.get("negative_slope", 0)
@@ -123,15 +123,13 @@ def _kept_by_us_alone(site: Site) -> set[str]:
     kept = {"bias"} if recomputes and site.has("bias") and not site.has("affine") else set()
     if site.is_ours and (recomputes or site.has("affine")):  # eager keeps each for the other's gradient only
         kept |= {a for a, b in (("input", "weight"), ("weight", "input")) if not call[b].requires_grad}
-    if site.has("affine") and call["weight"].dtype != tensor(site.node).dtype:  # eager keeps autocast's copy
+    is_cast = site.has("affine") and call["weight"].dtype != tensor(site.node).dtype  # eager keeps the cast
+    if is_cast or (site.is_ours and route == gains.ATEN and not call["input"].requires_grad):
         kept.add("weight")
-    if site.has("pre_gate"):
-        return kept - {"input"}
     # Stock pads a copy where it cannot pad evenly. Our eager op copies only an inference tensor.
-    may_copy = not (site.is_ours and call["input"].requires_grad)
-    return (
-        kept | {"input"} if site.has("pad") or (may_copy and calls.pads_unevenly(site.name, call)) else kept
-    )
+    may_copy = not (site.has("pre_gate") or (site.is_ours and call["input"].requires_grad))
+    is_padded = site.has("pad") or (may_copy and calls.pads_unevenly(site.name, call))
+    return kept - {"input"} if site.has("pre_gate") else kept | {"input"} if is_padded else kept
 
 
 def _is_turned_later(node: Node) -> bool:
@@ -158,7 +156,9 @@ def _replace(site: Site, route: str, frozen: bool, memory: Memory) -> None:
             source.update_kwarg("order", None)  # we take any strides, and nothing else sees these
     if result.requires_grad:
         call["copied"] = [
-            name for name in sorted(_kept_by_us_alone(site)) if not memory.is_private(call[name], site.own)
+            name
+            for name in sorted(_kept_by_us_alone(site, route))
+            if not memory.is_private(call[name], site.own)
         ]
         call["leaves"] = [
             name for name in ("input", "weight") if site.rank > 1 and call[name].op == "placeholder"

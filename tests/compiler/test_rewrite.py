@@ -235,6 +235,27 @@ def test_a_result_may_be_addressed_by_strides_or_reshaped_in_place():
     assert rewritten(reshaped, line(3)).absorbed == []
 
 
+def test_a_result_is_no_view_where_eager_modes_is_none():
+    def function(x, w, b):
+        y = x.mT + causal(x, w).mT
+        return y.as_strided(y.shape, y.stride()).mul_(2)
+
+    assert rewritten(function, line(3)).absorbed == [("pad", "transposition", "residual")]
+
+
+@pytest.mark.parametrize("trained", [0, 1])
+def test_a_call_that_gives_way_keeps_no_more_for_backward_than_in_eager_mode(trained):
+    def function(x, w):
+        x, w = x * 1, w * 1
+        y = convops.conv1d(x, w)
+        (x, w)[trained].zero_()
+        return y
+
+    tensors = torch.randn(2, 3, 8).double(), torch.randn(4, 3, 3).double()
+    leaf, compiled = tensors[trained].requires_grad_(), torch.compile(function, backend=Rewriting())
+    assert_near(*(torch.autograd.grad(f(*tensors).sum(), leaf)[0] for f in (compiled, F.conv1d)))
+
+
 def test_two_results_share_memory_only_if_they_do_in_eager_mode():
     def function(x, w, b):
         y = F.conv1d(x, w, padding=3, groups=C)[..., :9]

@@ -142,6 +142,10 @@ def check(seed, inductor=False):
             mock.patch.object(p, "is_forced", False),
         ):
             torchs = _faults(p, **ours) if faults else {}
+            if (
+                faults.keys() - torchs.keys() and not inductor
+            ):  # only it shows strides that are traced wrongly
+                torchs |= _faults(p, backend="inductor")
     if left := sorted(faults.keys() - torchs.keys()):
         options = f"{p.mode}, {p.dtype}, autocast {p.autocast}, dynamic {p.is_dynamic}, forced {p.is_forced}"
         tensors = [(tuple(t.shape), t.stride()) for t in p.tensors[:1]]
