@@ -32,7 +32,7 @@ SMOOTH = [name for name in ACTIVATIONS if "relu" not in name and name != "hardsw
 def planned_as_large():
     """Small problems get what large ones do: many tiles, chunks and parts."""
     with (
-        mock.patch.multiple(blocked, TILE_BYTES=1 << 12, TILE_OVERHEAD=1 << 10),
+        mock.patch.multiple(blocked, CACHE_BYTES=1 << 11, TILE_OVERHEAD=1 << 10),
         mock.patch.multiple(plans, NEAR_BYTES=0),
         mock.patch.multiple(prefill, PLANAR_CHUNK=60, BLOCKED_CHUNK=9, SHORTEST_PLANAR=8),
         mock.patch.multiple(launch, WORK_PER_THREAD=64, CACHED_BYTES=0),
@@ -368,8 +368,16 @@ def steps():
             assert_matches_reference(op, (torch.randn(2, 19, 7), torch.randn(19, 19, 3)), gradients=False)
 
 
+def short_rows():
+    """Their state's gradient takes several chunks, and what is prefetched after each is read."""
+    x, options = LAYOUTS["channels_last"](torch.randn(2, 128, 3)), {"initial_state": torch.randn(2, 128, 6)}
+    with planned_as_large():
+        assert_matches_reference(convops.causal_conv1d, (x, torch.randn(128, 7)), options)
+
+
 def sweep_each_source():
     steps()
+    short_rows()
     for kind in (convolution, causal, update):
         sweep(kind, 50)
     sweep(product, 10)

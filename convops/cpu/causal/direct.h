@@ -26,11 +26,13 @@ struct Direct {
   OUT_OF_LINE void convolve(const Terms& terms, Packed source, Range tokens, Packed target) const {
     const Int last = tokens.begin + (vectors_for(tokens.size()) - RUN) * TOKENS_PER_VECTOR;
     if (last < tokens.begin) {
-      for (Int t = tokens.begin; t < tokens.end; t += TOKENS_PER_VECTOR)
+      for (Int t = tokens.begin; t < tokens.end; t += TOKENS_PER_VECTOR) {
         convolve_run<1>(terms, source, t, target);
+      }
     } else {
-      for (Int t = tokens.begin; t < tokens.end; t += RUN_TOKENS)
+      for (Int t = tokens.begin; t < tokens.end; t += RUN_TOKENS) {
         convolve_run<RUN>(terms, source, min(t, last), target);
+      }
     }
   }
 
@@ -38,8 +40,9 @@ struct Direct {
   OUT_OF_LINE void correlate(const Terms& terms, Packed x, Packed y, Range tokens, DoubleSum* sums) const {
     for (Int first = 0; first < terms.taps; first += BATCH) {
       Int shifts[BATCH];  // those past the last tap repeat it
-      UNROLL for (int k = 0; k < BATCH; k++)
+      UNROLL for (int k = 0; k < BATCH; k++) {
         shifts[k] = terms.shift + min(first + k, terms.taps - 1) * terms.dilation;
+      }
       Floats even[BATCH] = {}, odd[BATCH] = {};
       auto add = [&](Int t, Floats* totals, Ints exists) INLINE_LAMBDA {
         const Floats grad = load(y.at(t));

@@ -82,7 +82,7 @@ template <int COUNT>
 OUT_OF_LINE void prefetch_after(const Plan& plan, const Slice& slice, Int end,
                                 const Access (&accesses)[COUNT], Prefetcher& prefetcher) {
   const Int length = min(plan.x_length, plan.y_length);
-  Int row = slice.sequence.row, first = slice.sequence.start + end;
+  Int row = slice.sequence.row, first = slice.sequence.start + max(end, 0);
   Range channels = slice.blocks.channels;
   if (first >= length) {
     first = 0;
@@ -92,8 +92,9 @@ OUT_OF_LINE void prefetch_after(const Plan& plan, const Slice& slice, Int end,
   const Box box{{{0, 1}, {0, 1}, {first, min(first + plan.chunk, length)}}};
   prefetcher.finish();
   for (const Access& access : accesses) {
-    if (access.tensor && row < plan.batch)
+    if (access.tensor && row < plan.batch) {
       prefetcher.add(access.direction, access.tensor, row, channels, box);
+    }
   }
   prefetcher.start(plan.prefetch_interval);
 }

@@ -39,8 +39,9 @@ INLINE Floats sum_of(Packed values, Range tokens) {
   for (; t + 2 * TOKENS_PER_VECTOR <= tokens.end; t += 2 * TOKENS_PER_VECTOR) {
     sums[0] += load(values.at(t)), sums[1] += load(values.at(t + TOKENS_PER_VECTOR));
   }
-  for (; t < tokens.end; t += TOKENS_PER_VECTOR)
+  for (; t < tokens.end; t += TOKENS_PER_VECTOR) {
     sums[0] += is_within(t, tokens) ? load(values.at(t)) : Floats{};
+  }
   return sums[0] + sums[1];
 }
 
@@ -64,8 +65,9 @@ INLINE void write_input_gradients(const Backward& call, const PackedChunk& own, 
     const Sequence state{0, sequence.number, -newest.begin};
     Chunk{state, panel, newest.within(tokens), spare}.add(call.grad_final_state);
   }
-  if (tokens.begin < 0)
+  if (tokens.begin < 0) {
     return panel.copy<WRITE>(call.grad_initial_state, sequence.number, span_of(call.plan), tokens);
+  }
   if (call.history.pre_gate) {
     const Chunk gate = own.chunk(Panels::INPUTS, tokens);
     __builtin_memcpy(gate.panel.vectors, panel.vectors, own.panels.size() * sizeof(Floats));

@@ -40,15 +40,14 @@ def _is_planar(problem: Problem1d) -> bool:
 
 def _suits_window(problem: Problem1d) -> bool:
     x, axis, planar = problem.input, plans.axis_of(problem), _is_planar(problem)
+    dense = 2 if planar else 1
     return (
         x.numel >= FEWEST_SPECIALISED // (1 if planar else _SOONER_IF_BLOCKED)
         and (planar or x.shape[1] >= NARROWEST_WINDOW)
         and 1 < axis.taps <= _MOST_TAPS_IN_A_WINDOW
         and axis.span <= _MOST_VECTORS_IN_A_WINDOW * (launch.lanes() if planar else 1)
         and not (isinstance(problem, Conv) and problem.residual)
-        and all(
-            spec.dtype == x.dtype and spec.strides[2 if planar else 1] == 1 for spec in plans.images(problem)
-        )
+        and all(spec.dtype == x.dtype and spec.strides[dense] == 1 for spec in plans.images(problem))
     )
 
 
@@ -68,9 +67,8 @@ def _tiled(p: Problem1d, in_panels: bool) -> Plan:
     (batch, channels, _), axis, planar = p.input.shape, plans.axis_of(p), _is_planar(p)
     length, unit = max(axis.x_size, axis.y_size), launch.lanes() if planar else 1
     chunk = unit * ceil_div(min(max(PLANAR_CHUNK if planar else BLOCKED_CHUNK, 4 * axis.span), length), unit)
-    tokens = chunk * (
-        _CHUNKS_IN_A_LONG_TILE if planar and batch * channels >= _MANY_ROWS else _CHUNKS_IN_A_TILE
-    )
+    has_many_rows = planar and batch * channels >= _MANY_ROWS
+    tokens = chunk * (_CHUNKS_IN_A_LONG_TILE if has_many_rows else _CHUNKS_IN_A_TILE)
     token_ranges = batch * ceil_div(length, tokens)
     widest = max(_PACKED_ELEMENTS // max(chunk, BLOCKED_CHUNK), 64) if in_panels else _WIDEST_TILE
     tile_channels = launch.lanes() if planar else _blocked_channels(channels, token_ranges, widest)

@@ -53,8 +53,9 @@ struct Call {
         const Sequence sequence = sequences[number];
         const Range own{cut(tokens.begin - sequence.start),
                         min(cut(tokens.end - sequence.start), sequence.length())};
-        if (own.size() || (own.begin == 0 && !history.states.is_pool()))
+        if (own.size() || (own.begin == 0 && !history.states.is_pool())) {
           function(Slice{sequence, blocks, own});
+        }
       }
     }
   }

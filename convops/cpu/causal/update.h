@@ -22,8 +22,9 @@ static void list_sources(const Update& call, const Sequence& sequence, Int* sour
     for (Int k = plan.taps - 1, source = t; k >= 0; k--) {
       sources[k] = source;
       Int steps = plan.dilation;
-      for (; call.parents && source >= 0 && steps > 0; steps--)
+      for (; call.parents && source >= 0 && steps > 0; steps--) {
         source = call.parents.index(sequence.number, source);
+      }
       source -= steps;
     }
   }

@@ -66,14 +66,14 @@ class Step {
 
   // `inputs` is where token 0 lies in the block's panel.
   INLINE void take(Int block, Int t, const Int (&sources)[TAPS], Floats* inputs) const {
-    auto at = [&](const InPlace<ELEMENT>& tensor)
-                  INLINE_LAMBDA { return fetching_ahead(tensor.at(t) + block * LANES); };
+    auto at = [&](const auto& tensor) INLINE_LAMBDA { return fetching_ahead(tensor.at(t) + block * LANES); };
     const Floats* filter = filters_ + block * (TAPS + 1);
     Floats value = load(at(x_)), sum = filter[TAPS];
     if (PRE_GATE) value = rounded_to<ELEMENT>(value * load(at(pre_gate_)));
     inputs[t] = value;
-    UNROLL for (int k = 0; k < TAPS; k++)
+    UNROLL for (int k = 0; k < TAPS; k++) {
       sum = multiply_add(filter[k], k < TAPS - 1 ? inputs[sources[k]] : value, sum);
+    }
     activate_in_line(activation_, &sum, 1);
     if (POST_GATE) sum *= load(at(post_gate_));
     if (RESIDUAL) sum = plus_residual(sum, load(at(residual_)));
@@ -90,14 +90,15 @@ static void advance(const Update& call, const Sequence& sequence, Blocks blocks,
                     Floats* scratch) {
   const States& states = call.history.states;
   const Slot slot = states[sequence.number];
-  const StateRow old_state(states.source, slot.row, blocks),
-      new_state(states.source, slot.written_row, blocks);
+  const StateRow old_state(states.source, slot.row, blocks);
+  const StateRow new_state(states.source, slot.written_row, blocks);
   const Step step(call, sequence, blocks);
   const Int count = DRAFTS ? sequence.length() : 1, pitch = 2 * STATE_COLUMNS + count, all = blocks.count();
   const Int origin = STATE_COLUMNS - (DRAFTS ? slot.dropped : 0);
   Floats registers[STATE_COLUMNS + 1], *const panel = DRAFTS ? scratch + STATE_COLUMNS : registers;
-  for (Int i = 0; DRAFTS && count < slot.dropped && i < PANEL_BLOCKS; i++)
+  for (Int i = 0; DRAFTS && count < slot.dropped && i < PANEL_BLOCKS; i++) {
     clear(scratch + i * pitch, STATE_COLUMNS);
+  }
 
   for (Int first = 0; first < all; first += PANEL_BLOCKS) {
     const Int some = DRAFTS ? min(PANEL_BLOCKS, all - first) : 1;
@@ -108,7 +109,8 @@ static void advance(const Update& call, const Sequence& sequence, Blocks blocks,
       for (Int i = 0; i < some; i++) step.take(first + i, t, own, panel + i * pitch + origin);
     }
     if (slot.written_row < 0) continue;
-    for (Int i = 0; i < some; i++)
+    for (Int i = 0; i < some; i++) {
       new_state.write(first + i, panel + i * pitch + origin + count - STATE_COLUMNS);
+    }
   }
 }

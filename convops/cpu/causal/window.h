@@ -61,8 +61,8 @@ struct Window {
   // Vector n of the run, from so many tokens earlier.
   template <int EARLIER>
   INLINE Floats before(int n) const {
-    constexpr int FIRST = (LAG - EARLIER) / TOKENS_PER_VECTOR * BREADTH,
-                  SHIFT = (LAG - EARLIER) % TOKENS_PER_VECTOR;
+    constexpr int FIRST = (LAG - EARLIER) / TOKENS_PER_VECTOR * BREADTH;
+    constexpr int SHIFT = (LAG - EARLIER) % TOKENS_PER_VECTOR;
     if constexpr (SHIFT == 0) return vectors[FIRST + n];
     else return straddling<SHIFT>(vectors[FIRST + n], vectors[FIRST + n + 1]);
   }
@@ -196,8 +196,8 @@ struct Filtering {
       taps[n / (TAPS + 1)][n % (TAPS + 1)] = blocks.factor(filter[n]);
     }
     inputs.restore(kept + block * KEPT);
-    return {sequence, token, block * LANES, min(blocks.channels.end - blocks.first_channel(block), LANES),
-            streams};
+    const Int lanes = min(blocks.channels.end - blocks.first_channel(block), LANES);
+    return {sequence, token, block * LANES, lanes, streams};
   }
 
   INLINE void read_inputs(const Cursor<Run>& here) {
@@ -219,8 +219,9 @@ struct Filtering {
   }
 
   INLINE void activate(const Floats* z, Floats* results) const {
-    UNROLL for (int n = 0; n < Run::SIZE; n++)
+    UNROLL for (int n = 0; n < Run::SIZE; n++) {
       results[n] = z[n], activate_in_line(activation, results + n, 1);
+    }
   }
 };
 
@@ -258,9 +259,8 @@ template <class Function>
 INLINE void aligned_to(const Tensor& result, Int shift, const Slice& slice, Function function) {
   constexpr Int SHORTEST_ALIGNED = 128 * TOKENS_PER_VECTOR;
   const auto& [sequence, blocks, tokens] = slice;
-  const Int offset =
-      sequence.in_place<Element>(result, blocks, shift).at(tokens.begin) - (Element*)result.data;
-  const Int head = -offset & (CACHE_LINE / sizeof(Element) - 1);
+  const Element* first = sequence.in_place<Element>(result, blocks, shift).at(tokens.begin);
+  const Int head = ((Element*)result.data - first) & (CACHE_LINE / sizeof(Element) - 1);
   const Int cut = tokens.begin + (PLANAR && tokens.size() >= SHORTEST_ALIGNED ? head : 0);
   if (cut > tokens.begin) function(Slice{sequence, blocks, {tokens.begin, cut}});
   function(Slice{sequence, blocks, {cut, tokens.end}});

@@ -28,13 +28,14 @@ struct Areas {
 
 static Int scratch_vectors(const Plan& plan) { return Areas::COUNT * area_vectors(plan); }
 
+// The stages of a run that follow those of `Filtering`.
 template <class Run>
 struct Gradients {
   static constexpr int SIZE = Run::SIZE, BREADTH = Run::BREADTH;
   Filtering<Run> filter;
   const InPlace<Element> grad_output, grad_input, grad_pre_gate, grad_post_gate, grad_residual;
   const bool has_grad_input;
-  Range own_x;
+  Range own_x;  // the tokens of x whose gradients are this slice's
   Window<Run> grads;
   Floats sums[BREADTH][TAPS + 1];
 

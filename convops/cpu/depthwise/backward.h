@@ -41,7 +41,8 @@ class BackwardThread {
   // False if there is not enough memory.
   bool run(const Backward& call, Int item) {
     const Range tiles = call.tiles(item);
-    clear_sums(call, call.part(item), call.tile(item, tiles.begin).groups);
+    const Int part = call.part(item);
+    clear_sums(call, part, call.tile(item, tiles.begin).groups);
     for (Int number = tiles.begin; number < tiles.end; number++) {
       const Tile tile = call.tile(item, number);
       if (box_number_ < 0) prefetch(call, tile);
@@ -49,8 +50,7 @@ class BackwardThread {
       prefetcher_.finish();
       if (number + 1 < tiles.end) prefetch(call, call.tile(item, number + 1));
       else if (item + 1 < call.items()) prefetch(call, call.tile(item + 1, call.tiles(item + 1).begin));
-      tile.each_panel(call.plan,
-                      [&](Range groups) INLINE_LAMBDA { compute(call, call.part(item), tile, groups); });
+      tile.each_panel(call.plan, [&](Range groups) INLINE_LAMBDA { compute(call, part, tile, groups); });
     }
     return true;
   }
@@ -58,8 +58,9 @@ class BackwardThread {
  private:
   static INLINE void clear_sums(const Backward& call, Int part, Range groups) {
     const FilterSums& sums = call.sums;
-    if (!call.plan.planar)
+    if (!call.plan.planar) {
       return clear(sums.of(part, groups.begin / LANES), ceil_div(groups.size(), LANES) * sums.pitch);
+    }
     for (Int channel = groups.begin; channel < groups.end; channel++) {
       for (Int k = 0; k < sums.pitch; k++) sums.of(part, channel, k) = 0;
     }
@@ -68,8 +69,9 @@ class BackwardThread {
   OUT_OF_LINE void prefetch(const Backward& call, const Tile& tile) {
     const Plan& plan = call.plan;
     if (!plan.prefetch_interval) return;
-    if (!streams(plan, call.grad_input))
+    if (!streams(plan, call.grad_input)) {
       tile.prefetch(prefetcher_, WRITE, call.grad_input, plan.x_channels, tile.x);
+    }
     tile.prefetch(prefetcher_, READ, call.grad_output, plan.y_channels, call.y_box(tile));
     if (call.reads_input()) tile.prefetch(prefetcher_, READ, call.input, plan.x_channels, call.x_box(tile));
     prefetcher_.start(plan.prefetch_interval);

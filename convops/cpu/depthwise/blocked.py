@@ -12,8 +12,9 @@ from convops.core.geometry import ceil_div, covered
 from convops.core.problem import Backward, Conv, Relation, Spec, WeightGrad
 from convops.cpu import build, launch
 
-# A tile costs more by degrees as it crowds the second-level cache: three times as much at this size.
-TILE_BYTES = 1 << 21
+# A tile costs more by degrees as it crowds the second-level cache: three times as much at twice that size.
+# No larger one has been timed.
+CACHE_BYTES = min(torch.cpu.get_capabilities().get("l2_cache_size") or 1 << 20, 1 << 20)
 # Starting a tile, and a contiguous span of memory, takes about as long as moving so many bytes.
 TILE_OVERHEAD, _SPAN_OVERHEAD = 1 << 13, 192
 _ROW_OVERHEAD = 12  # the same for a row, in positions
@@ -52,8 +53,10 @@ def _cost(problem: Relation, axes: Sequence[Axis], blocks: int, extents: Sequenc
     halo = (x / y) ** (3 if isinstance(p, Backward) and p.activation else 1)
     # The bytes of the tensors, and some for a panel.
     size = (x * (1 if isinstance(p, Conv) else 2) + y) * (groups * itemsize + 2 * launch.lanes())
-    # What a channels-first tile pushes out of the cache comes back in order, and so more cheaply.
-    share = size / TILE_BYTES / (1 if channels_last else 3)
+    # What a channels-first tile pushes out of the cache comes back in order, and so more cheaply. A light
+    # channels-last one does little but wait for it.
+    is_light = x_channels * math.prod(axis.taps * axis.dilation for axis in axes) <= 9
+    share = size / CACHE_BYTES / (6 if not channels_last else 1 if is_light else 2)
     crowding = 1 + share + share**2 + TILE_OVERHEAD / size
     return halo * crowding * (1 + _SPAN_OVERHEAD / span) * (1 + _ROW_OVERHEAD / extents[2])
 

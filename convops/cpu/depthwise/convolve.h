@@ -32,7 +32,8 @@ struct Segment {
   Range inside;  // the steps from its start that are not padding
 };
 
-// The runs that lie one below the other. They start `first` results into their phase.
+// The runs that lie one below the other. They start `first` results into their phase, whose segments they
+// share.
 struct Column {
   Int target, source, first, length;
   Span<Segment> segments;
@@ -71,8 +72,7 @@ struct Pointers {
 template <int TAPS, bool PAIRED, class Element, int LENGTH>
 INLINE void add_segment(const Schedule& schedule, const char* source, const char* filter, Int rows,
                         Range inside, Floats (&sums)[LENGTH]) {
-  constexpr int ROWS = Arithmetic<PAIRED>::ROWS;
-  constexpr int WINDOW = LENGTH + TAPS - 1;
+  constexpr int ROWS = Arithmetic<PAIRED>::ROWS, WINDOW = LENGTH + TAPS - 1;
   const Stride step(schedule.step.source);
   do {
     const Arithmetic<PAIRED> arithmetic(rows);
@@ -103,18 +103,17 @@ INLINE void store_run(const Schedule& schedule, char* target, Int length, Floats
     UNROLL for (int r = 0; r < LENGTH; r++) sums[r] = copy[r];
   }
   const Stride step(schedule.target_step);
-  auto each = [&](auto put) INLINE_LAMBDA {
+  auto store_all = [&](auto* first, bool streams) INLINE_LAMBDA {
     UNROLL for (int r = 0; r < LENGTH; r++) {
-      put(step.walk(target, r), sums[r]);
+      if (streams) stream(step.walk(first, r), sums[r]);
+      else store(step.walk(first, r), sums[r]);
       if (__builtin_expect(r + 1 >= length, 0)) break;
     }
   };
-  if (sizeof(Floats) == CACHE_LINE && schedule.streams)
-    each([](char* at, Floats v) { stream((float*)at, v); });
-  else if (schedule.target_type == Layout::FLOAT32) each([](char* at, Floats v) { store((float*)at, v); });
-  else if (schedule.target_type == Layout::BFLOAT16)
-    each([](char* at, Floats v) { store((BFloat16*)at, v); });
-  else each([](char* at, Floats v) { store((Float16*)at, v); });
+  if (sizeof(Floats) == CACHE_LINE && schedule.streams) store_all((float*)target, true);
+  else if (schedule.target_type == Layout::FLOAT32) store_all((float*)target, false);
+  else if (schedule.target_type == Layout::BFLOAT16) store_all((BFloat16*)target, false);
+  else store_all((Float16*)target, false);
 }
 
 template <int LENGTH, bool PAIRED, class Element>
@@ -137,8 +136,8 @@ template <int LENGTH, bool PAIRED, class Element>
 OUT_OF_LINE void convolve_runs(const Schedule& schedule, const Pointers& first, Prefetcher& prefetcher) {
   for (const Column& column : schedule.columns) {
     for (const Row& row : schedule.rows) {
-      const char *source = first.source + column.source + row.start.source,
-                 *filter = first.filter + row.start.filter;
+      const char* source = first.source + column.source + row.start.source;
+      const char* filter = first.filter + row.start.filter;
       char* target = first.target + column.target + row.target;
       for (Int i = 0; i < first.blocks; i++) {
         prefetcher.advance(schedule.work);

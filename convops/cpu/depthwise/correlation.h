@@ -40,8 +40,8 @@ OUT_OF_LINE void correlate_rows(const Strip& strip, const char* x_row, const cha
       UNROLL for (int r = 0; r < TURN; r++) {
         held[(r + TAPS - 1) % TAPS] = x_at(x_step.walk(xs, r), r < unpadded);
         const Floats grad = opaque(load((const float*)y_step.walk(ys, r)));
-        UNROLL for (int k = 0; k < TAPS; k++)
-          arithmetic.add_product(grad, held[(r + k) % TAPS], sums[r % CHAINS][k]);
+        Floats* chain = sums[r % CHAINS];
+        UNROLL for (int k = 0; k < TAPS; k++) arithmetic.add_product(grad, held[(r + k) % TAPS], chain[k]);
         if (r + 1 >= count) break;
       }
       x += TURN * strip.x_step, y += TURN * strip.y_step;
@@ -71,8 +71,8 @@ class Correlation {
     constexpr Int BAND_VECTORS = (24 << 10) / sizeof(Floats);
     plan_ = &plan, x_ = &x, y_ = &y, box_ = box, at_once_ = plan.planar ? LANES : 1;
     const Int row_vectors = x.box.along[WIDTH].size() * plan.axes[HEIGHT].stride + box.along[WIDTH].size();
-    band_ =
-        max(BAND_VECTORS / row_vectors, 1) * (plan.paired ? 2 : at_once_);  // of pairs, every other is read
+    // Of paired rows, only every other is read.
+    band_ = max(BAND_VECTORS / row_vectors, 1) * (plan.paired ? 2 : at_once_);
     tail_ = tail_memory_.reserve(plan.planar ? filter_shape(plan).weights() : 0);
     return tail_ && list_strips();
   }
@@ -145,8 +145,8 @@ class Correlation {
     const Int row_taps = plan_->axes[WIDTH].taps, row_work = box_.along[WIDTH].size() * row_taps;
     for (Int k = 0; k < axis.taps; k++, totals += row_taps) {
       const Int first = k * axis.dilation - axis.offset;
-      const Range rows =
-          plan_->planar ? band : band.within(steps_within(first, axis.stride, x_->box.along[HEIGHT]));
+      const Range readers = steps_within(first, axis.stride, x_->box.along[HEIGHT]);
+      const Range rows = plan_->planar ? band : band.within(readers);  // planar padding is in the panel
       const Int count = plan_->planar ? ceil_div(rows.size(), LANES) : rows.size();
       prefetcher.advance(count * row_work >> plan_->paired);
       const char* x_row = x + (first + rows.begin * axis.stride) * x_->pitch[HEIGHT];

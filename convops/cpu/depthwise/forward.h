@@ -37,8 +37,9 @@ class ForwardThread {
     const Plan& plan = call.plan;
     if (!plan.prefetch_interval) return;
     const Box &box = call.box(tile), sources = sources_of(plan, box, plan.transposed);
-    if (!streams(plan, call.output))
+    if (!streams(plan, call.output)) {
       tile.prefetch(prefetcher_, WRITE, call.output, call.output_channels(), box);
+    }
     tile.prefetch(prefetcher_, READ, call.input, call.input_channels(), sources);
     tile.prefetch(prefetcher_, READ, call.residual, call.output_channels(), box);
     prefetcher_.start(plan.prefetch_interval);

@@ -36,8 +36,9 @@ struct Stencil : Axis {
 
   // The positions that these of a result read, without the padding.
   OUT_OF_LINE Range sources(Range result) const {
-    if (transposed)
+    if (transposed) {
       return steps_within(-offset, stride, {result.begin - span(), result.end}).within({0, y_size});
+    }
     const Range reach{result.begin * stride, (result.end - 1) * stride + span() + 1};
     return (reach - offset).within({0, x_size});
   }

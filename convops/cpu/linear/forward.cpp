@@ -23,8 +23,9 @@ OUT_OF_LINE void dot_tile(const Plan& plan, const float* left, const ELEMENT* we
   if (i < length) add(i, [&](auto* from) OUT_OF_LINE { return load_strided(from, 1, length - i); });
 
   Floats kept[COUNT][COLUMNS];  // indexing the sums themselves would keep them in memory all along
-  UNROLL for (int n = 0; n < COUNT * COLUMNS; n++)
+  UNROLL for (int n = 0; n < COUNT * COLUMNS; n++) {
     kept[n / COLUMNS][n % COLUMNS] = sums[n / COLUMNS][n % COLUMNS];
+  }
   const int columns = min(filters, COLUMNS);
   ROLLED for (int r = 0; r < COUNT; r++) {
     ROLLED for (int f = 0; f < columns; f++) result[r * plan.filters + f] = sum_of_lanes(kept[r][f]);

@@ -33,8 +33,9 @@ INLINE void copy_blocks(Element* elements, Int step, Int count, Floats* vectors,
     const Int some = min(end - vectors, BETWEEN_PREFETCHES);
     if (prefetcher) prefetcher->advance(some * BLOCKS * Prefetcher::COPY_WORK);
     _Pragma("GCC unroll 2") for (const Floats* stop = vectors + some; vectors < stop; vectors++) {
-      UNROLL for (int i = 0; i < BLOCKS; i++)
+      UNROLL for (int i = 0; i < BLOCKS; i++) {
         copy_vector<DIRECTION>(elements + i * LANES, (float*)(vectors + i * pitch));
+      }
       elements += step;
     }
   }
