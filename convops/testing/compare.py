@@ -14,6 +14,10 @@ from convops.testing.oracle import op_name, reference
 _BOUNDS = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 
+class KernelFault(AssertionError):
+    """What an emulator has found, as against an op's own assertion."""
+
+
 def bound(dtype: torch.dtype, gradient: bool = False) -> float:
     """The largest ‖error‖ / ‖reference‖ allowed. Integers are exact."""
     real = dtype.to_real()

@@ -41,7 +41,7 @@ def channel_slice(tensor: Tensor) -> Tensor:
 
 def expanded(tensor: Tensor) -> Tensor:
     """The first slice of the last dimension, repeated with a stride of 0. This one changes the values."""
-    return contiguous(tensor[..., :1]).expand(tensor.shape) if tensor.dim() else tensor
+    return contiguous(tensor[..., :1]).expand(tensor.shape) if tensor.dim() else tensor.clone()
 
 
 def odd_unit_strides(tensor: Tensor) -> Tensor:

@@ -240,6 +240,8 @@ def sample_inputs(
     `op` is a convops function, its name, or one of `torch.ops.convops`, which gets lists where the
     function takes ints and pairs. An update has no derivative, so its samples never require one.
     """
+    if not isinstance(op, str) and "convops" not in getattr(op, "__module__", "").split("."):
+        raise ValueError(f"sample_inputs: {op!r} is not a convops op, and would not take these arguments")
     tracked = requires_grad and not op_name(op).endswith("update")
 
     def leaf(tensor: Tensor) -> Tensor:

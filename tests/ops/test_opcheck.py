@@ -45,6 +45,18 @@ def test_real_meta_and_fake_agree_over_mixed_layouts(op):
         )
 
 
+@pytest.mark.slow
+@every_op
+def test_our_own_opcheck_passes_in_each_precision(op):
+    for i, dtype in enumerate((torch.float32, torch.float16, torch.bfloat16)):
+        samples = sample_inputs(op, dtype=dtype, requires_grad=True)
+        if "backward" not in str(op) or i == OPS.index(op) % 3:  # with many results each, they are slow
+            results = opcheck(
+                op, *samples[(OPS.index(op) + i) % len(samples)], test_utils=(), raise_exception=False
+            )
+            assert set(results.values()) == {"SUCCESS"}
+
+
 @pytest.mark.parametrize(
     "op", [torch.ops.convops.conv1d.padding, torch.ops.convops.causal_conv1d_update.default], ids=str
 )

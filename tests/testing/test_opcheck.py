@@ -6,10 +6,11 @@ import random
 
 import pytest
 import torch
+from expecttest import assert_expected_inline
 from torch import Tensor
 
 import convops
-from convops.testing import opcheck
+from convops.testing import layout_table, opcheck, sample_inputs
 from convops.testing.compare import assert_matches_reference, assert_near
 from convops.testing.strides import assert_strides_agree
 
@@ -123,6 +124,7 @@ def test_what_an_op_writes_is_compared_too():
     "real",
     [torch.rand_like, lambda x: x + random.random(), lambda x: x.log(), lambda x: x.sum().expand_as(x)],
 )
+@pytest.mark.filterwarnings("ignore:.*SKIPPED")
 def test_randomness_nan_and_the_order_of_a_sum_are_no_faults(real):
     assert opcheck(unary(real), (torch.randn(30, 40),), **QUICK) is None
 
@@ -147,6 +149,89 @@ def test_raising_on_every_path_is_no_agreement():
         opcheck(op, (torch.randn(3, 4).T,), **QUICK)
     with pytest.raises(AssertionError, match="the op raises RuntimeError"):
         assert_strides_agree(op, (torch.randn(3, 4),), {})
+
+
+@pytest.mark.parametrize("noise", [lambda x: 1e-7 * torch.randn_like(x), lambda x: 0.003 * random.random()])
+def test_noise_is_measured_and_hides_no_fault(noise):
+    x = torch.randn(2, 3, 4)
+    assert set(opcheck(unary(lambda x: x + noise(x)), (x,), raise_exception=False).values()) == {"SUCCESS"}
+    with pytest.raises(AssertionError, match=r"result 0 has other values .* x channels_last"):
+        opcheck(unary(lambda x: as_if_contiguous(x) + noise(x)), (x,), **QUICK)
+
+
+def test_a_check_that_is_skipped_says_so():
+    op, args = unary(torch.rand_like), (torch.randn(3, 4),)
+    assert opcheck(op, args, raise_exception=False, **QUICK)["test_layouts"].startswith("SKIPPED result 0")
+    with pytest.warns(UserWarning, match="test_layouts SKIPPED result 0: its values vary"):
+        opcheck(op, args, **QUICK)
+
+
+def test_every_mismatch_is_reported():
+    op = define(like_grad, like_input)
+    with pytest.raises(AssertionError) as caught:
+        opcheck(op, (torch.randn(2, 3, 4), torch.randn(2, 3, 4)), **QUICK)
+    for culprit in ("grad channels_last", "input channels_last", "grad permuted", "input channel_slice"):
+        assert culprit in str(caught.value)
+
+
+def test_a_bare_assert_is_shown_with_its_layout():
+    def picky(x):
+        if not x.is_contiguous():
+            raise AssertionError  # pytest would give an assert statement a message
+        return x
+
+    with pytest.raises(AssertionError, match=r"`raise AssertionError.* at \S+test_opcheck.py:\d+.* x sliced"):
+        opcheck(unary(picky), (torch.randn(3, 4),), **QUICK)
+    assert opcheck(unary(picky, lambda x: picky(x).clone()), (torch.randn(3, 4),), **QUICK) is None
+
+
+def test_a_layout_table_lists_the_layouts_that_share_an_outcome():
+    op = unary(lambda x: x.view(-1).view(x.shape))
+    op.register_autograd(lambda ctx, grad: grad.clone())
+    assert_expected_inline(
+        layout_table(op, (torch.randn(2, 3, requires_grad=True),)),
+        """\
+as given: all
+contiguous: x
+sliced: grad_output
+expanded: grad_output
+odd_unit_strides: x, grad_output
+    result 0: (2, 3) float32, strides (3, 1)
+    the gradient of x from result 0: (2, 3) float32, strides (3, 1)
+channels_last: x
+permuted: x
+sliced: x
+channel_slice: x
+expanded: x
+    the op raises RuntimeError
+channels_last: grad_output
+permuted: grad_output
+channel_slice: grad_output
+    result 0: (2, 3) float32, strides (3, 1)
+    the gradient of x from result 0: (2, 3) float32, strides (1, 2)
+""",
+    )
+    with pytest.raises(RuntimeError, match="view"):
+        layout_table(op, (torch.randn(2, 3).T,))
+
+
+@pytest.mark.parametrize(
+    "op", [torch.nn.functional.conv2d, torch.ops.aten.conv2d, torch.ops.aten.conv2d.default]
+)
+def test_there_are_no_samples_for_a_namesake_of_ours(op):
+    with pytest.raises(ValueError, match="not a convops op"):
+        sample_inputs(op)
+
+
+def test_the_public_names():
+    assert convops.testing.__all__ == [
+        "compile_for",
+        "emulate",
+        "layout_table",
+        "opcheck",
+        "reference",
+        "sample_inputs",
+    ]
 
 
 def test_a_detached_convolution_does_not_match_the_reference():

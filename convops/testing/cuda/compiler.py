@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import triton
 
 from convops.core.family import Launch
 from convops.core.problem import Problem
-from convops.cuda.launch import Interceptor, KernelLaunch, Tensors
-from convops.cuda.triton_private import Variant
-from convops.testing.cuda.targets import target_named
+from convops.cuda.launch import KernelLaunch, Tensors
+from convops.testing.cuda.card import Card
+from convops.testing.cuda.triton_private import Variant
+
+_TENSOR_MEMORY = 512  # columns
 
 
 class Compiled(NamedTuple):
@@ -24,13 +27,13 @@ def _compile(variant: Variant, **options: Any) -> Any:
     return variant.compile(options)
 
 
-class Compiler(Interceptor):
+class Compiler(Card):
     """Raises if a launch would exceed the target's shared memory, tensor memory or grid."""
 
     computes = False
 
     def __init__(self, target: str) -> None:
-        self.target, self.arch = target_named(target), target
+        super().__init__(target)
         self.launches: list[Compiled] = []
 
     def run(self, launch: Launch, problem: Problem, tensors: tuple[Any, ...]) -> None:
@@ -39,18 +42,25 @@ class Compiler(Interceptor):
     def variant(self, launch: KernelLaunch, tensors: Tensors) -> Variant:
         return Variant(launch.kernel, (*tensors, *launch.scalars), self.target.arch)
 
+    def _load(self, kernel: Any) -> Any:
+        """Raise as loading it would."""
+        for needed, limit, resource in (
+            (kernel.metadata.shared, self.target.shared, "shared memory"),
+            (getattr(kernel.metadata, "tmem_size", None) or 0, _TENSOR_MEMORY, "tensor memory"),
+            (kernel.metadata.num_warps * self.target.lanes, 1024, "threads"),
+        ):
+            if needed > limit:
+                raise triton.OutOfResources(needed, limit, resource)
+        return kernel
+
     def launch(self, launch: KernelLaunch, tensors: Tensors) -> None:
-        if fault := self.target.grid_fault(launch.grid, launch.options["num_warps"]):
-            raise AssertionError(f"{launch.name} {fault}")
+        self.check_grid(launch.name, launch.grid, launch.options["num_warps"])
         variant = self.variant(launch, tensors)
-
-        def build(options: dict[str, Any]) -> Any:
-            kernel = _compile(variant, **options)
-            if kernel.metadata.shared > self.target.shared:  # as loading it would
-                raise triton.OutOfResources(kernel.metadata.shared, self.target.shared, "shared memory")
-            return kernel
-
-        kernel = launch.fitted(build, self.target.nvidia)
-        if (columns := getattr(kernel.metadata, "tmem_size", None) or 0) > 512:
-            raise AssertionError(f"{launch.name} needs {columns} columns of tensor memory, but there are 512")
+        kernel = launch.fitted(lambda options: self._load(_compile(variant, **options)), self.target.nvidia)
         self.launches.append(Compiled(kernel, launch.grid))
+
+    def launch_any(self, kernel: Any, values: list[Any], grid: Sequence[int] | None, options: Any) -> Any:
+        compiled = Variant(kernel, values, self.target.arch).compile({"debug": kernel.debug, **options})
+        if grid is not None:
+            self.launches.append(Compiled(self._load(compiled), tuple(grid)))
+        return compiled

@@ -1,7 +1,7 @@
 """The emulator behind `emulate("cuda")`.
 
 It runs the IR that Triton's own front end makes of a launch, so integer widths, loop variables, type errors
-and the specialisation of arguments are exactly the compiler's. Nothing in Triton is patched.
+and the specialisation of arguments are exactly the compiler's.
 """
 
 from __future__ import annotations
@@ -10,23 +10,22 @@ import contextlib
 import functools
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from convops.core import layout, settings
+from convops.core import layout, settings, torch_private
 from convops.core.family import Launch
 from convops.core.problem import Problem
-from convops.cuda.launch import Interceptor, KernelLaunch, Tensors
-from convops.cuda.triton_private import Variant
-from convops.testing.cuda.machine import Fault, Program
-from convops.testing.cuda.memory import Buffer, CheckedMemory
+from convops.cuda.launch import KernelLaunch, Tensors
+from convops.testing.compare import KernelFault
+from convops.testing.cuda.card import Card
+from convops.testing.cuda.machine import Program
+from convops.testing.cuda.memory import Buffer, CheckedMemory, Fault
 from convops.testing.cuda.operations import Array
-from convops.testing.cuda.targets import TARGETS
-
-_TARGET = TARGETS["sm_90"]
+from convops.testing.cuda.triton_private import Variant
 
 
 @functools.lru_cache(512)
@@ -41,12 +40,11 @@ class _Call(threading.local):
     kernels: list[str]
 
 
-class Interpreter(Interceptor):
+class Interpreter(Card):
     """Runs launches on CPU tensors. With `ends`, only that many programs from each end of each grid."""
 
-    arch = _TARGET.name
-
     def __init__(self, ends: int | None = None) -> None:
+        super().__init__("sm_90")
         self.ends = ends
         self.furthest: dict[str, int] = {}  # by tensor name, the highest element offset touched
         self._call = _Call()
@@ -65,9 +63,9 @@ class Interpreter(Interceptor):
         finally:
             call.buffers = None
         for buffer in results:
-            if (element := buffer.first_unwritten()) is not None:
+            if (unwritten := buffer.is_unwritten(slice(None))).any():
                 kernels = " and ".join(dict.fromkeys(call.kernels)) or "a launch with no kernel"
-                raise AssertionError(f"{kernels} left unwritten {buffer.describe(element)}")
+                raise KernelFault(f"{kernels} left unwritten {buffer.describe(int(unwritten.argmax()))}")
 
     def note_scratch(self, tensor: Tensor) -> None:
         if self._call.buffers is not None:
@@ -89,29 +87,42 @@ class Interpreter(Interceptor):
         return np.r_[: self.ends, count - self.ends : count]
 
     def launch(self, launch: KernelLaunch, tensors: Tensors) -> None:
-        if fault := _TARGET.grid_fault(launch.grid, launch.options["num_warps"]):
-            raise AssertionError(f"{launch.name} {fault}")
+        self.check_grid(launch.name, launch.grid, launch.options["num_warps"])
         if self._call.buffers is not None:
             self._call.kernels.append(launch.name)
-        variant = Variant(launch.kernel, (*tensors, *launch.scalars), _TARGET.arch, aligned=False)
-        program, memory = program_of(variant), CheckedMemory(tracked=self.ends is None)
-        owners = [
-            None if tensor is None else self._owner(name, tensor, self._call.buffers or [])
-            for name, tensor in zip(launch.pointers, tensors, strict=True)
-        ]
-        addresses = [
-            None if owner is None or tensor is None else memory.map(owner, tensor)
-            for owner, tensor in zip(owners, tensors, strict=True)
-        ]
-        arguments = variant.runtime_values((*addresses, *launch.scalars))
+        values = (*tensors, *launch.scalars)
+        variant = Variant(launch.kernel, values, self.target.arch, aligned=False)
+        self._execute(variant, values, launch.grid, strict=True)
+
+    def launch_any(self, kernel: Any, values: list[Any], grid: Sequence[int] | None, options: Any) -> None:
+        if kernel.is_gluon():
+            raise NotImplementedError(f"the emulator cannot run {kernel.__name__}, which is written in Gluon")
+        variant = Variant(kernel, values, self.target.arch, aligned=False)
+        variant.source(options)
+        if grid is not None:
+            self._execute(variant, values, grid, strict=False)
+
+    def _execute(self, variant: Variant, values: Sequence[Any], grid: Sequence[int], strict: bool) -> None:
+        """Our own kernels are held to `strict` rules: they rely on nothing that Triton does not promise."""
+        name, program, count = variant.kernel.__name__, program_of(variant), math.prod(grid)
+        memory, arguments, owners = CheckedMemory(count, self.ends is None, strict), [], []
+        for parameter, value in variant.named_values(values):
+            if isinstance(value, Tensor):
+                if not value.is_cpu or torch_private.stored(value) is not value:
+                    raise RuntimeError(
+                        f"{name} cannot be emulated on {parameter}, which has no data on the CPU"
+                    )
+                owners.append(self._owner(parameter, value, self._call.buffers or []))
+                value = memory.map(owners[-1], value)
+            arguments.append(value)
         try:
-            program.run(arguments, launch.grid, self._programs(math.prod(launch.grid)), memory)
+            program.run(arguments, grid, self._programs(count), memory)
         except Fault as error:
             assert error.op is not None
-            raise AssertionError(
-                f"{launch.name} {error} (at {program.function.source_line(error.op)})"
-            ) from None
-        for owner in filter(None, owners):
+            ids = tuple(map(int, np.unravel_index(error.program, grid, order="F")))
+            where = f"in program {ids}, at {program.module.source_line(error.op)}"
+            raise KernelFault(f"{name} {error} ({where})") from None
+        for owner in owners:
             self.furthest[owner.name] = max(owner.furthest, self.furthest.get(owner.name, -1))
 
 

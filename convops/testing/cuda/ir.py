@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 _VALUE = re.compile(r"%[\w.$-]+(?:#\d+)?")
 _STATEMENT = re.compile(r'(?:(%[^=]*) = )?"?([\w.]+)"?(.*?)(?: loc\((#loc\d*|unknown)\))?$')
-_TYPE = re.compile(r"(?:tensor<((?:\d+x)*)|\b|(?=!))(!tt\.ptr<)?(bf16|[if]\d+)\b")
+_TYPE = re.compile(r"(?:tensor<((?:\d+x)*)|\b|(?=!))(!tt\.ptr<)?(bf16|f8\w+|[if]\d+)\b")
 _PARAMETER = re.compile(r"(%[\w.$-]+): ([^ ,)]+)")
+_STRING = re.compile(r'"[^"]*"')
+_SYMBOL = re.compile(r'@("[^"]*"|[^(]+)')
 _JUMP = re.compile(r"(\^\w+)(?:\(([^:]*):)?")
 
 
@@ -23,7 +25,7 @@ class Type(NamedTuple):
 
     @property
     def itemsize(self) -> int:
-        return max(1, int(self.element.lstrip("bfi")) // 8)
+        return max(1, int(self.element.lstrip("bfi").partition("E")[0]) // 8)
 
 
 @functools.lru_cache(4096)
@@ -47,6 +49,11 @@ class Op:
     def types(self) -> tuple[Type, ...]:
         """The types that end the statement. The last is usually that of the result."""
         return types_in(self.text.rpartition(" : ")[2])
+
+    @property
+    def symbol(self) -> str:
+        """The function that it defines or calls."""
+        return str(_SYMBOL.findall(self.text)[0])
 
     def attribute(self, name: str) -> list[int] | None:
         found = re.search(rf"\b{re.escape(name)} = (?:dense<\[?|array<i32: )?(-?\d+(?:, -?\d+)*)", self.text)
@@ -75,9 +82,9 @@ class Block:
     ops: list[Op] = dataclasses.field(default_factory=list)
 
 
-class Function(NamedTuple):
-    op: Op  # its one region is the body
-    parameter_types: list[Type]
+class Module(NamedTuple):
+    functions: list[Op]  # the kernel, and then what could not be inlined. Each one's region is its body.
+    parameter_types: list[Type]  # the kernel's
     locations: dict[str, str]
 
     def source_line(self, op: Op) -> str:
@@ -111,7 +118,7 @@ def _open_region(op: Op) -> Block:
     return op.regions[-1][-1]
 
 
-def parse(text: str) -> Function:
+def parse(text: str) -> Module:
     locations: dict[str, str] = {}
     module = Op("module", [], [], "", None)
     open_ops = [module]
@@ -135,10 +142,11 @@ def parse(text: str) -> Function:
             block = open_ops[-1].regions[-1][-1]
         elif not line.startswith("module") and (found := _STATEMENT.match(line)):
             results, name, rest, location = found.groups()
-            op = Op(name, _result_names(results), _VALUE.findall(rest), rest, location)
+            op = Op(name, _result_names(results), _VALUE.findall(_STRING.sub("", rest)), rest, location)
             block.ops.append(op)
             if line.endswith("{"):
                 open_ops.append(op)
                 block = _open_region(op)
-    kernel = next(op for op in module.regions[0][0].ops if op.text.startswith(" public"))
-    return Function(kernel, [types_in(kind)[0] for _, kind in _PARAMETER.findall(kernel.text)], locations)
+    functions = sorted(module.regions[0][0].ops, key=lambda op: not op.text.startswith(" public"))
+    kinds = [types_in(kind)[0] for _, kind in _PARAMETER.findall(functions[0].text)]
+    return Module(functions, kinds, locations)

@@ -7,32 +7,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from convops.testing.cuda import ir, operations
 from convops.testing.cuda.ir import Block, Op, Type
+from convops.testing.cuda.memory import CheckedMemory, Fault, Stamps
 from convops.testing.cuda.operations import Array, along_programs, whole
+from convops.testing.cuda.races import ATOMIC
 
 # Enough elements in an array to hide the cost of a NumPy call, and few enough to stay in the cache.
 _BATCH_ELEMENTS = 2**17
-
-
-class Fault(Exception):
-    """A program did something that would be wrong on a GPU. `op` is filled in on the way out."""
-
-    op: Op | None = None
-
-
-class Memory(Protocol):
-    """The arrays hold one entry for each lane that is not masked off."""
-
-    def load(self, addresses: Array, itemsize: int, programs: Callable[[], Array]) -> Array: ...
-
-    def store(self, addresses: Array, bits: Array, programs: Callable[[], Array]) -> None: ...
-
-    def barrier(self) -> None: ...
+_LONGEST_WAIT = 2**13  # turns of a loop
 
 
 class _Step(NamedTuple):
@@ -60,18 +47,31 @@ def _in_order(blocks: list[Block]) -> list[Block]:
     return order[::-1]
 
 
+def _listens(op: Op, used: set[str]) -> bool:
+    """Whether a program may learn from it what another has done."""
+    return "isVolatile = true" in op.text or (op.name.startswith("tt.atomic") and op.results[0] in used)
+
+
 class Program:
     """A kernel's IR, ready to run."""
 
     def __init__(self, text: str) -> None:
-        self.function = ir.parse(text)
-        self.blocks = _in_order(self.function.op.regions[0])
+        self.module = ir.parse(text)
+        self.bodies = {function.symbol: _in_order(function.regions[0]) for function in self.module.functions}
         self.steps: dict[Block, list[_Step]] = {}
-        needed_later: set[str] = set()
-        for block in reversed(self.blocks):
-            self._schedule(block, needed_later)
-        tiles = [kind.shape for op in self.function.op.walk() if not op.regions for kind in op.types]
-        self.batch = max(1, _BATCH_ELEMENTS // max(map(math.prod, set(tiles)), default=1))
+        for blocks in self.bodies.values():
+            needed_later: set[str] = set()
+            for block in reversed(blocks):
+                self._schedule(block, needed_later)
+        ops = [op for function in self.module.functions for op in function.walk()]
+        names, used = {op.name for op in ops}, {name for op in ops for name in op.operands}
+        if "tt.int_to_ptr" in names and "tt.ptr_to_int" not in names:
+            raise NotImplementedError("the emulator cannot run tt.int_to_ptr on an address from the host")
+        # In lockstep, a program that has taken a lock would wait for those that wait for it.
+        self.one_at_a_time = any(_listens(op, used) for op in ops)
+        tiles = {kind.shape for op in ops if not op.regions for kind in op.types}
+        largest = max(map(math.prod, tiles), default=1)
+        self.batch = 1 if self.one_at_a_time else max(1, _BATCH_ELEMENTS // largest)
 
     def _schedule(self, block: Block, needed_later: set[str]) -> None:
         """Note where each value dies: an unrolled kernel has thousands, too many to keep."""
@@ -87,17 +87,19 @@ class Program:
                 self._schedule(region[0], set())
         self.steps[block] = steps[::-1]
 
-    def run(self, arguments: Sequence[Any], grid: Sequence[int], programs: Array, memory: Memory) -> None:
+    def run(
+        self, arguments: Sequence[Any], grid: Sequence[int], programs: Array, memory: CheckedMemory
+    ) -> None:
         """Run the programs with these linear ids. `arguments` has an address for each pointer."""
-        kinds = self.function.parameter_types
+        kinds, kernel = self.module.parameter_types, self.module.functions[0]
         with np.errstate(all="ignore"):
             values = [
                 np.array([value]).astype(operations.dtype_of(kind))
                 for value, kind in zip(arguments, kinds, strict=True)
             ]
             for start in range(0, len(programs), self.batch):
-                _Batch(self, grid, programs[start : start + self.batch], memory).run(values)
-                memory.barrier()
+                memory.order.start()
+                _Batch(self, grid, programs[start : start + self.batch], memory).call(kernel, *values)
 
 
 def _merge(chosen: Array, new: Sequence[Array], old: Sequence[Array]) -> list[Array]:
@@ -105,24 +107,30 @@ def _merge(chosen: Array, new: Sequence[Array], old: Sequence[Array]) -> list[Ar
 
 
 class _Batch:
-    def __init__(self, program: Program, grid: Sequence[int], ids: Array, memory: Memory) -> None:
+    def __init__(self, program: Program, grid: Sequence[int], ids: Array, memory: CheckedMemory) -> None:
         self.program, self.grid, self.ids, self.memory = program, grid, ids, memory
         self.values: dict[str, Array] = {}
         self.active = np.ones(1, bool)  # by program, or one entry for all
 
-    def run(self, arguments: list[Array]) -> None:
-        arrivals = {self.program.blocks[0].label: (self.active, arguments)}
-        for block in self.program.blocks:
+    def call(self, op: Op, *arguments: Array) -> Sequence[Array]:
+        blocks, outer, self.values = self.program.bodies[op.symbol], self.values, {}
+        arrivals: dict[str, tuple[Array, Sequence[Array]]] = {blocks[0].label: (self.active, arguments)}
+        returned: list[Array] = []
+        for block in blocks:
             if block.label not in arrivals:
                 continue
-            active, arguments = arrivals[block.label]
-            operands, end = self._block(block, arguments, active), block.ops[-1]
+            active, passed = arrivals[block.label]
+            operands, end = self._block(block, passed, active), block.ops[-1]
+            if end.name == "tt.return":
+                returned = _merge(active, operands, returned) if returned else operands
             for side, (label, names) in enumerate(end.jumps()):
                 taking = active & (operands[0] != side) if end.name == "cf.cond_br" else active
                 if taking.any():
                     passed = [operands[end.operands.index(name)] for name in names]
                     others, theirs = arrivals.get(label, (taking, passed))
                     arrivals[label] = taking | others, _merge(taking, passed, theirs)
+        self.values = outer
+        return returned
 
     def _block(self, block: Block, arguments: Sequence[Array], active: Array) -> list[Array]:
         """Run a block with only some programs active, and return the operands of its terminator."""
@@ -134,10 +142,15 @@ class _Batch:
                 operands = [values[name] for name in op.operands]
                 if evaluate is not None:
                     result = evaluate(*operands)
+                    if op.name == "tt.dot":
+                        self._exchange()
                 elif op.name in _HANDLERS:
                     result = _HANDLERS[op.name](self, op, *operands)
                 else:
-                    raise NotImplementedError(f"the emulator cannot run {op.name}")
+                    where = self.program.module.source_line(op)
+                    raise NotImplementedError(
+                        f"the emulator cannot run {operations.describe(op)} (at {where})"
+                    )
                 if type(result) is np.ndarray:
                     values[op.results[0]] = result
                     if hinted:
@@ -152,11 +165,14 @@ class _Batch:
         self.active = outer
         return result if block.ops and block.ops[-1].name in _TERMINATORS else []
 
-    def _anywhere(self, wrong: Array) -> bool:
-        return bool((wrong & along_programs(self.active, wrong.ndim)).any())
+    def _refuse(self, wrong: Array, what: str) -> None:
+        if (wrong := wrong & along_programs(self.active, wrong.ndim)).any():
+            raise Fault(what, self.ids[np.nonzero(wrong)[0][0]])
 
     def _check_hints(self, op: Op, value: Array, suffix: str = "") -> None:
         """The compiler believes a hint, and turns a false one into a misaligned or a wrong access."""
+        if value.ndim > 1 and not self.memory.strict:
+            return  # Kernels that clamp a ragged tile's indices commonly overstate them, to no harm.
         kind = Type((), "i32", False)
         if value.ndim > 1 or not suffix:
             kind = op.types[0 if op.name == "tt.addptr" else -1]
@@ -173,12 +189,17 @@ class _Batch:
                 else:
                     inside_a_run = np.arange(lines.shape[-1]) % n != 0
                     wrong = inside_a_run & (rise != (unit if name == "contiguity" else 0))
-                if self._anywhere(wrong):
-                    raise Fault(f"makes a false promise with tl.{hint}: {n} along axis {axis}")
+                self._refuse(wrong, f"makes a false promise with tl.{hint}: {n} along axis {axis}")
 
     def assume(self, op: Op, condition: Array) -> None:
-        if self._anywhere(~condition):
-            raise Fault("makes a false promise with tl.assume")
+        self._refuse(~condition, "makes a false promise with tl.assume")
+
+    def assert_(self, op: Op, condition: Array) -> None:
+        self._refuse(~condition, f"fails its assertion {op.text.partition(', ')[2].rpartition(' : ')[0]}")
+
+    def print_(self, op: Op, *values: Array) -> None:
+        for at in np.flatnonzero(_spread(self.active, self.ids.shape)):
+            print(f"program {self.ids[at]}", op.text.split('"')[1], *(x[at % len(x)] for x in values))
 
     def program_id(self, op: Op) -> Array:
         axis = "xyz".index(op.text.split()[0])
@@ -204,28 +225,43 @@ class _Batch:
             after = self._block(op.regions[0][0], (index, *carried), going)
             carried = _merge(going, after, carried) if len(going) > 1 and not going.all() else after
             previous, index = index, index + step
-            if (going & (index <= previous)).any():
-                raise Fault("has a loop whose index overflows, or does not advance")
+            self._refuse(going & (index <= previous), "has a loop whose index overflows, or does not advance")
             going = going & (index < end)
         return carried
 
     def while_(self, op: Op, *initial: Array) -> Sequence[Array]:
         (test,), (body,) = op.regions
         condition, *results = self._block(test, initial, self.active)
-        going = self.active & condition
+        going, turns = self.active & condition, 0
         while going.any():
+            if (turns := turns + 1) > _LONGEST_WAIT and self.program.one_at_a_time:
+                raise NotImplementedError(
+                    "the emulator cannot run a wait for a later program, or for a lock that is never freed "
+                    f"(at {self.program.module.source_line(op)})"
+                )
             condition, *after = self._block(test, self._block(body, results, going), going)
             results, going = _merge(going, after, results), going & condition
         return results
 
+    def _exchange(self) -> None:
+        """Threads that exchange values wait for each other, but whether all do depends on the layout."""
+        if not self.memory.strict:
+            self.memory.order.barrier()
+
     def _lines(self, op: Op, operands: Sequence[Array]) -> list[Array]:
         """The operands of a reduction or a scan, with its axis first."""
+        self._exchange()
         shape, axis = op.types[0].shape, 1 + op.integer("axis")
         return [np.moveaxis(x, axis, 0) for x in np.broadcast_arrays(*(whole(x, shape) for x in operands))]
 
     def _combine(self, op: Op, lines: list[Array], left: slice, right: slice) -> list[Array]:
         halves = [x[side] for side in (left, right) for x in lines]
-        return self._block(op.regions[0][0], halves, self.active)
+        body, shape = op.regions[0][0], halves[0].shape
+        if len(body.ops) == 2 and body.ops[0].name.startswith("arith."):
+            return self._block(body, halves, self.active)
+        # Each pair passes for a program, so that the function may branch.
+        results = self._block(body, [x.ravel() for x in halves], np.ones(1, bool))
+        return [_spread(x, (math.prod(shape),)).reshape(shape) for x in results]
 
     def reduce(self, op: Op, *operands: Array) -> list[Array]:
         lines = self._lines(op, operands)
@@ -242,36 +278,79 @@ class _Batch:
             reach *= 2
         return [np.moveaxis(x[::direction], 0, 1 + op.integer("axis")) for x in lines]
 
-    def _lanes(self, shape: tuple[int, ...], mask: Array | None) -> tuple[Array | None, Callable[..., Array]]:
-        """Which lanes of an access are live (None for all), and a function that picks their entries."""
-        live = along_programs(self.active, len(shape))
-        live = live if mask is None else live & mask
-        if live.all():
-            return None, lambda x: _spread(x, shape).ravel()
-        live = _spread(live, shape)
-        return live, lambda x: _spread(x, shape)[live]
+    def _lanes(self, kind: Type, mask: Array | None) -> _Lanes:
+        live = along_programs(self.active, 1 + len(kind.shape))
+        return _Lanes(self, kind, live if mask is None else live & mask)
 
     def load(self, op: Op, pointers: Array, mask: Array | None = None, other: Array | None = None) -> Array:
         kind = op.types[0]
-        shape = (len(self.ids), *kind.shape)
-        live, pick = self._lanes(shape, mask)
-        bits = self.memory.load(
-            pick(pointers), kind.itemsize, lambda: pick(along_programs(self.ids, len(shape)))
-        )
-        found = operations.from_bits(bits, kind.element)
-        if live is None:
-            return found.reshape(shape)
-        result = np.empty(shape, found.dtype)
-        result[...] = operations.undefined(kind._replace(pointer=False)) if other is None else other
-        result[live] = found
-        return result
+        lanes = self._lanes(kind, mask)
+        addresses = lanes.pick(pointers)
+        if self.program.one_at_a_time and "isVolatile = true" in op.text:
+            bits = self.memory.load(addresses, kind.itemsize, lanes.stamps, ATOMIC)
+            self.memory.order.synchronize(self.ids[0], addresses, acquire=True, release=False)
+        else:
+            bits = self.memory.load(addresses, kind.itemsize, lanes.stamps)
+        return lanes.scatter(operations.from_bits(bits, kind.element), other)
 
     def store(self, op: Op, pointers: Array, value: Array, mask: Array | None = None) -> None:
-        kind = op.types[0]
-        shape = (len(self.ids), *kind.shape)
-        _, pick = self._lanes(shape, mask)
-        bits = operations.to_bits(pick(value), kind.element)
-        self.memory.store(pick(pointers), bits, lambda: pick(along_programs(self.ids, len(shape))))
+        lanes = self._lanes(op.types[0], mask)
+        bits = operations.to_bits(lanes.pick(value), op.types[0].element)
+        self.memory.store(lanes.pick(pointers), bits, lanes.stamps)
+
+    def atomic(self, op: Op, pointers: Array, *operands: Array) -> Array:
+        kind, update = op.types[-1], operations.atomic(op)
+        has_mask = op.name == "tt.atomic_rmw" and len(operands) == 2
+        lanes = self._lanes(kind, operands[1] if has_mask else None)
+        addresses, values = lanes.pick(pointers), [lanes.pick(x) for x in operands[: 1 if has_mask else 2]]
+        old, stamps = np.empty(len(addresses), operations.dtype_of(kind)), lanes.stamps()
+        for turn in _turns(addresses):
+            own: Stamps = stamps[turn].view
+            bits = self.memory.load(addresses[turn], kind.itemsize, own, ATOMIC)
+            old[turn] = operations.from_bits(bits, kind.element)
+            new = update(old[turn], *(x[turn] for x in values))
+            self.memory.store(addresses[turn], operations.to_bits(new, kind.element), own, ATOMIC)
+        if self.program.one_at_a_time:
+            acquire, release = (
+                f" {one}," in op.text or " acq_rel," in op.text for one in ("acquire", "release")
+            )
+            self.memory.order.synchronize(self.ids[0], addresses, acquire, release)
+        return lanes.scatter(old, None)
+
+
+class _Lanes:
+    """The lanes of an access that are not masked off."""
+
+    def __init__(self, batch: _Batch, kind: Type, live: Array) -> None:
+        self.batch, self.kind, self.shape = batch, kind, (len(batch.ids), *kind.shape)
+        self.live = None if live.all() else _spread(live, self.shape)
+
+    def pick(self, x: Array) -> Array:
+        return _spread(x, self.shape).ravel() if self.live is None else _spread(x, self.shape)[self.live]
+
+    def stamps(self) -> Array:
+        stamps = self.batch.memory.order.stamps(
+            self.batch.ids[:, None], np.arange(math.prod(self.kind.shape))
+        )
+        return self.pick(stamps.reshape(self.shape))
+
+    def scatter(self, found: Array, other: Array | None) -> Array:
+        """Triton promises nothing of a masked lane that has no `other`, but gives it 0 on NVIDIA and AMD."""
+        if self.live is None:
+            return found.reshape(self.shape)
+        if other is None and self.batch.memory.strict:
+            other = operations.undefined(self.kind._replace(pointer=False))
+        result = np.empty(self.shape, found.dtype)
+        result[...] = 0 if other is None else other
+        result[self.live] = found
+        return result
+
+
+def _turns(addresses: Array) -> list[Array]:
+    """Groups of lanes in which no address comes twice. Lanes that share one take their turns in order."""
+    order = np.argsort(addresses, kind="stable")
+    turn = np.arange(len(order)) - np.searchsorted(addresses[order], addresses[order])
+    return np.split(order[np.argsort(turn, kind="stable")], np.bincount(turn).cumsum()[:-1])
 
 
 def _spread(x: Array, shape: tuple[int, ...]) -> Array:
@@ -288,14 +367,19 @@ _TERMINATORS |= {"tt.return", "tt.reduce.return", "tt.scan.return"}
 
 _HANDLERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_TERMINATORS, lambda batch, op, *operands: list(operands)),
-    **dict.fromkeys(("gpu.barrier", "ttg.barrier"), lambda batch, op: batch.memory.barrier()),
+    **dict.fromkeys(("gpu.barrier", "ttg.barrier"), lambda batch, op: batch.memory.order.barrier()),
     "llvm.intr.assume": _Batch.assume,
     "scf.for": _Batch.for_,
     "scf.if": _Batch.if_,
     "scf.while": _Batch.while_,
+    "tt.assert": _Batch.assert_,
+    "tt.atomic_cas": _Batch.atomic,
+    "tt.atomic_rmw": _Batch.atomic,
+    "tt.call": _Batch.call,
     "tt.get_num_programs": _Batch.program_id,
     "tt.get_program_id": _Batch.program_id,
     "tt.load": _Batch.load,
+    "tt.print": _Batch.print_,
     "tt.reduce": _Batch.reduce,
     "tt.scan": _Batch.scan,
     "tt.store": _Batch.store,

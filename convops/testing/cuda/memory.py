@@ -15,14 +15,26 @@ import numpy as np
 from torch import Tensor
 
 from convops.core.problem import Spec
-from convops.testing.cuda.machine import Fault
+from convops.testing.cuda import races
+from convops.testing.cuda.ir import Op
 from convops.testing.cuda.operations import Array
+from convops.testing.cuda.races import ATOMIC, READ, WRITE
 
 _RANGE_BITS = 44
 
 # By item size. Each is a NaN in every floating type of its size, so it shows if a torch op reads it.
 _UNWRITTEN = {1: 0xA5, 2: 0x7FA5, 4: 0x7FA5A5A5, 8: 0x7FF5A5A5A5A5A5A5}
-_SEVERAL = -1
+
+Stamps = Callable[[], Array]  # one for each lane of an access that is not masked off
+
+
+class Fault(Exception):
+    """A program did something that would be wrong on a GPU. `op` is filled in on the way out."""
+
+    def __init__(self, message: str, program: int) -> None:
+        super().__init__(message)
+        self.program = program
+        self.op: Op | None = None
 
 
 def base_address(slot: int) -> int:
@@ -35,7 +47,7 @@ def slot_of(address: Any) -> Any:
 
 
 class Buffer:
-    """The elements that one tensor owns, and which programs of the present launch have touched each."""
+    """The elements that one tensor owns."""
 
     def __init__(self, name: str, tensor: Tensor, writable: bool) -> None:
         self.name, self.tensor, self.writable = name, tensor, writable
@@ -45,28 +57,20 @@ class Buffer:
         self.elements = np.frombuffer(raw, f"u{self.itemsize}")
         self.unwritten: Array | None = None
         self.furthest = -1
-        self.begin_launch()
-
-    def begin_launch(self) -> None:
-        # Program ids plus one, so that the untouched pages of a large array of zeros mean "nobody".
-        self._writer: Array | None = None
-        self._reader: Array | None = None
-        self.fence()
-
-    def fence(self) -> None:
-        self._unfenced: dict[str, list[Array]] = {"reads": [], "writes": []}
+        # Views of one storage can race with each other.
+        storage = tensor.untyped_storage()
+        self.memory, self.size = (storage.data_ptr(), self.itemsize), storage.nbytes() // self.itemsize
+        self.offset = tensor.storage_offset()
 
     def mark_unwritten(self) -> None:
         """For dense tensors. An element counts as written once a kernel stores to it or its bits change."""
         self.elements[:] = _UNWRITTEN[self.itemsize]
         self.unwritten = np.ones(self.extent, bool)
 
-    def first_unwritten(self, index: Array | None = None) -> int | None:
-        if self.unwritten is None:
-            return None
-        suspects = np.flatnonzero(self.unwritten) if index is None else index[self.unwritten[index]]
-        suspects = suspects[self.elements[suspects] == _UNWRITTEN[self.itemsize]]
-        return int(suspects[0]) if len(suspects) else None
+    def is_unwritten(self, index: Array | slice) -> Array:
+        assert self.unwritten is not None
+        suspects = self.unwritten[index]
+        return suspects & (self.elements[index] == _UNWRITTEN[self.itemsize]) if suspects.any() else suspects
 
     @functools.cached_property
     def _dimensions(self) -> list[tuple[int, int]]:
@@ -90,7 +94,9 @@ class Buffer:
         np.lib.stride_tricks.as_strided(owned, sizes, strides)[...] = True
         return owned
 
-    def _in_gaps(self, index: Array) -> Array:
+    def in_gaps(self, index: Array) -> Array | None:
+        if len(self._dimensions) == 1:
+            return None
         if self._owned is not None:
             return ~self._owned[index]
         outside = np.zeros(len(index), bool)
@@ -104,77 +110,43 @@ class Buffer:
         shape, strides, _ = self.spec
         return f"element {element} of {self.name}, of shape {shape} and strides {strides}"
 
-    def check_bounds(self, verb: str, index: Array, low: int, high: int) -> None:
-        if low < 0 or high >= self.extent:
-            raise Fault(f"{verb} outside its tensor: {self.describe(low if low < 0 else high)}")
-        if len(self._dimensions) > 1 and (outside := self._in_gaps(index)).any():
-            raise Fault(f"{verb} in a gap of its tensor: {self.describe(index[outside][0])}")
-        self.furthest = max(self.furthest, high)
 
-    def _refuse_others(self, touched: Array | None, index: Array, ids: Array, race: str) -> None:
-        if touched is not None:
-            found = touched[index]
-            if (clash := (found != 0) & (found != ids)).any():
-                raise Fault(f"has a race: {race} {self.describe(index[clash][0])}")
+class _Access:
+    """The lanes of a load, a store or an atomic that touch one tensor, and the index of their elements."""
 
-    def _refuse_unfenced(self, verb: str, index: Array, earlier: str) -> None:
-        """A program's threads run apart between barriers. Only an access with the same lanes is in order."""
-        self._unfenced[verb].append(index)
-        others = [other for other in self._unfenced[earlier] if not np.array_equal(other, index)]
-        if others and (clash := np.isin(index, np.concatenate(others))).any():
-            where = self.describe(index[clash][0])
-            raise Fault(f"has a race: with no barrier between, one lane {earlier} and another {verb} {where}")
+    def __init__(self, buffer: Buffer, lanes: Any, index: Array, width: int, stamps: Stamps) -> None:
+        self.buffer, self.lanes, self.index = buffer, lanes, index
+        self.stamps = lambda: stamps()[lanes].repeat(width) if width > 1 else stamps()[lanes]
 
-    def note_read(self, index: Array, programs: Array) -> None:
-        ids = programs + 1
-        self._refuse_others(self._writer, index, ids, "one program writes, and another reads,")
-        self._refuse_unfenced("reads", index, "writes")
-        if (element := self.first_unwritten(index)) is not None:
-            raise Fault(f"reads what nothing has written: {self.describe(element)}")
-        if self._reader is None:
-            self._reader = np.zeros(self.extent, np.int32)
-        before = self._reader[index]
-        self._reader[index] = ids
-        self._reader[index[(self._reader[index] != ids) | ((before != 0) & (before != ids))]] = _SEVERAL
-
-    def note_write(self, index: Array, programs: Array) -> None:
-        ids = programs + 1
-        self._refuse_others(self._reader, index, ids, "one program reads, and another writes,")
-        self._refuse_others(self._writer, index, ids, "two programs write")
-        if self._writer is None:
-            self._writer = np.zeros(self.extent, np.int32)
-        self._writer[index] = ids
-        self._refuse_others(self._writer, index, ids, "two programs write")
-        self._refuse_unfenced("writes", index, "reads")
-        if self.unwritten is not None:
-            self.unwritten[index] = False
+    def refuse(self, wrong: Array | None, what: str) -> None:
+        if wrong is not None and wrong.any():
+            at = wrong.argmax()
+            raise Fault(f"{what} {self.buffer.describe(self.index[at])}", races.program_of(self.stamps()[at]))
 
 
 class CheckedMemory:
-    """The memory of one launch. Without `tracked`, only bounds and write permissions are checked."""
+    """The memory of one launch. Without `tracked`, only bounds and write permissions are checked.
 
-    def __init__(self, tracked: bool) -> None:
-        self.tracked = tracked
+    Without `strict`, programs may store the same value in one place.
+    """
+
+    def __init__(self, programs: int, tracked: bool, strict: bool) -> None:
+        self.order, self.tracked, self.strict = races.Order(programs), tracked, strict
         self._slots: list[tuple[Buffer, int]] = []  # with the address of the buffer's first element
 
     def map(self, buffer: Buffer, pointer: Tensor) -> int:
         """The address of `pointer`, a view of `buffer`. It is aligned as the real one is."""
         origin = base_address(len(self._slots)) + buffer.tensor.data_ptr() % 64
         self._slots.append((buffer, origin))
-        buffer.begin_launch()
         return origin + pointer.data_ptr() - buffer.tensor.data_ptr()
 
-    def barrier(self) -> None:
-        for buffer, _ in self._slots:
-            buffer.fence()
-
-    def _locate(self, verb: str, addresses: Array, itemsize: int) -> Iterator[tuple[Buffer, Any, Array]]:
-        """For each tensor that an access touches: the lanes that do, and the index of their elements."""
+    def _locate(self, verb: str, addresses: Array, itemsize: int, stamps: Stamps) -> Iterator[_Access]:
         if not len(addresses):
             return
         low, high = int(addresses.min()), int(addresses.max())
         if slot_of(low) < 0 or slot_of(high) >= len(self._slots):
-            raise Fault(f"{verb} outside every tensor")
+            at = addresses.argmin() if slot_of(low) < 0 else addresses.argmax()
+            raise Fault(f"{verb} outside every tensor", races.program_of(stamps()[at]))
         groups: Sequence[Any] = [slice(None)]
         if slot_of(low) != slot_of(high):
             groups = [slot_of(addresses) == slot for slot in np.unique(slot_of(addresses))]
@@ -184,33 +156,64 @@ class CheckedMemory:
                 low, high = int(chosen.min()), int(chosen.max())
             buffer, origin = self._slots[slot_of(low)]
             width, shift = itemsize // buffer.itemsize, buffer.itemsize.bit_length() - 1
-            index = (chosen - origin) >> shift
             if width == 0:
                 raise NotImplementedError(f"the emulator cannot address part of an element of {buffer.name}")
+            index = (chosen - origin) >> shift
             if width > 1:
-                if (misaligned := chosen % itemsize != 0).any():
-                    where = buffer.describe(index[misaligned][0])
-                    raise Fault(f"{verb} {itemsize} bytes at a misaligned address: {where}")
                 index = (index[:, None] + np.arange(width)).ravel()
-            buffer.check_bounds(verb, index, (low - origin) >> shift, ((high - origin) >> shift) + width - 1)
-            yield buffer, lanes, index
+            access = _Access(buffer, lanes, index, width, stamps)
+            if width > 1:
+                misaligned = (chosen % itemsize != 0).repeat(width)
+                access.refuse(misaligned, f"{verb} {itemsize} bytes at a misaligned address:")
+            last = ((high - origin) >> shift) + width - 1
+            if low < origin or last >= buffer.extent:
+                access.refuse((index < 0) | (index >= buffer.extent), f"{verb} outside its tensor:")
+            access.refuse(buffer.in_gaps(index), f"{verb} in a gap of its tensor:")
+            buffer.furthest = max(buffer.furthest, last)
+            if verb != READ and not buffer.writable:
+                access.refuse(index >= 0, "writes to an operand:")
+            yield access
 
-    def load(self, addresses: Array, itemsize: int, programs: Callable[[], Array]) -> Array:
+    def _track(self, verb: str, access: _Access) -> list[Any]:
+        """Refuse a race with another kind of access, and note this one."""
+        buffer, stamps = access.buffer, access.stamps()
+        index = access.index + buffer.offset if buffer.offset else access.index
+        clashes = [
+            (earlier, found)
+            for earlier in (READ, WRITE, ATOMIC)
+            if earlier != verb and (found := self.order.clashes(buffer.memory, earlier, index, stamps))
+        ]
+        for earlier, (programs, _) in clashes:
+            access.refuse(programs, f"has a race: one program {earlier}, and another {verb},")
+        for earlier, (_, lanes) in clashes:
+            access.refuse(
+                lanes, f"has a race: with no barrier between, one lane {earlier} and another {verb}"
+            )
+        if buffer.unwritten is not None:
+            if verb != WRITE:
+                access.refuse(buffer.is_unwritten(access.index), "reads what nothing has written:")
+            if verb != READ:
+                buffer.unwritten[access.index] = False
+        return self.order.note(buffer.memory, buffer.size, verb, index, stamps)
+
+    def load(self, addresses: Array, itemsize: int, stamps: Stamps, verb: str = READ) -> Array:
         bits = np.empty(len(addresses), f"u{itemsize}")
-        for buffer, lanes, index in self._locate("reads", addresses, itemsize):
-            if self.tracked and buffer.writable:
-                buffer.note_read(index, programs()[lanes].repeat(itemsize // buffer.itemsize))
-            bits[lanes] = buffer.elements.take(index).view(bits.dtype)
+        for access in self._locate(verb, addresses, itemsize, stamps):
+            if self.tracked and access.buffer.writable:
+                self._track(verb, access)
+            bits[access.lanes] = access.buffer.elements.take(access.index).view(bits.dtype)
         return bits
 
-    def store(self, addresses: Array, bits: Array, programs: Callable[[], Array]) -> None:
-        for buffer, lanes, index in self._locate("writes", addresses, bits.itemsize):
-            if not buffer.writable:
-                raise Fault(f"writes to an operand: {buffer.describe(index[0])}")
-            if self.tracked:
-                buffer.note_write(index, programs()[lanes].repeat(bits.itemsize // buffer.itemsize))
-            buffer.elements[index] = values = bits[lanes].view(buffer.elements.dtype)
-            if self.tracked and (lost := buffer.elements[index] != values).any():
-                raise Fault(
-                    f"has a race: two lanes write different values to {buffer.describe(index[lost][0])}"
-                )
+    def store(self, addresses: Array, bits: Array, stamps: Stamps, verb: str = WRITE) -> None:
+        for access in self._locate(verb, addresses, bits.itemsize, stamps):
+            elements, index = access.buffer.elements, access.index
+            values = bits[access.lanes].view(elements.dtype)
+            if not self.tracked or verb == ATOMIC:  # its load was tracked
+                elements[index] = values
+                continue
+            before, now = self._track(WRITE, access)
+            changed = self.strict or elements[index] != values
+            elements[index] = values
+            lost = elements[index] != values
+            access.refuse(before & changed | now & (self.strict or lost), "has a race: two programs write")
+            access.refuse(lost, "has a race: two lanes write different values to")

@@ -2,7 +2,7 @@
 
 A value is an array whose first axis runs over programs and whose others are the tile's. Any axis may have
 length 1 and stand for equal entries, so splats and broadcasts cost nothing. Integers are signed, as the IR
-leaves the sign to each operation. A pointer is a byte address, and bf16 is held in fp32.
+leaves the sign to each operation. A pointer is a byte address, and bf16 and fp8 are held in fp32.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from convops.testing.cuda import libdevice
 from convops.testing.cuda.ir import Op, Type
 
 Array = np.ndarray[Any, Any]
@@ -22,6 +23,8 @@ Evaluate = Callable[..., Any]
 
 _DTYPES = {"i1": np.bool_, "i8": np.int8, "i16": np.int16, "i32": np.int32, "i64": np.int64}
 _DTYPES |= {"f16": np.float16, "bf16": np.float32, "f32": np.float32, "f64": np.float64}
+_FP8 = {"f8E4M3FN": torch.float8_e4m3fn, "f8E5M2": torch.float8_e5m2}
+_DTYPES |= dict.fromkeys(_FP8, np.float32)
 
 
 def dtype_of(kind: Type) -> Any:
@@ -35,10 +38,15 @@ def unsigned(x: Array) -> Array:
 def from_bits(bits: Array, element: str) -> Array:
     if element == "bf16":
         return (bits.astype(np.uint32) << 16).view(np.float32)
+    if element in _FP8:
+        return torch.tensor(bits).view(_FP8[element]).float().numpy()
     return bits.view(_DTYPES[element])
 
 
 def to_bits(x: Array, element: str) -> Array:
+    if element in _FP8:  # a conversion saturates
+        largest = torch.finfo(_FP8[element]).max
+        return torch.tensor(x).clamp(-largest, largest).to(_FP8[element]).view(torch.uint8).numpy()
     return (unsigned(x) >> 16).astype(np.uint16) if element == "bf16" else unsigned(x)
 
 
@@ -55,6 +63,8 @@ def _round_to_bf16(x: Array) -> Array:
 
 def _converter(kind: Type) -> Evaluate:
     dtype = dtype_of(kind)
+    if kind.element in _FP8:
+        return lambda x: from_bits(to_bits(x, kind.element), kind.element)
     return _round_to_bf16 if kind.element == "bf16" else lambda x: x.astype(dtype, copy=False)
 
 
@@ -255,9 +265,29 @@ def _dot(op: Op) -> Evaluate:
     return lambda a, b, total: (operand(a, left) @ operand(b, right) + total).astype(total.dtype, copy=False)
 
 
+def _histogram(op: Op) -> Evaluate:
+    source, (bins,) = op.types[0].shape, op.types[-1].shape
+
+    def histogram(x: Array, mask: Any = True) -> Array:
+        rows = whole(np.where(mask & (x >= 0) & (x < bins), x, bins), source)
+        return np.stack([np.bincount(row, minlength=bins + 1)[:bins] for row in rows]).astype(np.int32)
+
+    return histogram
+
+
+def _external(op: Op) -> Evaluate | None:
+    function, convert = libdevice.function(describe(op)), _converter(op.types[-1])
+    return function and (lambda *operands: convert(function(*map(torch.tensor, operands)).numpy()))
+
+
+def describe(op: Op) -> str:
+    """The name of an op, or of the external function that it calls."""
+    return found[1] if (found := re.search(r'symbol = "(\w+)"', op.text)) else op.name
+
+
 _CASTS = ("extf", "truncf", "extsi", "extui", "trunci", "sitofp", "uitofp", "fptosi", "fptoui")
 
-_BUILDERS: dict[str, Callable[[Op], Evaluate]] = {
+_BUILDERS: dict[str, Callable[[Op], Evaluate | None]] = {
     **{f"arith.{name}": _cast for name in _CASTS},
     "arith.bitcast": _bitcast,
     "arith.cmpf": _compare,
@@ -271,8 +301,10 @@ _BUILDERS: dict[str, Callable[[Op], Evaluate]] = {
     "tt.clampf": _clamp,
     "tt.dot": _dot,
     "tt.expand_dims": _expand,
+    "tt.extern_elementwise": _external,
     "tt.fp_to_fp": _cast,
     "tt.gather": _gather,
+    "tt.histogram": _histogram,
     "tt.int_to_ptr": lambda op: _same,
     "tt.join": lambda op: lambda a, b: np.stack(np.broadcast_arrays(a, b), -1),
     "tt.make_range": _range,
@@ -284,6 +316,21 @@ _BUILDERS: dict[str, Callable[[Op], Evaluate]] = {
     "tt.unsplat": lambda op: np.ravel,
     "ub.poison": lambda op: lambda: undefined(op.types[-1]),
 }
+
+
+_ATOMICS = {"add": "addi", "fadd": "addf", "and": "andi", "or": "ori", "xor": "xori"}
+_ATOMICS |= {"max": "maxsi", "min": "minsi", "umax": "maxui", "umin": "minui"}
+
+
+def atomic(op: Op) -> Evaluate:
+    """The function from what memory holds, and an atomic's operands, to what it will hold."""
+    kind = op.text.split(",")[0].strip()
+    if op.name == "tt.atomic_cas":
+        return lambda old, expected, new: np.where(unsigned(old) == unsigned(expected), new, old)
+    if kind == "exch":
+        return lambda old, new: new
+    function, convert = (_INTEGER | _FLOAT)[f"arith.{_ATOMICS[kind]}"], _converter(op.types[-1])
+    return lambda old, operand: convert(function(old, operand))
 
 
 def evaluator(op: Op) -> Evaluate | None:

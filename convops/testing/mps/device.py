@@ -14,6 +14,7 @@ from torch import Tensor
 from convops.core import settings
 from convops.core.family import Launch
 from convops.core.problem import Problem
+from convops.testing.compare import KernelFault
 from convops.testing.mps import build
 from convops.testing.mps.translate import MAX_BUFFERS
 
@@ -24,7 +25,7 @@ _CELL = np.dtype([("defined", np.int64), ("writer", np.int64), ("other_accesses"
 
 def _require(condition: bool, message: str) -> None:
     if not condition:
-        raise AssertionError(message)
+        raise KernelFault(message)
 
 
 class _Buffer(ctypes.Structure):
