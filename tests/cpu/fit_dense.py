@@ -33,11 +33,12 @@ def draw(rng, kind):
     filters = rng.choice([channels, channels, channels // 2, channels * 2, rng.choice([3, 16, 64, 200])])
     channels = 3 if rng.random() < 0.05 else channels
     taps = rng.choice([[2, 3, 3, 4, 5, 7, 8, 11, 16], [2, 3, 3, 3, 3, 4, 5, 7], [3]][rank - 1])
+    taps = 1 if kind == "weight_grad" and rng.random() < 0.1 else taps
     stride, groups = rng.choice([1, 1, 1, 2, max(taps // 2, 1)]), rng.choice([1] * 7 + [4])
     dilation, batch = rng.choice([1, 1, 1, 2, 5]) if stride == 1 else 1, rng.choice([1, 1, 2, 4, 8])
     positions = 2 ** rng.uniform(21, 29) / (channels * filters * groups * taps**rank * batch)
     size = round(min(positions, 2**21 / max(channels * stride**rank, filters) / batch) ** (1 / rank))
-    if size < 3 or taps <= stride or channels * filters * groups * taps**rank > 2**22:
+    if size < 3 or 1 < taps <= stride or channels * filters * groups * taps**rank > 2**22:
         return draw(rng, kind)
     shapes = [
         (batch, channels * groups, size * stride),

@@ -12,16 +12,18 @@ from convops.core.problem import Conv, WeightGrad
 from convops.cpu import launch
 from convops.cpu.dense import cost, plans
 from convops.cpu.dense.layer import Layer
-from convops.fallback import onednn
+from convops.fallback import onednn, parts
 
 _MOST_TAPS, _LONGEST_STRIDE = 4096, 32  # which bound a tile's stage
 _FEWEST_MULTIPLY_ADDS = 1 << 21
 _CALL = 50_000  # nanoseconds of our Python, which stock does not spend
 # The least predicted gain, which covers the error of the prediction. That is larger for part of a panel.
-_MARGIN, _NARROW_MARGIN = 1.25, 1.6
+_MARGIN, _NARROW_MARGIN, _LONG_MARGIN = 1.25, 1.6, 0.9
 
 
 def _declines(problem: Conv | WeightGrad) -> str | None:
+    if reason := launch.unsupported(problem):
+        return reason
     layer = Layer.of(problem)
     if problem.depthwise and problem.groups > 1:
         return "it is depthwise"
@@ -31,7 +33,7 @@ def _declines(problem: Conv | WeightGrad) -> str | None:
         return "its stride leaves outputs that no tap reaches"
     if layer.taps > _MOST_TAPS or any(axis.stride > _LONGEST_STRIDE for axis in layer.axes):
         return f"it has over {_MOST_TAPS} taps, or a stride over {_LONGEST_STRIDE}"
-    return launch.unsupported(problem)
+    return None
 
 
 def _onednn_speed(dtype: torch.dtype) -> float:
@@ -48,19 +50,23 @@ def _defers(problem: Conv | WeightGrad) -> str | None:
     layer = Layer.of(problem)
     if sys.platform == "darwin":
         return "ATen multiplies through Accelerate here, against which it has not been timed"
-    if all(axis.taps <= axis.stride for axis in layer.axes):
-        return "its windows do not overlap, so they share no products"
     if layer.multiply_adds < _FEWEST_MULTIPLY_ADDS:
         return "so small a call is all overhead"
-    if all(axis.points == 1 for axis in cost.best(layer).axes):
+    margin = _MARGIN if min(layer.channels, layer.filters) >= layer.panel else _NARROW_MARGIN
+    if layer.is_weight_grad and parts.is_long(
+        problem
+    ):  # which ATen must take in parts, and still rounds more
+        margin = _LONG_MARGIN
+    elif all(axis.taps <= axis.stride for axis in layer.axes):
+        return "its windows do not overlap, so they share no products"
+    elif all(axis.points == 1 for axis in cost.best(layer).axes):
         return "it has too few positions for a transform to pay"
     theirs = cost.onednn_time(layer) / _onednn_speed(problem.input.dtype)
     gain = theirs / (cost.time(layer, cost.best(layer)) + _CALL)
-    margin = _MARGIN if min(layer.channels, layer.filters) >= layer.panel else _NARROW_MARGIN
     return (
         None
         if gain >= margin
-        else f"its transforms would cost about what they save (predicted gain {gain:.2f})"
+        else f"its transforms cost about what they save: the predicted gain is {gain:.2f}"
     )
 
 

@@ -22,7 +22,8 @@ Counts = dict[str, float]
 # Beyond this the guard would have no room for the spread of ordinary activations.
 _MOST_AMPLIFICATION = 11
 _CANDIDATES = 6
-_L2, _L3 = 1 << 17, 3 << 20  # floats
+_L2 = 1 << 17  # floats
+_FROM_MEMORY = 0.35  # for a float, at 11 GB/s
 
 PRICES: dict[str, Counts] = {
     "forward": {
@@ -139,7 +140,6 @@ def counts(layer: Layer, t: Tiling) -> Counts:
         "weights": packs * layer.taps * channels * filters,
         "packed": packs * packed / lanes,
         "from_l3": blocks * packed * (resident > _L2),
-        "from_memory": blocks * packed * (resident > _L3),
         "tiles_from_l3": tiles
         * points
         * pieces
@@ -202,7 +202,11 @@ def candidates(layer: Layer) -> list[Tiling]:
 
 
 def time(layer: Layer, tiling: Tiling) -> float:
-    return _priced(counts(layer, tiling), PRICES[kind(layer)])
+    """A frozen model's packed filters come from memory, and a short block of tiles cannot hide that."""
+    counted, prices = counts(layer, tiling), PRICES[kind(layer)]
+    packed = tilings.packed_floats(layer, tiling) * layer.is_frozen
+    first_block = prices["multiply_adds"] * packed / layer.lanes * tiling.block
+    return _priced(counted, prices) + max(_FROM_MEMORY * packed - first_block, 0)
 
 
 def onednn_time(layer: Layer) -> float:
