@@ -136,7 +136,7 @@ def _through_the_back_end(device: str) -> float:
             print(f"  {str(rewrite).removeprefix('compile').strip()}")
         _print_kernels([step for step in explanation.steps if step.phase == "forward"])
         found, expected = compiled["convops"](input), model(input)
-        works = {name: functools.partial(function, input) for name, function in compiled.items()}
+        works: Any = {name: functools.partial(function, input) for name, function in compiled.items()}
         ours, inductors = timing.medians(works, input.device, budget=1.0).values()
     difference = float((found - expected).norm() / expected.norm())
     print(f"  its output differs from eager mode's by {difference:.1e}")

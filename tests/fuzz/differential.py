@@ -147,6 +147,8 @@ def check(seed, inductor=False):
             ):  # only it shows strides that are traced wrongly
                 torchs |= _faults(p, backend="inductor")
     if left := sorted(faults.keys() - torchs.keys()):
+        if not inductor and any(entry.route == "aten" for entry in report):
+            return check(seed, inductor=True)  # ATen's real strides are not always the traced ones
         options = f"{p.mode}, {p.dtype}, autocast {p.autocast}, dynamic {p.is_dynamic}, forced {p.is_forced}"
         tensors = [(tuple(t.shape), t.stride()) for t in p.tensors[:1]]
         lines = [
