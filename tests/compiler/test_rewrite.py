@@ -12,6 +12,7 @@ from convops.testing.compare import assert_near
 from tests.compiler.graphs import Rewriting, assert_as_eager
 
 C, aten = 4, torch.ops.aten
+with_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="expects oneDNN's routes")
 
 
 def line(*taps):
@@ -329,6 +330,7 @@ def test_gates_are_found_with_dynamic_sizes_and_under_autocast():
 
 
 @pytest.mark.parametrize("converted", [False, True])
+@with_onednn
 def test_autocast_is_followed(converted):
     model = nn.Sequential(
         nn.Conv2d(3, C, 3), nn.Conv2d(C, C, 5, groups=C), nn.BatchNorm2d(C), nn.ReLU()
@@ -447,6 +449,7 @@ GIVING_WAY = {
 
 @pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
 @pytest.mark.parametrize("name", GIVING_WAY)
+@with_onednn
 def test_our_ops_give_way_only_where_aten_is_safe(name):
     op, x, w, options, gives_way = GIVING_WAY[name]
     found = ops_left(lambda x, w: op(x, w, **options), last(*x), torch.randn(w, requires_grad=True))
@@ -454,6 +457,7 @@ def test_our_ops_give_way_only_where_aten_is_safe(name):
 
 
 @pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
+@with_onednn
 def test_a_primitive_gives_way_too():
     def function(x, w):
         return torch.ops.convops.conv_forward(x, w, None, None, [9], [1], [2], [1], 1, True, "relu", 0.0)
@@ -465,6 +469,7 @@ def test_a_primitive_gives_way_too():
     "taps, activation, route", [(5, F.relu, None), (3, F.silu, "ours"), (7, F.relu, "ours")]
 )
 @torch.no_grad()
+@with_onednn
 def test_a_frozen_filter_is_left_where_onednn_is_as_fast(taps, activation, route):
     def function(x, w):
         return activation(F.conv2d(x, w, padding=taps // 2, groups=64))
@@ -477,6 +482,7 @@ def test_a_frozen_filter_is_left_where_onednn_is_as_fast(taps, activation, route
 
 @pytest.mark.parametrize("members, stride, route", [(4, 2, "ours"), (8, 1, "ours"), (8, 2, None)])
 @torch.no_grad()
+@with_onednn
 def test_small_groups_are_rewritten_with_their_neighbours(members, stride, route):
     def function(x, w, b):
         return norm(F.conv2d(x, w, None, stride, 1, groups=16), b).relu()
