@@ -87,6 +87,9 @@ class _Recorder(torch_private.TorchDispatchMode):
         namespace, _, name = func.name().partition("::")
         if namespace == "convops" and name in PRIMITIVES:
             self._record(name, args)
+        elif func is torch.ops.convops_private.conv_packed.default:
+            with settings.changed(kernel="dense"):
+                self._record(args[-2], args[:-3])
         elif namespace == "convops":  # in inference mode, composites arrive whole
             with self:
                 return func.decompose(*args, **(kwargs or {}))

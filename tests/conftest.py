@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from convops.core import settings
+from convops.cpu import dense
 from tests.targets import EMULATED_CUDA, TARGETS
 
 if not importlib.util.find_spec("triton"):  # it exists on Linux only, and these import it
@@ -14,6 +15,8 @@ if not importlib.util.find_spec("triton"):  # it exists on Linux only, and these
 
 # torch's OpInfos call this when they are imported, and no later test could then set a flag.
 torch.backends.disable_global_flags = lambda: None
+
+dense.HAS_PRICES = True  # so that a Mac, which leaves dense layers to ATen, tests the kernels too
 
 # Inductor would start a pool of compilers beside each worker, and a process to try each instruction set.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")

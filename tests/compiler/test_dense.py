@@ -37,9 +37,11 @@ def rewrites(function, *args):
     return str(convops.explain(torch.compile(function, backend="convops"), *args))
 
 
+@pytest.mark.parametrize("freezing", [False, True])
 @torch.no_grad()
-def test_a_residual_block_becomes_one_call():
-    told = rewrites(Residual().eval(), torch.randn(2, 48, 28, 28))
+def test_a_residual_block_becomes_one_call(freezing):
+    with torch_private.config().patch(freezing=freezing):
+        told = rewrites(Residual().eval(), torch.randn(2, 48, 28, 28))
     assert "our kernel, with its batch norm, residual, relu, as Toom-Cook" in told and "cpu: dense" in told
 
 

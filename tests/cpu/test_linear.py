@@ -5,6 +5,7 @@ import convops
 from convops.core import settings
 from convops.core.family import KernelUnavailable
 from convops.cpu.linear import products
+from convops.fallback import onednn
 from convops.testing import reference
 from convops.testing.compare import assert_matches_reference, assert_near
 from convops.testing.layouts import LAYOUTS
@@ -78,4 +79,4 @@ def test_the_compiler_takes_no_overlapping_windows_for_patches(channels, length,
     x, w, backend = torch.randn(1, length, channels).mT, torch.randn(channels, channels, 3), Rewriting()
     compiled = torch.compile(lambda x, w: convops.conv1d(x, w), backend=backend, dynamic=False)
     assert_near(compiled(x, w.requires_grad_()), reference("conv1d", x, w))
-    assert [entry.route for entry in backend.report] == [route]
+    assert [entry.route for entry in backend.report] == [route if onednn.is_on() or route == "ours" else None]

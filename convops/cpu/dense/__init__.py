@@ -14,6 +14,7 @@ from convops.cpu.dense import cost, plans
 from convops.cpu.dense.layer import Layer
 from convops.fallback import onednn, parts
 
+HAS_PRICES = sys.platform != "darwin"
 _MOST_TAPS, _LONGEST_STRIDE = 4096, 32  # which bound a tile's stage
 _FEWEST_MULTIPLY_ADDS = 1 << 21
 _CALL = 50_000  # nanoseconds of our Python, which stock does not spend
@@ -48,7 +49,7 @@ def _onednn_speed(dtype: torch.dtype) -> float:
 
 def _defers(problem: Conv | WeightGrad) -> str | None:
     layer = Layer.of(problem)
-    if sys.platform == "darwin":
+    if not HAS_PRICES:
         return "ATen multiplies through Accelerate here, against which it has not been timed"
     if layer.multiply_adds < _FEWEST_MULTIPLY_ADDS:
         return "so small a call is all overhead"
