@@ -11,7 +11,8 @@ PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 _RETURNED = {"convops.streaming": ["Stream"]}  # classes that a user gets, and never names
 _HEAD = """# Reference
 
-Every public name, from its docstring. `python -m tests.reference_page` writes this page. [ops.md](ops.md) has the ops of `torch.ops.convops`.
+Every public name, from its docstring. `python -m tests.reference_page` writes this page.
+[ops.md](ops.md) has the ops of `torch.ops.convops`.
 """
 
 
