@@ -6,6 +6,7 @@ import random
 from typing import Any, NamedTuple
 from unittest import mock
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -15,12 +16,14 @@ from convops.core.problem import GATES
 from convops.cpu import build, launch, linear
 from convops.cpu.causal import prefill
 from convops.cpu.depthwise import blocked, planar, plans
+from convops.fallback import onednn
 from convops.ops import shortcut
 from convops.testing import fuzz
 from convops.testing.compare import assert_matches_reference
 from convops.testing.layouts import LAYOUTS
 from tests.targets import Target
 
+with_onednn = pytest.mark.skipif(not onednn.is_on(), reason="this torch has no oneDNN")
 NATIVE = Target("cpu", "native")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 CHANNELS = (1, 3, 8, 16, 19, 32, 40)

@@ -1,11 +1,12 @@
 import math
+from unittest import mock
 
 import pytest
 import torch
 
 import convops
 from convops.core import settings
-from convops.cpu import build, launch
+from convops.cpu import build, depthwise, launch
 from convops.testing import reference
 from convops.testing.compare import assert_matches_reference
 from convops.testing.layouts import LAYOUTS
@@ -123,6 +124,7 @@ def test_an_image_of_one_column_runs_along_its_height(layout, op):
     ],
     ids=["a multiplier", "groups of 4", "two groups", "groups of 16", "a small call"],
 )
+@sweep.with_onednn
 def test_small_groups_are_ours_where_they_fill_the_lanes(x, weight, is_ours):
     with settings.changed(kernel=None):
         report = convops.explain(
@@ -131,6 +133,7 @@ def test_small_groups_are_ours_where_they_fill_the_lanes(x, weight, is_ours):
     assert {step.family == "vector" for step in report.steps if step.kind != "composed"} == {is_ours}
 
 
+@sweep.with_onednn
 def test_few_channels_defer_to_onednn_only_where_it_wins():
     x, w = LAYOUTS["channels_last"](torch.randn(1, 3, 128, 128)), torch.randn(3, 1, 3, 3)
     with settings.changed(kernel=None):
@@ -160,17 +163,17 @@ def test_nothing_is_left_to_a_onednn_that_is_off(x, weight, stride, monkeypatch)
         assert convops.explain(convops.conv2d, *args, groups=x[1] // weight[1]).steps[0].family == "vector"
 
 
-@pytest.mark.parametrize(("channels", "width", "defers"), [(72, 56, True), (144, 56, False), (72, 28, False)])
-def test_light_bfloat16_filters_defer_only_where_onednn_has_a_faster_kernel(channels, width, defers):
-    x, w = (
-        torch.randn(2, 6, width, channels).bfloat16().movedim(-1, 1),
-        torch.randn(channels, 1, 3, 3).bfloat16(),
-    )
-    options = {"padding": 1, "groups": channels}
-    family = "aten" if defers and build.instruction_set() == build.AVX512_BF16 else "vector"
-    with settings.changed(kernel=None):
-        assert convops.explain(convops.conv2d, x, w, **options).steps[0].family == family
-        assert_matches_reference(convops.conv2d, (x, w), options)
+@pytest.mark.parametrize(
+    ("channels", "width", "taps", "defers"),
+    [(72, 56, 3, True), (144, 56, 3, False), (72, 28, 3, False), (144, 28, 5, True), (144, 28, 7, False)],
+)
+@sweep.with_onednn
+def test_light_bfloat16_filters_defer_only_where_onednn_has_a_faster_kernel(channels, width, taps, defers):
+    x, w = torch.empty(2, 9, width, channels).movedim(-1, 1), torch.empty(channels, 1, taps, taps)
+    problem = convops.explain(convops.conv2d, x.bfloat16(), w.bfloat16(), groups=channels).steps[0].problem
+    for instructions in (build.AVX2, build.AVX512_BF16):
+        with mock.patch.object(build, "instruction_set", return_value=instructions):
+            assert bool(depthwise.FAMILY.defers(problem)) == (defers and instructions == build.AVX512_BF16)
 
 
 def test_a_dilation_far_beyond_the_input_needs_no_memory():

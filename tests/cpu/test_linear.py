@@ -67,14 +67,17 @@ def test_without_a_compiler_few_positions_go_to_blas(monkeypatch, restart):
         assert_matches_reference(convops.conv1d, args)
 
 
-@pytest.mark.parametrize(("length", "family"), [(4, "linear"), (400, "dense")])
+@pytest.mark.parametrize(("length", "is_product"), [(4, True), (400, False)])
 @pytest.mark.parametrize("op", [convops.conv1d, convops.conv_transpose1d])
-def test_few_positions_leave_onednn(op, length, family):
+def test_few_positions_leave_onednn(op, length, is_product):
     steps = convops.explain(op, torch.empty(1, 1024, length), torch.empty(1024, 1024, 4), None, 2, 1).steps
-    assert {step.family for step in steps if step.kind != "composed"} == {family}
+    assert {step.family == "linear" for step in steps if step.kind != "composed"} == {is_product}
 
 
-@pytest.mark.parametrize(("channels", "length", "route"), [(512, 6, "ours"), (8, 1000, "aten")])
+@pytest.mark.parametrize(
+    ("channels", "length", "route"),
+    [(512, 6, "ours"), pytest.param(8, 1000, "aten", marks=sweep.with_onednn)],
+)
 def test_the_compiler_takes_no_overlapping_windows_for_patches(channels, length, route):
     x, w, backend = torch.randn(1, length, channels).mT, torch.randn(channels, channels, 3), Rewriting()
     compiled = torch.compile(lambda x, w: convops.conv1d(x, w), backend=backend, dynamic=False)

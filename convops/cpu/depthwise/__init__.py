@@ -52,11 +52,13 @@ def _onednn_wins_on_depthwise(p: Relation) -> str | None:
         return None
     if p.groups < min(launch.lanes(), 8) and taps <= 25:
         return "so few channels leave most lanes of a vector idle, and oneDNN needs no copy of the input"
+    has_kernel = p.input.dtype == torch.bfloat16 and build.instruction_set() == build.AVX512_BF16
+    if has_kernel and 9 < taps <= 25 and max(*p.stride, *p.dilation) == 1:
+        return "oneDNN multiplies bfloat16 where it lies, which a filter this small needs to be fast"
     if taps > 9 or max(p.dilation) > 1:
         return None
     if p.input.dtype == torch.float32 and max(p.stride) > 1:
         return "a small strided filter does not pay for packing its tiles, which oneDNN does without"
-    has_kernel = p.input.dtype == torch.bfloat16 and build.instruction_set() == build.AVX512_BF16
     if has_kernel and p.groups < 128 and p.input.shape[3] >= 48:
         return "oneDNN multiplies bfloat16 where it lies, which is faster on long rows of few channels"
     return None
