@@ -61,8 +61,8 @@ def outgrows_cache(images: Sequence[Spec]) -> bool:
 
 
 def prefetch_interval() -> int:
-    """Memory delivers a burst of simd/prefetch.h in the time of about so many multiply-adds of vectors."""
-    return 20 if build.splits_vectors() else 40
+    """The multiply-adds of vectors between bursts of simd/prefetch.h, as timed on Zen 5, 4 and 3."""
+    return 40 if lanes() == 16 and not build.splits_vectors() else 20
 
 
 def parts(tiles: int, ranges: int, work: int) -> int:
