@@ -13,7 +13,7 @@ from torch import Tensor
 from convops.core import activations, family, geometry
 from convops.core.activations import DEFAULT_SLOPE
 from convops.core.family import Run
-from convops.core.problem import Causal, CausalUpdate
+from convops.core.problem import Causal, CausalUpdate, Fft
 from convops.meta import checks, public
 from convops.meta import stream as stream_meta
 from convops.meta.signature import signatures
@@ -418,6 +418,16 @@ def causal_conv1d_update(
     return shortcut.call(name, tensors, scalars, _update_op, composite.bind_step, _update_casts)
 
 
+def _fft_op(name: str, tensors: Values, scalars: Values) -> Tensor:
+    return ops.fft_conv1d.default(
+        *tensors[:2], circular=scalars[0], **_keywords(Fft.OPERANDS[2:], tensors[2:])
+    )
+
+
+def _bind_fft(name: str, tensors: Values, scalars: Values) -> Run:
+    return shortcut.bind(family.FFT, tensors, (bool(scalars[0]),))
+
+
 def fft_conv1d(
     input: Tensor,
     weight: Tensor,
@@ -425,13 +435,20 @@ def fft_conv1d(
     circular: bool = False,
     pre_gate: Tensor | None = None,
     post_gate: Tensor | None = None,
+    skip: Tensor | None = None,
 ) -> Tensor:
-    """post_gate × conv(pre_gate × input) for long filters, in at least fp32.
+    """`post_gate * (conv(u, weight) + skip * u)` with `u = pre_gate * input`, by FFT, for long filters.
 
-    This is true convolution: `weight` is (C, K ≤ L) and its tap 0 multiplies the current token. It never
-    wraps round unless `circular`. The gates have the input's shape, (B, C, L).
+    Args:
+        input: (B, C, L), with any strides.
+        weight: (G, K). Each filter serves C / G neighbouring channels. This is true convolution: tap 0
+            multiplies the current token.
+        circular: wrap round the row's end, which needs K ≤ L. Otherwise it is causal, and K may exceed L.
+        pre_gate, post_gate: of the input's shape.
+        skip: (C,).
     """
-    return ops.fft_conv1d.default(input, weight, circular=circular, pre_gate=pre_gate, post_gate=post_gate)
+    tensors = (input, weight, pre_gate, post_gate, skip)
+    return shortcut.call("fft_conv1d", tensors, (circular,), _fft_op, _bind_fft)
 
 
 def _stream_op(name: str, tensors: Values, scalars: Values) -> Any:

@@ -43,7 +43,8 @@ def test_every_op_matches_the_reference(target, op):
 
 
 def calls(op, device):
-    yield from sample_inputs(overload(op), device.device)
+    for dtype in (torch.float32, torch.bfloat16):
+        yield from sample_inputs(overload(op), device.device, dtype)
     for *shapes, groups, dtype in RARER:
         x, w, y = (device.randn(*shape, dtype=dtype) for shape in shapes)
         rank = x.dim() - 2

@@ -142,9 +142,25 @@ def dtensors_work_in_inference_mode_and_compiled():
 
 
 @check
+def a_long_filter_is_split_by_rows_or_by_whole_filters():
+    for filters, dim in ((4, 1), (2, 1), (1, 1), (2, 0), (2, 2)):
+        tensors = randn(input=(2, 4, 8), weight=(filters, 9), skip=(4,))
+        pieces = {
+            name: spread(t, dim if name == "input" else None).requires_grad_() for name, t in tensors.items()
+        }
+        whole = {name: t.detach().requires_grad_() for name, t in tensors.items()}
+        output, expected = convops.fft_conv1d(**pieces), reference("fft_conv1d", **whole)
+        found, known = (
+            torch.autograd.grad(y.square().sum(), list(x.values()))
+            for y, x in ((output, pieces), (expected, whole))
+        )
+        for got, wanted in zip((output, *found), (expected, *known), strict=True):
+            assert_near(got.full_tensor(), wanted)
+
+
+@check
 def what_is_written_in_atens_ops_follows_dtensors_own_rules():
     calls = [
-        (convops.fft_conv1d, randn(input=(2, 4, 8), weight=(4, 3)), {}),
         (convops.causal_conv1d, randn(input=(2, 4, 8), weight=(4, 3), initial_state=(2, 4, 6)), {}),
         (
             convops.conv1d,

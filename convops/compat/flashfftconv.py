@@ -66,7 +66,7 @@ class FlashFFTConv(torch.nn.Module):
     """postgate × the first L samples of the circular convolution, of size `seqlen`, of pregate × u with k.
 
     It is causal where seqlen ≥ L + len(k) − 1, and wraps round otherwise. The result has the dtype of `u`
-    and is computed in at least fp32, so `dtype` and `use_32_butterfly` have no effect.
+    and the precision of `fft_conv1d`, so `dtype` and `use_32_butterfly` have no effect.
     """
 
     def __init__(
@@ -86,7 +86,7 @@ class FlashFFTConv(torch.nn.Module):
         if length > self.seqlen:
             raise RuntimeError(f"FlashFFTConv: u has a length of {length}, more than seqlen={self.seqlen}")
         if length + k.shape[-1] - 1 <= self.seqlen:
-            return functional.fft_conv1d(u, k[..., :length], pre_gate=pregate, post_gate=postgate)
+            return functional.fft_conv1d(u, k, pre_gate=pregate, post_gate=postgate)
         if length < self.seqlen:
             margin = (0, self.seqlen - length)
             u = F.pad(u, margin)

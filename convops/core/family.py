@@ -18,6 +18,7 @@ CONVOLUTIONS = (FORWARD, ADJOINT, WEIGHT_GRAD, BACKWARD)
 CAUSAL, CAUSAL_BACKWARD, CAUSAL_UPDATE = "causal_forward", "causal_backward", "causal_update"
 CAUSAL_GATED_BACKWARD = "causal_gated_backward"
 CAUSAL_BACKWARDS = (CAUSAL_BACKWARD, CAUSAL_GATED_BACKWARD)
+FFTS = FFT, FFT_BACKWARD = "fft_forward", "fft_backward"
 
 
 def no_reason(problem: Any) -> None:

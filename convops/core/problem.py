@@ -14,7 +14,7 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -351,3 +351,60 @@ class CausalUpdate(CausalBase):
     def serves(self) -> bool:
         """Whether it has any of the arguments with which a server packs, shares and drafts."""
         return any(getattr(self, name) for name in SERVING)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FftBase(Problem):
+    """What the long filters' problems share. `input` is (B, C, L), `weight` is (G, K) and `skip` is (C,).
+
+        u = pre_gate · input        output = post_gate · (Σ weight[k] · u[t − k] + skip · u), rounded once
+
+    Each filter serves C / G neighbouring channels. Before its start u is zero or, if `circular`, its own end;
+    then K ≤ L. The gates have the input's shape, and each tensor has its own strides and dtype. No row's
+    values reach another's results, but for the sums that are the gradients of `weight` and `skip`.
+    """
+
+    input: Spec
+    weight: Spec
+    pre_gate: Spec | None
+    post_gate: Spec | None
+    skip: Spec | None
+    circular: bool
+
+    @property
+    def taps(self) -> int:
+        """Those that meet a token. Any others get a gradient of 0."""
+        return min(self.weight.shape[1], self.input.shape[2])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fft(FftBase):
+    """`fft_forward`."""
+
+    OPERANDS = ("input", "weight", "pre_gate", "post_gate", "skip")
+    RESULTS = ("output",)
+
+    output: Spec
+
+    @property
+    def scalars(self) -> tuple[Any, ...]:
+        return (self.circular,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FftBackward(FftBase):
+    """`fft_backward`: the wanted gradients, from the operands alone. `grad_output` has the input's dtype."""
+
+    OPERANDS = ("grad_output", *Fft.OPERANDS)
+    RESULTS = tuple(f"grad_{name}" for name in Fft.OPERANDS)
+
+    grad_output: Spec
+    grad_input: Spec | None
+    grad_weight: Spec | None
+    grad_pre_gate: Spec | None
+    grad_post_gate: Spec | None
+    grad_skip: Spec | None
+
+    @property
+    def scalars(self) -> tuple[Any, ...]:
+        return self.circular, [result is not None for result in self.results]

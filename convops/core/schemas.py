@@ -16,6 +16,8 @@ PRIMITIVES: dict[str, type[problem.Problem]] = {
     family.CAUSAL_BACKWARD: problem.CausalBackward,
     family.CAUSAL_GATED_BACKWARD: problem.CausalBackward,
     family.CAUSAL_UPDATE: problem.CausalUpdate,
+    family.FFT: problem.Fft,
+    family.FFT_BACKWARD: problem.FftBackward,
 }
 
 _GEOMETRY = "SymInt[] stride, SymInt[] offset, SymInt[] dilation, SymInt groups"
@@ -29,6 +31,7 @@ _CAUSAL = (
 )
 _GATES = ", ".join(f"Tensor? {name}=None" for name in problem.GATES)
 _SERVING = ", ".join(f"Tensor? {name}=None" for name in problem.SERVING)
+_FFT = "Tensor input, Tensor weight, Tensor? pre_gate, Tensor? post_gate, Tensor? skip, bool circular"
 _EPILOGUE = "Tensor? residual=None, str? activation=None, float negative_slope=0.01, bool? channels_last=None"
 
 SCHEMAS = {
@@ -54,6 +57,8 @@ SCHEMAS = {
         "(Tensor input, Tensor(a!) state, Tensor weight, Tensor? bias, Tensor? state_indices, "
         f"Tensor? cache_seqlens, SymInt dilation, str? activation, {_GATES}, {_SERVING}) -> Tensor"
     ),
+    "fft_forward": f"({_FFT}) -> Tensor",
+    "fft_backward": f"(Tensor grad_output, {_FFT}, bool[5] output_mask) -> ({', '.join(['Tensor'] * 5)})",
     "causal_conv1d": (
         "(Tensor input, Tensor weight, Tensor? bias=None, *, SymInt dilation=1, str? activation=None, "
         "Tensor? initial_state=None, bool return_final_state=False, Tensor? cu_seqlens=None, "
@@ -66,7 +71,7 @@ SCHEMAS = {
     ),
     "fft_conv1d": (
         "(Tensor input, Tensor weight, *, bool circular=False, Tensor? pre_gate=None, "
-        "Tensor? post_gate=None) -> Tensor"
+        "Tensor? post_gate=None, Tensor? skip=None) -> Tensor"
     ),
 }
 

@@ -6,8 +6,8 @@ import math
 
 from convops.core import layout
 from convops.core.problem import Conv, WeightGrad
-from convops.cpu import causal, dense, depthwise, linear, steps
-from convops.fallback import aten, halves
+from convops.cpu import causal, dense, depthwise, linear, long, steps
+from convops.fallback import aten, fft, halves
 
 
 def _aten_runs_channels_last(problem: Conv | WeightGrad) -> bool:
@@ -25,6 +25,8 @@ _FAMILIES = (
     steps.FAMILY,
     linear.FAMILY,
     dense.FAMILY,
+    long.FAMILY,
+    fft.FAMILY,
     halves.FAMILY,
     aten.family(ATEN_POLICY),
 )

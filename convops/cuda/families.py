@@ -1,6 +1,6 @@
 """The CUDA kernel families, in order of preference."""
 
-from convops.cuda import banded, depthwise, gemm, short, vendor
+from convops.cuda import banded, depthwise, gemm, long, short, vendor
 from convops.fallback import aten
 
 _FAMILIES = (
@@ -11,6 +11,7 @@ _FAMILIES = (
     depthwise.FAMILY,
     # Accepts every problem in its dtypes, but defers to cuDNN wherever that is safe.
     *gemm.FAMILIES,
+    long.FAMILY,
     *vendor.FAMILIES,
 )
 FAMILIES = (*_FAMILIES, aten.joint_backward(vendor.POLICY, _FAMILIES))

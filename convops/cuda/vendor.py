@@ -9,7 +9,7 @@ import torch
 
 from convops.core.problem import Conv, WeightGrad
 from convops.cuda import limits
-from convops.fallback import aten, halves
+from convops.fallback import aten, fft, halves
 
 _INT32_LIMIT = 2**31
 
@@ -41,4 +41,8 @@ def _declines_halving(problem: Conv | WeightGrad) -> str | None:
 
 POLICY = aten.Policy(_channels_last)
 # Where the GEMM cannot take over from cuDNN, cuDNN gets the problem in parts.
-FAMILIES = aten.family(POLICY, unsafe), dataclasses.replace(halves.FAMILY, declines=_declines_halving)
+FAMILIES = (
+    aten.family(POLICY, unsafe),
+    dataclasses.replace(halves.FAMILY, declines=_declines_halving),
+    fft.FAMILY,
+)

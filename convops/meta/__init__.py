@@ -15,7 +15,7 @@ import torch
 from convops.core import family
 from convops.core.problem import Problem
 from convops.core.schemas import PRIMITIVES
-from convops.meta import causal, conv, signature
+from convops.meta import causal, conv, fft, signature
 
 _DESCRIBE: dict[str, Callable[..., Problem]] = {
     family.FORWARD: conv.forward,
@@ -26,6 +26,8 @@ _DESCRIBE: dict[str, Callable[..., Problem]] = {
     family.CAUSAL_BACKWARD: causal.backward,
     family.CAUSAL_GATED_BACKWARD: causal.gated_backward,
     family.CAUSAL_UPDATE: causal.update,
+    family.FFT: fft.forward,
+    family.FFT_BACKWARD: fft.backward,
 }
 
 

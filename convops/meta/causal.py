@@ -1,4 +1,4 @@
-"""The causal family, and the FFT convolution beside it."""
+"""The causal family."""
 
 from __future__ import annotations
 
@@ -16,14 +16,8 @@ _STATE = "sequences, channels, dilation * (width - 1)"
 
 
 def _check_filters(op: str, input: Spec, weight: Spec) -> None:
-    check(
-        op,
-        len(input.shape) == 3,
-        lambda: f"input has shape {input.shape}, but must be (batch, channels, length)",
-    )
-    checks.check_real(op, input)
+    checks.check_sequences(op, input)
     channels = input.shape[1]
-    check(op, channels > 0, lambda: f"input has shape {input.shape}, but must have at least one channel")
 
     def message() -> str:
         return f"weight has shape {weight.shape}, but must be ({channels}, width), with a width of 1 or more"
@@ -285,19 +279,3 @@ def resolve_update(tensors: signature.Signatures, dilation: int, activation: str
         given |= {name: s and Spec((*s.shape, 1), (*s.strides, 1), s.dtype) for name, s in per_token.items()}
     given["weight"] = _as_matrix(given["weight"])
     return update(device, **given, dilation=dilation, activation=activation, op=op)
-
-
-@signature.memoized
-def resolve_fft(tensors: signature.Signatures) -> None:
-    op = "fft_conv1d"
-    names = ("input", "weight", "pre_gate", "post_gate")
-    device, (input, weight, pre_gate, post_gate) = signature.specs(op, names, tensors)
-    _check_filters(op, input, weight)
-    checks.check_dtypes(op, device, input, weight=weight)
-    taps, length = weight.shape[1], input.shape[2]
-    check(
-        op,
-        taps <= length,
-        lambda: f"weight has {taps} taps, but must have at most the input's length, {length}",
-    )
-    _checked_gates(op, device, input, pre_gate, post_gate)

@@ -89,6 +89,13 @@ def check_real(op: str, input: Spec) -> None:
     check(op, input.dtype in FLOATS, lambda: f"input has dtype {input.dtype}, but must be a real float")
 
 
+def check_sequences(op: str, input: Spec) -> None:
+    shape = input.shape
+    check(op, len(shape) == 3, lambda: f"input has shape {shape}, but must be (batch, channels, length)")
+    check_real(op, input)
+    check(op, shape[1] > 0, lambda: f"input has shape {shape}, but must have at least one channel")
+
+
 def checked_activation(op: str, activation: str | None, input: Spec) -> str | None:
     name = activations.canonical(activation)
     if name is not None:

@@ -21,7 +21,7 @@ from torch.autograd import forward_ad
 
 from convops.core import activations, family, geometry, layout, settings, torch_private
 from convops.core.family import Run
-from convops.core.problem import Causal, Ints
+from convops.core.problem import Causal, Fft, Ints
 from convops.core.schemas import PRIMITIVES, joined
 from convops.core.settings import Settings
 from convops.core.torch_private import Function
@@ -221,6 +221,21 @@ class CausalConvolution(_Recorded):
         return *[result if wants else None for result, wants in grads], grad_residual
 
 
+class LongConvolution(_Recorded):
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Values, output: Tensor) -> None:
+        _, (ctx.circular,), *tensors = inputs
+        ctx.settings = settings.current()
+        ctx.save_for_backward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Values:
+        wanted = ctx.needs_input_grad[2:]
+        with _as_in_forward(ctx.settings):
+            made = shortcut.call(family.FFT_BACKWARD, (grad, *ctx.saved_tensors), (ctx.circular, wanted))
+        return None, None, *[result if wants else None for result, wants in zip(made, wanted, strict=True)]
+
+
 class Activation(_Recorded):
     """Keeps the pre-activation. ATen's tanh and sigmoid keep their output, which may round to 1."""
 
@@ -368,14 +383,14 @@ def _formula(op: str, scalars: Values) -> Run:
     return lambda *tensors: decomposed(op, *joined(op, tensors, scalars))
 
 
-def _causal(below: Run, tensors: Values, scalars: Values) -> Run:
+def _fused(
+    op: str, function: Any, copyable: Sequence[bool], below: Run, tensors: Values, scalars: Values
+) -> Run:
     if torch_private.may_have_tangents(tensors):
-        return _formula(family.CAUSAL, scalars)
+        return _formula(op, scalars)
     if not _records(tensors):
         return below
-    copyable = [name not in ("weight", "residual") for name in Causal.OPERANDS]
-    with_copies = _with_copies(family.CAUSAL, tensors, scalars, copyable)
-    return with_copies or _recording(CausalConvolution, below, scalars)
+    return _with_copies(op, tensors, scalars, copyable) or _recording(function, below, scalars)
 
 
 def _fused_backward(op: str, below: Run, tensors: Values, scalars: Values) -> Run:
@@ -397,7 +412,13 @@ RULES: dict[str, Rule] = {
     family.ADJOINT: functools.partial(_convolution, family.ADJOINT),
     family.WEIGHT_GRAD: _weight_grad,
     family.BACKWARD: functools.partial(_fused_backward, family.BACKWARD),
-    family.CAUSAL: _causal,
-    **{op: functools.partial(_fused_backward, op) for op in family.CAUSAL_BACKWARDS},
+    family.CAUSAL: functools.partial(
+        _fused,
+        family.CAUSAL,
+        CausalConvolution,
+        [name not in ("weight", "residual") for name in Causal.OPERANDS],
+    ),
+    **{op: functools.partial(_fused_backward, op) for op in (*family.CAUSAL_BACKWARDS, family.FFT_BACKWARD)},
     family.CAUSAL_UPDATE: _update,
+    family.FFT: functools.partial(_fused, family.FFT, LongConvolution, [True] * len(Fft.OPERANDS)),
 }

@@ -12,11 +12,11 @@ from torch import Tensor
 from convops.core import family, layout, torch_private
 from convops.core.activations import DEFAULT_SLOPE
 from convops.core.family import Run
-from convops.core.problem import GATES, SERVING, CausalUpdate
-from convops.meta import causal, public
+from convops.core.problem import GATES, SERVING, CausalUpdate, Fft
+from convops.meta import causal, fft, public
 from convops.meta.contents import check_storage
 from convops.meta.signature import signatures
-from convops.ops import fft, shortcut, stream
+from convops.ops import shortcut, stream
 from convops.ops.margins import with_margins
 from convops.ops.shortcut import Values
 
@@ -191,6 +191,12 @@ def causal_conv1d_update(
     raise refusal
 
 
+def fft_conv1d(input: Tensor, weight: Tensor, *, circular: bool = False, **more: Tensor | None) -> Tensor:
+    tensors = (input, weight, *map(more.get, Fft.OPERANDS[2:]))
+    fft.resolve(signatures(tensors), circular)
+    return shortcut.call(family.FFT, tensors, (circular,))
+
+
 def cast(tensor: Any, dtype: torch.dtype, unbatched: bool = False) -> Any:
     if tensor is None or tensor.dtype in (dtype, torch.float64) or not tensor.is_floating_point():
         return tensor
@@ -223,7 +229,7 @@ def under_autocast(op: Any, device_type: str, *args: Any, **kwargs: Any) -> Any:
 COMPOSITES: dict[str, Callable[..., Any]] = {
     "causal_conv1d": causal_conv1d,
     "causal_conv1d_update": causal_conv1d_update,
-    "fft_conv1d": fft.fft_conv1d,
+    "fft_conv1d": fft_conv1d,
 }
 for _name in ("stream_conv", "stream_conv_transpose"):
     COMPOSITES[_name] = COMPOSITES[f"{_name}.padding"] = functools.partial(stream.composite, _name)

@@ -35,8 +35,8 @@ _FILTER_GRADIENT = Role(Partial(), Shard(0))
 _PER_ROW = Role(Shard(0), Replicate())
 _ACROSS_ROWS = ("cu_seqlens", "state_indices", "write_indices")  # with these the batch cannot be split
 _ROLES = {  # of operands and results; any other is an activation or a state
-    **dict.fromkeys(("weight", "bias"), _FILTER),
-    **dict.fromkeys(("grad_weight", "grad_bias"), _FILTER_GRADIENT),
+    **dict.fromkeys(("weight", "bias", "skip"), _FILTER),
+    **dict.fromkeys(("grad_weight", "grad_bias", "grad_skip"), _FILTER_GRADIENT),
     **dict.fromkeys(("seq_idx", "cache_seqlens", "has_initial_state", "rewind", "parents"), _PER_ROW),
     **dict.fromkeys(_ACROSS_ROWS, Role(Replicate(), Replicate())),
 }
@@ -101,7 +101,7 @@ def _rule(op: str, _: type, overload: Any, types: Any, args: tuple[Any, ...], kw
         a.name: value for a, value in zip(torch_private.schema(overload).arguments, args, strict=False)
     }
     tensors = _on_one_mesh(op, {name: t for name, t in arguments.items() if isinstance(t, Tensor)})
-    splits, groups = _choose(tensors, arguments.get("groups", tensors["input"].shape[1]))
+    splits, groups = _choose(tensors, arguments.get("groups") or tensors["weight"].shape[0])
     if "state" in tensors and tensors["state"].placements != _placed(_ACTIVATION, splits):
         raise RuntimeError(
             f"causal_conv1d_update: state has placements {tensors['state'].placements}, but must be "

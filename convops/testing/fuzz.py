@@ -232,6 +232,23 @@ def update(draw: Draw) -> Call:
     return convops.causal_conv1d_update, (x, state, weight, bias), kwargs | draw.gates(x)
 
 
+def long_filter(draw: Draw) -> Call:
+    """Long rows have few channels, to keep the reference quick."""
+    rng, circular = draw.rng, draw.rarely()
+    length = rng.choice(
+        [256, rng.randint(1, 9), rng.randint(1, 70), rng.randint(1, 256 if draw.small else 1600)]
+    )
+    filters, sharing = rng.choice(
+        [(1, 1), (3, 1), (1, 3), (2, 2), *[(19, 1), (6, 3), (1, 17)] * (length < 300)]
+    )
+    shape = (rng.randint(1, 3), filters * sharing, length)
+    taps = rng.randint(1, min(length if circular else 2 * length, rng.choice([5, 200])))
+    shapes = {"pre_gate": shape, "post_gate": shape, "skip": shape[1:2]}
+    kwargs = {name: draw.tensor(*each) for name, each in shapes.items() if rng.randint(0, 1)}
+    args = draw.tensor(*shape, is_input=True), draw.tensor(1, filters, taps)[0]
+    return convops.fft_conv1d, args, kwargs | {"circular": circular}
+
+
 def _looks_channels_last(tensor: Tensor) -> bool:
     return tensor.shape[1] > 1 and any(n > 1 for n in tensor.shape[2:]) and tensor.stride(1) == 1
 
@@ -274,7 +291,7 @@ def check(
 ) -> bool:
     """Draw one call, and say whether it was wanted. Then its values, gradients and strides must be right."""
     draw = Draw(rng, target)
-    usual = (convolution,) * 6 + (causal, causal, update)
+    usual = (convolution,) * 6 + (causal, causal, update, long_filter)
     kind = rng.choice(kinds or (usual if draw.small else (*usual, *usual, dense)))
     op, args, kwargs = kind(draw)
     if not is_wanted(op, args, kwargs):
@@ -286,7 +303,7 @@ def check(
 
     try:
         # Sums of halves are exact. After a smooth activation, n terms have √n roundings however they cancel.
-        smooth = kwargs["activation"] not in (None, "relu", "relu6")
+        smooth = kwargs.get("activation") not in (None, "relu", "relu6")
         scale = math.sqrt(max(t.numel() for t in args[:2]) + 1) if smooth else 1
         for _ in range(1 + draw.rarely()):  # a second call takes the shortcut
             results, gradients = assert_matches_reference(op, args, kwargs, arrange_grad=halves, scale=scale)

@@ -187,6 +187,16 @@ def _fft(make: _Maker) -> Iterator[Sample]:
     )
     yield Sample((make(1, 2, 5), make(2, 5)), {"circular": True})
     yield Sample((make(0, 2, 5), make(2, 2)), {})
+    yield Sample(
+        (make(2, 4, 5), sliced(make(2, 7))), {"post_gate": channel_slice(make(2, 4, 5)), "skip": make(4)}
+    )
+
+
+def _fft_primitives(make: _Maker, op: str) -> Iterator[Sample]:
+    for i, ((input, weight), kwargs) in enumerate(_fft(make)):
+        tensors = kwargs | {"input": input, "weight": weight, "grad_output": make(*input.shape)}
+        mask = [[i != 1, i != 2, True, True, True]] * (op == family.FFT_BACKWARD)
+        yield _as_primitive_takes_them(op, tensors, kwargs.get("circular", False), *mask)
 
 
 def _streams(make: _Maker, transposed: bool) -> Iterator[Sample]:
@@ -220,6 +230,8 @@ def _samples(op: Any, make: _Maker) -> Iterator[Sample]:
         yield from _primitives(make, name)
     elif name in (family.CAUSAL, *family.CAUSAL_BACKWARDS):
         yield from _causal_primitives(make, name)
+    elif name in family.FFTS:
+        yield from _fft_primitives(make, name)
     elif name in ("causal_update", "causal_conv1d_update"):
         yield from _updates(make, name == "causal_update")
     elif name in ("causal_conv1d", "fft_conv1d"):

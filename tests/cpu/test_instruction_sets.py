@@ -14,7 +14,7 @@ import torch
 import convops
 from convops.cpu import build
 from convops.ops import shortcut
-from tests.cpu import arm64, dense_sweep, sweep
+from tests.cpu import arm64, dense_sweep, long_sweep, sweep
 
 QUICKER_TO_COMPILE = (
     "-fno-sanitize-address-use-after-scope --param=asan-instrumentation-with-call-threshold=0"
@@ -35,9 +35,9 @@ def test_avx2_under_address_sanitizer():
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=8",
     }
     script = (
-        "from convops.cpu import build; from tests.cpu import dense_sweep, sweep;"
+        "from convops.cpu import build; from tests.cpu import dense_sweep, long_sweep, sweep;"
         "assert build.instruction_set() == build.AVX2;"
-        "build.FLAGS += ('-O0',); sweep.sweep_each_source(); dense_sweep.sweep(10)"
+        "build.FLAGS += ('-O0',); sweep.sweep_each_source(); dense_sweep.sweep(10); long_sweep.sweep(20)"
     )
     root, environment = Path(__file__).parents[2], os.environ | environment
     done = subprocess.run(
@@ -66,6 +66,7 @@ def test_the_arm64_build_matches_the_reference_under_emulation(
         sweep.sweep(sweep.product, 6)
         sweep.steps()
         dense_sweep.sweep(10)
+        long_sweep.sweep(12)
         sweep.decode(3, 4, "contiguous", (torch.float16, torch.float32))
     assert sources == {str(path.relative_to(build.SOURCES)) for path in build.SOURCES.rglob("*.cpp")}
 
@@ -78,6 +79,7 @@ def test_clang_on_this_processor(clang, monkeypatch, restart):
     sweep.decode(4, 4, "contiguous", (torch.bfloat16, torch.float16))
     sweep.sweep(sweep.convolution, 20)
     dense_sweep.sweep(10)
+    long_sweep.sweep(12)
 
 
 def assembly(compiler, instructions, op, *args, **kwargs):

@@ -43,6 +43,7 @@ def calls():
         yield from (("native", op, *sample) for sample in sample_inputs(op, "meta", torch.bfloat16))
     long = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((2, 64, 99), (64, 20))]
     yield "native", convops.causal_conv1d, long, {"activation": "silu"}
+    yield "long", convops.fft_conv1d, long, {"post_gate": long[0]}
 
 
 class Collector(Compiler):

@@ -139,4 +139,4 @@ def test_a_triton_that_does_not_load_leaves_cudnn_unless_strict(monkeypatch):
     with pytest.raises(ImportError):
         load()
     with settings.changed(strict=False), pytest.warns(RuntimeWarning, match="kernels do not load"):
-        assert [family.name for family in load()] == ["aten", "halves"]
+        assert [family.name for family in load()] == ["aten", "halves", "aten"]

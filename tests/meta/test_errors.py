@@ -101,7 +101,9 @@ def invalid_calls(device):
         lambda: causal_conv1d_update(x, state, taps, parents=rows),
         lambda: causal_conv1d_update(x, state, taps, parents=t(2, 8).int(), write_indices=rows),
         lambda: causal_conv1d_update(x[:1], state[:1], taps, parents=t(1, 8).int(), cu_seqlens=rows),
-        lambda: fft_conv1d(x, t(4, 9)),
+        lambda: fft_conv1d(x, t(4, 9), circular=True),
+        lambda: fft_conv1d(x, t(3, 9)),
+        lambda: fft_conv1d(x, t(2, 9), skip=t(2)),
         lambda: fft_conv1d(x, taps, pre_gate=t(2, 4, 1)),
     ]
 
@@ -197,7 +199,9 @@ causal_conv1d_update: rewind and cache_seqlens exclude each other
 causal_conv1d_update: parents has shape (2,), but must be (2, 8), one per token
 causal_conv1d_update: parents excludes write_indices: a tree writes no row
 causal_conv1d_update: parents and cu_seqlens exclude each other
-fft_conv1d: weight has 9 taps, but must have at most the input's length, 8
+fft_conv1d: weight has 9 taps, but a circular one has at most the input's length, 8
+fft_conv1d: weight has shape (3, 9), but must be (filters, taps), with 1 or more taps, and filters that divide the 4 channels
+fft_conv1d: skip has shape (2,), but must be (4,), one value per channel
 fft_conv1d: pre_gate has shape (2, 4, 1), but must be (2, 4, 8), the input's""",
     )
 

@@ -104,7 +104,7 @@ def test_the_probes_of_a_full_run_reach_every_cuda_family():
 
 
 def test_the_cases_of_a_full_run_exist():
-    named = ("workloads", "sequence", "families")
+    named = ("workloads", "sequence", "families", "dense")
     known = {name for suite in named for name in suites.SUITES[suite](torch.device("cuda"))}
     assert {*timings._CASES, *timings._SMALLER_CASES} <= known
 

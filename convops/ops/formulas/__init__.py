@@ -11,7 +11,8 @@ from typing import Any
 
 from convops.core import family
 from convops.core.family import Family, Launch
-from convops.core.problem import Backward, Causal, CausalBackward, CausalUpdate
+from convops.core.problem import Backward, Causal, CausalBackward, CausalUpdate, Fft, FftBackward
+from convops.fallback import fft
 from convops.ops.formulas import causal, conv, update
 
 # Each takes its problem's operands and its op's scalars, and returns a tuple with None for an absent result.
@@ -20,10 +21,14 @@ FORMULAS: dict[str, Callable[..., tuple[Any, ...]]] = {
     family.CAUSAL: causal.forward,
     **dict.fromkeys(family.CAUSAL_BACKWARDS, causal.backward),
     family.CAUSAL_UPDATE: update.update,
+    family.FFT: fft.forward,
+    family.FFT_BACKWARD: fft.backward,
 }
 
 
-def _call(p: Backward | Causal | CausalBackward | CausalUpdate) -> tuple[str, tuple[Any, ...]]:
+def _call(
+    p: Backward | Causal | CausalBackward | CausalUpdate | Fft | FftBackward,
+) -> tuple[str, tuple[Any, ...]]:
     """The op that a problem came from, and its scalars."""
     if isinstance(p, Backward):
         mask = [result is not None for result in p.results]
@@ -36,6 +41,8 @@ def _call(p: Backward | Causal | CausalBackward | CausalUpdate) -> tuple[str, tu
             p.negative_slope,
             mask,
         )
+    if isinstance(p, (Fft, FftBackward)):
+        return family.FFT if isinstance(p, Fft) else family.FFT_BACKWARD, p.scalars
     if isinstance(p, Causal):
         return family.CAUSAL, (p.dilation, p.activation, p.final_state is not None)
     if isinstance(p, CausalBackward):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convops.testing.oracle import causal, conv, stream
+from convops.testing.oracle import causal, conv, fft, stream
 
 
 def _widened(value: Any) -> Any:
@@ -46,7 +46,9 @@ _REFERENCES: dict[str, Callable[..., Any]] = {
     "causal_update": causal.causal_update,
     "causal_conv1d": causal.causal_conv1d,
     "causal_conv1d_update": causal.causal_conv1d_update,
-    "fft_conv1d": causal.fft_conv1d,
+    "fft_forward": fft.fft_forward,
+    "fft_backward": fft.fft_backward,
+    "fft_conv1d": fft.fft_conv1d,
     "stream_conv": stream.stream_conv,
     "stream_conv_transpose": stream.stream_conv_transpose,
 }

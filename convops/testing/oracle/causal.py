@@ -1,4 +1,4 @@
-"""The reference for the causal family and the FFT convolution."""
+"""The reference for the causal family."""
 
 from __future__ import annotations
 
@@ -194,12 +194,3 @@ def causal_conv1d_update(
     shared = (weight.flatten(1), bias, state_indices, cache_seqlens, dilation, activation)
     output, state = causal_update(more.pop("input"), state, *shared, **more)
     return output.reshape(input.shape), state
-
-
-def fft_conv1d(
-    input: Tensor, weight: Tensor, *, circular: bool = False, pre_gate: Any = None, post_gate: Any = None
-) -> Tensor:
-    x, length = input if pre_gate is None else input * pre_gate, input.shape[2]
-    delayed = (x.roll(k, 2) if circular else F.pad(x, (k, 0))[..., :length] for k in range(weight.shape[1]))
-    y: Any = sum(copy * weight[:, k, None] for k, copy in enumerate(delayed))
-    return y if post_gate is None else y * post_gate

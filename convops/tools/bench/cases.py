@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from convops import functional
+from convops.core import layout
 from convops.core.activations import ACTIVATIONS, DEFAULT_SLOPE, canonical
 from convops.testing import reference
 from convops.tools.bench.workloads import Workload
@@ -170,17 +171,34 @@ def decode(batch: int, channels: int, device: torch.device, dtype: torch.dtype, 
     )
 
 
-def fft(shape: tuple[int, int, int], device: torch.device, dtype: torch.dtype) -> Case:
-    length = shape[2]
+def stock_fft(
+    x: Tensor, weight: Tensor, *, pre_gate: Tensor, post_gate: Tensor, skip: Tensor | None = None
+) -> Tensor:
+    """`fft_conv1d` as Hyena's code has it."""
+    u, size = x * pre_gate, 2 * x.shape[2]
+    z = torch.fft.irfft(torch.fft.rfft(u.float(), size) * torch.fft.rfft(weight.float(), size))[
+        ..., : size // 2
+    ]
+    return (z if skip is None else z + skip[:, None] * u).to(x.dtype) * post_gate
 
-    def stock(x: Tensor, weight: Tensor, pre: Tensor, post: Tensor) -> Tensor:
-        spectrum = torch.fft.rfft((x * pre).float(), 2 * length) * torch.fft.rfft(weight.float(), 2 * length)
-        return torch.fft.irfft(spectrum)[..., :length].to(x.dtype) * post
 
-    def ours(x: Tensor, weight: Tensor, pre: Tensor, post: Tensor) -> Tensor:
-        return functional.fft_conv1d(x, weight, pre_gate=pre, post_gate=post)
+def fft(
+    shape: tuple[int, int, int],
+    device: torch.device,
+    dtype: torch.dtype,
+    taps: int = 0,
+    channels_last: bool = False,
+) -> Case:
+    """The filter is as long as the input. One of fewer `taps` is also timed on `causal_conv1d`."""
 
-    # The reference would sum thousands of taps one by one.
-    return Case(
-        random_tensors(device, dtype, shape, shape[1:], shape, shape), {OURS: ours, STOCK: stock}, None
-    )
+    def gated(op: Function) -> Function:
+        return lambda x, weight, pre, post: op(x, weight, pre_gate=pre, post_gate=post)
+
+    contenders = {OURS: gated(functional.fft_conv1d), STOCK: gated(stock_fft)}
+    if taps:
+        contenders["causal_conv1d"] = gated(
+            lambda x, w, **gates: functional.causal_conv1d(x, w.flip(1), **gates)
+        )
+    tensors = random_tensors(device, dtype, shape, (shape[1], taps or shape[2]), shape, shape)
+    # It has no reference, which would sum thousands of taps one by one.
+    return Case(tuple(layout.arranged(t, channels_last) for t in tensors), contenders, None)

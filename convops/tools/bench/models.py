@@ -15,14 +15,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from convops import compiler, conversion
+from convops import compiler, conversion, functional
 from convops.compiler import torch_private
 from convops.core import layout
 from convops.testing.compare import assert_near, bound
 from convops.tools.bench import peers, timing
 from convops.tools.bench.cases import OURS, STOCK
 from convops.tools.bench.measure import TRAINING
-from convops.tools.bench.networks import Network
+from convops.tools.bench.networks import Hyena, Network
 
 INDUCTOR = "Inductor"
 # Each way of ours, and the stock model that it is held against.
@@ -50,6 +50,9 @@ def build(network: Network, channels_last: bool, device: torch.device, dtype: to
 def _converted(stock: nn.Module, layers: str) -> nn.Module:
     twin = copy.deepcopy(stock)
     conversion.convert(twin, layers=layers)
+    for block in twin.modules():
+        if isinstance(block, Hyena):
+            block.convolve = functional.fft_conv1d
     return twin
 
 

@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from convops.tools.bench.cases import stock_fft
+
 
 class Network(NamedTuple):
     build: Callable[[], nn.Module]
@@ -57,6 +59,29 @@ class _Filters(nn.Module):
         gate = x.sigmoid()
         y = gate * self.gated(gate * x)[..., : x.shape[-1]]
         return x + self.long(F.silu(self.causal(F.pad(y, (3, 0)))))
+
+
+class Hyena(nn.Module):
+    """A block of order 2 on (B, L, C). Nothing converts torch.fft, so its user assigns another `convolve`."""
+
+    def __init__(self, width: int, length: int) -> None:
+        super().__init__()
+        self.convolve: Callable[..., Tensor] = stock_fft
+        self.norm, self.skip = nn.LayerNorm(width), nn.Parameter(torch.randn(width))
+        self.expand, self.project = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.short = nn.Conv1d(3 * width, 3 * width, 3, padding=2, groups=3 * width)
+        self.phases, self.taps = nn.Linear(1, 64), nn.Linear(64, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        )
+        self.time = nn.Buffer(torch.linspace(0, 1, length)[:, None])
+        self.window = nn.Buffer((-self.time * torch.linspace(3, 15, width)).exp() / length**0.5)
+
+    def forward(self, x: Tensor) -> Any:
+        post, pre, v = self.short(self.expand(self.norm(x)).mT)[..., : x.shape[1]].chunk(3, 1)
+        weight = self.taps((14 * self.phases(self.time)).sin()) * self.window
+        x = x + self.project(self.convolve(v, weight.T, pre_gate=pre, post_gate=post, skip=self.skip).mT)
+        return x + self.mlp(x)
 
 
 class _Bottleneck3d(nn.Sequential):
@@ -159,6 +184,7 @@ NETWORKS = {
         ("first",),
     ),
     "lfm2": Network(lambda: _Hidden("Lfm2", "inputs_embeds", **_LFM2), (1, 512, 1024), ("first",)),
+    "hyena": Network(lambda: nn.Sequential(Hyena(128, 8192), Hyena(128, 8192)), (1, 8192, 128), ("first",)),
     "convmixer": Network(_convmixer, _IMAGES),
     "large_kernel": Network(
         lambda: _timm("convnext_tiny", depths=(1, 1, 1, 1), kernel_sizes=(31, 29, 27, 13)), (2, 3, 224, 224)

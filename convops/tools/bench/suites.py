@@ -57,6 +57,7 @@ def _sequence(device: torch.device) -> Suite:
         "lfm2_prefill": partial(mixers.prefill, 64, 8192),
         "lfm2_drafts": partial(mixers.drafts, 32, 4),
         "fft_gated": partial(cases.fft, (1 if device.type == "cpu" else 16, 768, 4096)),
+        "fft_gated_1024": partial(cases.fft, (4 if device.type == "cpu" else 64, 768, 1024)),
     }
 
 
@@ -110,7 +111,33 @@ def _dense(device: torch.device) -> Suite:
         fields |= {"stride": [stride] * rank, "dilation": [dilation] * rank}
         return workloads.from_row(fields | {"padding": [[dilation * (k - 1) // 2] * 2] * rank})
 
-    return of_rows(row(*layer, layout, **fields) for *layer, fields in layers for layout in ("first", "last"))
+    return of_rows(
+        row(name, x, k, layout, **fields) for name, x, k, fields in layers for layout in ("first", "last")
+    )
+
+
+def _long(device: torch.device) -> Suite:
+    """Filters as long as their input, on the same number of elements; then short ones, for the crossover."""
+    scale = 1 if device.type == "cpu" else 16
+    shapes = [
+        (16, 512, 256),
+        (4, 512, 1024),
+        (2, 256, 4096),
+        (1, 160, 13107),
+        (2, 32, 32768),
+        (1, 16, 131072),
+    ]
+    suite: Suite = {
+        f"long_{length}_{layout}": partial(
+            cases.fft, (batch * scale, channels, length), channels_last=layout == "last"
+        )
+        for batch, channels, length in shapes
+        for layout in ("first", "last")
+    }
+    return suite | {
+        f"taps_{taps}": partial(cases.fft, (2 * scale, 256, 4096), taps=taps)
+        for taps in (16, 32, 64, 128, 256)
+    }
 
 
 def _models(device: torch.device) -> Suite:
@@ -126,6 +153,7 @@ SUITES: dict[str, Callable[[torch.device], Suite]] = {
     "sequence": _sequence,
     "families": _families,
     "dense": _dense,
+    "long": _long,
     "streams": streams.suite,
     "models": _models,
 }

@@ -35,13 +35,17 @@ class Probe(NamedTuple):
     def updates(self) -> bool:
         return self.op.endswith("update")
 
+    @property
+    def has_bias(self) -> bool:
+        return self.op != "fft_conv1d"
+
     def empty(self, batch: int, rig: Rig, dtype: torch.dtype) -> Tensor:
         return layout.allocate(layout.dense((batch, *self.sample), dtype, self.channels_last), rig.device)
 
     def tensors(self, rig: Rig, dtype: torch.dtype) -> list[Tensor]:
         """The gradient of the output, and then the arguments."""
         grad, x = (self.empty(2, rig, dtype).copy_(torch.randn(2, *self.sample)) for _ in range(2))
-        shapes = [(2, *self.weight)] * self.updates + [self.weight, self.weight[:1]]
+        shapes = [(2, *self.weight)] * self.updates + [self.weight] + [self.weight[:1]] * self.has_bias
         return [grad, x, *(rig.target.randn(*shape, dtype=dtype) for shape in shapes)]
 
     def step(self, tensors: Sequence[Tensor], op: Callable[..., Any] | None = None) -> list[Tensor]:
@@ -67,6 +71,7 @@ _PROBES = (
     Probe("causal_conv1d_update", (64,), (64, 4), False, {}, ("causal",)),
     Probe("conv1d", (16, 1024), (16, 1, 3), False, _same(16), ("depthwise1d",)),
     Probe("conv1d", (8, 2048), (8, 1, 31), False, _same(8), ("banded",)),
+    Probe("fft_conv1d", (16, 256), (8, 200), False, {}, ("long",)),
     Probe("conv2d", (64, 16, 16), (64, 1, 3, 3), True, _same(64), ("depthwise", "vector")),
     Probe("conv2d", (16, 32, 32), (16, 16, 3, 3), True, _same(1), ("gemm", "direct", "aten")),
 )

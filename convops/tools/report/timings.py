@@ -22,7 +22,7 @@ from convops.tools.workers import Job
 REHEARSAL, CEILINGS, CASES, HOST, MODELS = "values at full size", "ceilings", "cases", "host", "models"
 
 # Of bench's suites, one case for each way in which a family can gain or lose, the commonest first.
-_SEQUENCES = ("causal_silu_last", "causal_silu_first", "causal_packed", "decode_b32")
+_SEQUENCES = ("causal_silu_last", "causal_silu_first", "causal_packed", "decode_b32", "fft_gated_1024")
 _CASES = (
     *(*_SEQUENCES, "hyena_dw_k3_full_pad"),
     *("mobilenetv3_dw3", "convnext_t_dw7_56", "conformer_dw_k31", "resnet50_3x3", "resnext50_g32"),
@@ -31,8 +31,9 @@ _CASES = (
 )
 # At those sizes a large filter would cost a CPU up to 18 GB, and timing even a small 31×31 takes minutes.
 _SMALLER_CASES = (
-    *(*_SEQUENCES, "1d_k3_first", "3x3_last", "7x7_last", "1d_k31_first", "dense", "grouped"),
-    *("1d_k5_last", "3x3_first", "3x3_s2_same_last", "7x7_first", "3x3x3_first", "transposed"),
+    *(*_SEQUENCES, "1d_k3_first", "3x3_last", "7x7_last", "1d_k31_first", "dense_3x3_64x56_last"),
+    *("1d_k5_last", "3x3_first", "3x3_s2_same_last", "7x7_first", "3x3x3_first"),
+    *("dense_3x3_g4_128x28_last", "dense_4x4_up_128x28_last"),
 )
 _CASE_GIBIBYTES = 4
 
@@ -64,7 +65,7 @@ def _forced(family: str, function: Function, *tensors: Tensor) -> Tensor:
 
 def _case(rig: Rig, stage: str, name: str) -> Case:
     builders: dict[str, Callable[..., Any]] = _host_cases()
-    for suite in ("workloads", "sequence", "families") * (name not in builders):
+    for suite in ("workloads", "sequence", "families", "dense") * (name not in builders):
         builders |= suites.SUITES[suite](_sized_for(rig))
     case: Case = builders[name](rig.device, rig.dtype)
     ours = case.contenders[OURS]
