@@ -77,7 +77,7 @@ class Stream:
         self._call: _Call | None = None
         self._block: blocks.Block | None = None
         self._blank: Stream | None = None
-        self._made_within = None if is_dynamo_compiling() else id(torch_private.recorded_function())
+        self._made_within = [] if is_dynamo_compiling() else _recordings()
 
     def _continue_from(self, states: Mapping[str, Tensor]) -> None:
         by_name = {memory.names[0]: memory for memory in self._memories.values()}
@@ -138,6 +138,11 @@ class Stream:
 
     def fork(self) -> Stream:
         """A second stream on the same model, which continues from the same point. No state is copied."""
+        if not is_dynamo_compiling() and not set(_recordings()) <= set(self._made_within):
+            raise RuntimeError(
+                f"{self._name}: it is forked inside a checkpoint, whose recomputation would fork it at a "
+                "later point; fork it outside, and call the fork inside"
+            )
         twin = Stream(self._model, {})
         twin._hold(self._held())
         return twin
@@ -146,10 +151,10 @@ class Stream:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Stream:
         """A fork; but copied along with its model, it goes on with the copy."""
-        if id(getattr(self._model, "__self__", self._model)) not in memo:
+        if not memo:
             return self.fork()
-        twin = memo[id(self)] = Stream.__new__(Stream)
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        twin = Stream.__new__(Stream)
+        twin.__setstate__({**self.__getstate__(), "copies": memo})  # the model's turn may come later
         return twin
 
     def _stand_in(self) -> Stream:
@@ -179,8 +184,12 @@ class Stream:
         """A stored stream is set up at first use: while it loads, a model that holds it is still empty."""
         if "_stored" not in vars(self) or name.startswith("__"):
             raise AttributeError(f"'Stream' object has no attribute {name!r}")
-        Stream.__init__(self, self._stored["model"], {})
+        model, copies = self._stored["model"], self._stored.get("copies", {})
+        is_copied = id(getattr(model, "__self__", model)) in copies
+        Stream.__init__(self, copy.deepcopy(model, copies) if is_copied else model, {})
         self._hold(vars(self).pop("_stored")["held"])
+        if is_copied:
+            self.detach()
         return getattr(self, name)
 
     def _begin(self, call: _Call) -> None:
@@ -262,10 +271,22 @@ def _close(block: blocks.Block | None) -> None:
         blocks.end(block)
 
 
+def _recordings() -> list[int]:
+    """The ids of the checkpoints, and of the autograd Function, whose forward is in progress."""
+    found = (torch_private.recorded_function(), *torch_private.checkpoints())
+    return [id(each) for each in found if each is not None]
+
+
 def _forgets(module: Any) -> bool:
     """Whether it is a plain layer of ours that looks back in time."""
-    is_causal = hasattr(module, "_convops_run") and module.padding == "causal"
-    return is_causal and (module.kernel_size[0] > 1 or module.stride[0] > 1)
+    if not hasattr(module, "_convops_run"):
+        return False
+    match module.padding:
+        case "causal":
+            return bool(module.kernel_size[0] > 1 or module.stride[0] > 1)
+        case [[before, after], *_]:  # the same, spelled as a pair
+            return bool(before == 0 < after if module.transposed else after == 0 < before)
+    return False
 
 
 def _visible_streams(_: Any) -> list[Stream]:
@@ -320,10 +341,16 @@ def _end_call(module: Module, args: Any, output: Any) -> None:
 
 def _stream_around(layer: Module) -> Stream | None:
     if (block := blocks.around(layer)) is None:
+        for caller in _visible_streams(None):
+            if (call := caller._live_call()) and call.thread == threading.get_ident():
+                raise RuntimeError(
+                    f"{caller._name}: the model calls a {type(layer).__name__} that was not among its "
+                    "modules when the stream was made; register it, and make the stream afterwards"
+                )
         return None
     stream: Stream = block.stream
     stream._live_call()
-    if (node := torch_private.recorded_function()) is not None and id(node) != stream._made_within:
+    if (node := torch_private.recorded_function()) is not None and id(node) not in stream._made_within:
         raise RuntimeError(
             f"{stream._name}: it is called inside {node.name().removesuffix('Backward')}, through which no "
             "gradient can reach the states; for a checkpoint, pass use_reentrant=False"

@@ -320,6 +320,9 @@ def test_an_activation_set_on_a_converted_layer_is_applied(make):
         layer.activation = "mish"
     with pytest.raises(RuntimeError, match="set its activation to None"):
         convops.revert(layer)
+    del layer.activation
+    assert_near(layer(x), stock(x))
+    layer.activation = "relu"
     layer.activation = None
     assert_near(layer(x), stock(x))
     convops.revert(layer)

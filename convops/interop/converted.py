@@ -225,6 +225,12 @@ class _Calls:
         else:  # our layer has nothing to check, and `weight_norm` comes here at every call
             torch.nn.Module.__setattr__(self, name, value)
 
+    def __delattr__(self: Any, name: str) -> None:
+        torch.nn.Module.__delattr__(self, name)
+        if name in vars(self).get("_convops_chosen", ()):
+            others = {key: value for key, value in self._convops_chosen.items() if key != name}
+            vars(self)["_convops_chosen"] = type(self)._convops_chosen | others
+
     def __prepare_scriptable__(self) -> NoReturn:
         raise RuntimeError("TorchScript cannot compile a converted layer: call convops.revert(model) first")
 

@@ -151,6 +151,17 @@ def test_a_stream_that_is_copied_with_its_model_goes_on_with_the_copy(model, sig
         assert_whole(model, signals[:1], [[head, twin(signals[0, ..., 5:])]])
 
 
+@pytest.mark.parametrize("order", [("model", "stream"), ("stream", "model"), ("stream",)], ids="-".join)
+def test_a_deep_copy_of_what_holds_a_stream_is_whole_in_any_order(model, signals, order):
+    parts = {"model": model.requires_grad_(), "stream": convops.stream(model)}
+    head, twins = parts["stream"](signals[0, ..., :5]), copy.deepcopy({name: parts[name] for name in order})
+    with twins["stream"]:
+        tail = twins.get("model", model)(signals[0, ..., 5:])
+    assert_whole(model, signals[:1], [[head, tail]])
+    tail.sum().backward()
+    assert (model[0].weight.grad is None) == ("model" in order)
+
+
 def test_explain_leaves_a_stream_that_it_calls_as_it_was(model, signals):
     s = convops.stream(model)
     head = s(signals[0, ..., :5])

@@ -70,9 +70,33 @@ def test_a_causal_call_with_its_own_state_or_packing_stays_out_of_the_stream(x, 
     assert s.states[""] is state
 
 
-def test_a_plain_layer_that_looks_back_is_refused():
+@pytest.mark.parametrize(
+    ("kind", "padding"), [(nn.Conv1d, "causal"), (nn.Conv1d, [(2, 0)]), (nn.ConvTranspose1d, [(0, 2)])]
+)
+def test_a_plain_layer_that_looks_back_is_refused(kind, padding):
     with pytest.raises(ValueError, match=r"layer '1' pads causally, .* use a stream layer"):
-        convops.stream(torch.nn.Sequential(nn.StreamConv1d(2, 2, 3), nn.Conv1d(2, 2, 3, padding="causal")))
+        convops.stream(torch.nn.Sequential(nn.StreamConv1d(2, 2, 3), kind(2, 2, 3, padding=padding)))
+
+
+@pytest.mark.parametrize("form", ["call", "block"])
+def test_a_layer_that_the_stream_does_not_know_is_refused_within_its_model_alone(x, form):
+    model = torch.nn.Sequential(nn.StreamConv1d(2, 2, 3), nn.StreamConv1d(2, 2, 3))
+    with convops.stream(model) as s:
+        model[1] = stranger = nn.StreamConv1d(2, 2, 3)
+        with pytest.raises(
+            RuntimeError, match="Sequential: the model calls a StreamConv1d that was not among"
+        ):
+            (s if form == "call" else model)(x)
+        assert not s.states
+        assert_near(stranger(x), reference("stream_conv", x, *stranger.parameters())[0])
+
+
+def test_a_fork_inside_a_checkpoint_is_refused_unless_its_stream_began_there(x):
+    s = convops.stream(layer := nn.StreamConv1d(2, 2, 3))
+    with pytest.raises(RuntimeError, match=r"forked inside a checkpoint, .* fork it outside"):
+        recomputed(lambda x: s.fork()(x), x)
+    output = recomputed(lambda x: run(convops.stream(layer).fork(), x, 5), x)
+    assert_near(*(torch.autograd.grad(y.square().sum(), x)[0] for y in (output, layer(x))))
 
 
 @pytest.mark.parametrize("kind", [nn.StreamConv1d, nn.StreamConvTranspose1d])
