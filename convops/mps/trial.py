@@ -94,7 +94,13 @@ def _plan(metal: Family, op: str, problem: Any) -> Launch:
     launch, dtype = metal.plan(problem), problem.input.dtype
     if settings.current().strict or problem.device.type == "meta":  # strict callers compare for themselves
         return launch
-    if (verdict := _verdict(op, metal.name, problem.device, dtype)) != _PASSED:
+    try:
+        verdict = _verdict(op, metal.name, problem.device, dtype)
+    except KernelUnavailable:
+        raise
+    except RuntimeError as error:  # such as a refused launch. It may pass, and so is not remembered.
+        verdict = f"it raised {error}"
+    if verdict != _PASSED:
         message = f"the Metal family {metal.name} is wrong on this machine, in {op} of {dtype}: {verdict}"
         raise KernelUnavailable(message, subject=f"Metal {metal.name}")
     return launch

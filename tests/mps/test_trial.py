@@ -61,6 +61,17 @@ def test_a_miscompiled_shader_gives_way_with_one_warning_and_is_remembered(shade
         monkeypatch.setattr(trial, "_try", lambda *_: pytest.fail("the verdict was forgotten"))
 
 
+def test_a_family_whose_trial_raises_gives_way_and_is_not_remembered(shaders, monkeypatch, tmp_path):
+    def refuse(*_):
+        raise RuntimeError("no command buffer")
+
+    monkeypatch.setattr(launch.Kernel, "__call__", refuse)
+    args = [torch.randn(shape, device=shaders.device) for shape in [(2, 3, 9), (3, 1, 4)]]
+    with settings.changed(kernel=None, strict=False), pytest.warns(RuntimeWarning, match="no command buffer"):
+        assert_matches_reference(convops.conv1d, args, {"groups": 3}, gradients=False)
+    assert not list(tmp_path.glob("*.txt"))
+
+
 def test_the_trial_is_hidden_from_the_callers_modes(shaders):
     x, w = torch.randn(2, 3, 9, device=shaders.device), torch.randn(3, 4, device=shaders.device)
     seed = torch.get_rng_state()
