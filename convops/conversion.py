@@ -130,7 +130,7 @@ class Report:
         return "\n".join([f"{len(self.converted)} converted, {len(self.skipped)} skipped", *lines])
 
 
-def _check_model(caller: str, model: Any) -> None:
+def check_model(caller: str, model: Any) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"{caller}: model is a {type(model).__name__}, but must be a torch.nn.Module")
 
@@ -206,7 +206,7 @@ def convert(model: torch.nn.Module, *, layers: str | Choice = "all", keep_layout
         keep_layout: let a 1d layer give a channels-last output for a channels-last input, which saves a
             transposition. Stock's is contiguous, and a later `.view` may need that.
     """
-    _check_model("convert", model)
+    check_model("convert", model)
     (chooses, refusal), report, changes = _selection(layers), Report({}, {}), []
     for name, layer in model.named_modules():
         if not _is_convolution(layer):
@@ -225,7 +225,7 @@ def convert(model: torch.nn.Module, *, layers: str | Choice = "all", keep_layout
 
 def revert(model: torch.nn.Module) -> None:
     """Undo `convert` and `compat.transformers.apply`, in place. Layers built from `convops.nn` stay."""
-    _check_model("revert", model)
+    check_model("revert", model)
     _change("revert", [(layer, converted.stock_class(type(layer))) for layer in model.modules()])
     for layer in model.modules():
         adapters.undo_apply(layer)

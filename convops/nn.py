@@ -446,7 +446,6 @@ class _Streamed(_Layer, streaming.Stateful):
 
     groups: int
     padding_mode: Any
-    _convops_slots = None  # by which interop/tuners.py knows them
 
     def _set_stream_options(self, padding: Padding, start: str) -> None:
         _check_name(self, "start", start, STARTS)

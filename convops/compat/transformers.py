@@ -14,9 +14,10 @@ from torch import Tensor
 
 from convops import functional
 from convops.compat import mixers
-from convops.conversion import Report
+from convops.conversion import Report, check_model
 from convops.core import activations, torch_private
 from convops.interop import converted
+from convops.ops import shortcut
 
 __all__ = ["apply"]
 
@@ -81,7 +82,7 @@ class _Update(torch.nn.Module):
         activation: str | None = None,
     ) -> Tensor:
         tensors, fused = (hidden_states, conv_state, weight, bias), _fused(activation)
-        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
+        if shortcut.is_recorded(tensors):
             # An update has no derivative. Here the backward keeps a copy of the state that is overwritten.
             window, kept = torch.cat([conv_state, hidden_states], 2), conv_state.shape[2]
             conv_state.copy_(window[..., hidden_states.shape[2] :])
@@ -142,8 +143,7 @@ def apply(model: torch.nn.Module) -> Report:
     `convops.revert` undoes it. It needs the `kernels` package, and raises if there is no such convolution.
     """
     caller = "convops.compat.transformers.apply"
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"{caller}: model is a {type(model).__name__}, but must be a torch.nn.Module")
+    check_model(caller, model)
     try:
         import kernels
     except ImportError as error:

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -197,6 +197,18 @@ class Backward(Relation):
     @property
     def xwy(self) -> tuple[Spec, Spec, Spec]:
         return self.input, self.weight, self.grad_output
+
+    def apart(self) -> list[Conv | WeightGrad]:
+        """The adjoint and the weight's gradient that it stands for, if wanted, without the activation."""
+        shared: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(Relation)}
+        plain: dict[str, Any] = {"bias": None, "residual": None, "activation": None, "negative_slope": 0}
+        x, w, y = self.xwy
+        parts = (
+            self.grad_input
+            and Conv(input=y, weight=w, output=self.grad_input, transposed=True, **plain, **shared),
+            self.grad_weight and WeightGrad(input=x, grad_output=y, grad_weight=self.grad_weight, **shared),
+        )
+        return [part for part in parts if part]
 
 
 @dataclass(frozen=True, kw_only=True)

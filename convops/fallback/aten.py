@@ -8,7 +8,6 @@ layout, which the device chooses for the whole call.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -298,17 +297,6 @@ def family(policy: Policy, declines: Callable[[Any], str | None] = no_reason) ->
     return Family("aten", (FORWARD, ADJOINT, WEIGHT_GRAD), plan, declines=declines, kind="aten")
 
 
-def _gradients(p: Backward) -> tuple[Conv, WeightGrad]:
-    """The two primitives that a backward with both gradients stands for."""
-    assert p.grad_input and p.grad_weight
-    shared = {field.name: getattr(p, field.name) for field in dataclasses.fields(Relation)}
-    operands: dict[str, Any] = {"input": p.grad_output, "weight": p.weight, "bias": None, "residual": None}
-    adjoint = Conv(
-        **operands, output=p.grad_input, transposed=True, activation=None, negative_slope=0, **shared
-    )
-    return adjoint, WeightGrad(input=p.input, grad_output=p.grad_output, grad_weight=p.grad_weight, **shared)
-
-
 def joint_backward(policy: Policy, others: Sequence[Family]) -> Family:
     """All gradients from one call of ATen, where a device with these families would make two."""
 
@@ -317,7 +305,7 @@ def joint_backward(policy: Policy, others: Sequence[Family]) -> Family:
             return "one call saves nothing with an activation, or for one gradient"
         if parts.is_long(p):
             return "the weight's gradient has so many terms that it is summed in parts"
-        gradients = _gradients(p)
+        gradients = p.apart()
         for op, part in zip((ADJOINT, WEIGHT_GRAD), gradients, strict=True):
             willing = (f for f in others if op in f.ops and not f.declines(part) and not f.defers(part))
             if (first := next(willing, None)) is None or first.name != "aten":
@@ -326,7 +314,7 @@ def joint_backward(policy: Policy, others: Sequence[Family]) -> Family:
         return None if alike else "its two gradients run in different layouts"
 
     def plan(p: Backward) -> Launch:
-        call, mask = _Call(_gradients(p)[1], policy), (True, True, p.grad_bias is not None)
+        call, mask = _Call(p.apart()[1], policy), (True, True, p.grad_bias is not None)
         # ATen sums the bias's gradient in the dtype of its operands.
         with_bias = (
             p.grad_bias is not None and torch.promote_types(p.grad_bias.dtype, call.dtype) == call.dtype

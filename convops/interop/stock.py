@@ -65,17 +65,13 @@ def _through_op(_: str, tensors: Values, scalars: Values) -> Tensor:
     return layouts.with_channels_last_strides(output, rank) if is_ambiguous else output
 
 
-def _is_recorded(tensors: Values) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
 def _is_stock(op: str, tensors: Values, scalars: Values) -> bool:
     """Whether dispatch would make the very call of ATen that stock makes."""
     active, backend = settings.current(), plans.BACKENDS[tensors[0].device.type]
     if active.emulator is not None or backend.measures():
         return False
     choice = plans.plan_for(op, backend, tensors, scalars, active).default
-    if choice.family.name == "steps" and active.kernel is None and _is_recorded(tensors):
+    if choice.family.name == "steps" and active.kernel is None and shortcut.is_recorded(tensors):
         # All that it saves is the setting up of a call, which is less than our autograd costs.
         choice = plans.plan_for(op, backend, tensors, scalars, active._replace(kernel="aten")).default
     return getattr(choice.launch, "is_stock", False)
@@ -166,7 +162,7 @@ def _bind(_: str, tensors: Values, scalars: Values) -> Run | None:
         return ours
     rest = _rest(steps._replace(padding=call.geometry.offset))
     stock = _as_stock(ours, getattr(torch, _name(steps, rank)), rest, tensors)
-    if not _is_recorded(tensors):
+    if not shortcut.is_recorded(tensors):
         return stock
     if _has_stock_backward(tensors, layout.allocate(output, input.device), tuple(call.geometry), transposed):
         return _as_stock_recorded(ours, stock, output.strides)

@@ -50,7 +50,7 @@ def _on_adoption(parent: torch.nn.Module, name: str, child: Any) -> None:
     if name != "base_layer" or not type(parent).__module__.startswith("peft."):
         return
     layer = child.get_base_layer() if hasattr(child, "get_base_layer") else child
-    if hasattr(layer, "_convops_slots"):
+    if hasattr(layer, "_set_stream_options"):
         raise RuntimeError(
             f"{type(layer).__name__}: peft cannot adapt a stream layer, as its adapter would carry no state "
             "and see later frames; adapt the weight with torch.nn.utils.parametrize instead"

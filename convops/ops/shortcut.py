@@ -47,6 +47,10 @@ def bind(name: str, tensors: Values, scalars: Values) -> Run:
     return BINDERS[name](tensors, scalars)
 
 
+def is_recorded(tensors: Values) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
 def _is_plain(scalar: Any) -> bool:
     """The dispatcher converts others, such as a slope in a tensor, whose value may then change."""
     if isinstance(scalar, tuple):

@@ -154,10 +154,9 @@ def _in_one_launch(op: str, of_stream: Any, specs: list[Any], output: Spec, stat
 def bind(step: Step, slope: float, input: Tensor, weight: Tensor, bias: Any, state: Any) -> Run:
     """`advance` for the shortcut. A step of a running stream is one join, one primitive and one cut."""
     tensors, last = (input, weight, bias, state), layout.is_channels_last(input)
-    is_recorded = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
     is_running = step.held == 0 or (step.start is None and state.dtype == input.dtype)
     is_plain = step.convolution.batched and step.convolution.margins is None
-    if is_recorded or not (is_running and is_plain) or input.numel() >= LARGE_CHUNK:
+    if shortcut.is_recorded(tensors) or not (is_running and is_plain) or input.numel() >= LARGE_CHUNK:
         return functools.partial(advance, step, slope)
 
     specs, active = [None if t is None else Spec.of(t) for t in tensors], settings.current()

@@ -47,7 +47,7 @@ def calls(device: str) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
 
 
 def kernels(backend: str) -> tuple[str | None, ...]:
-    """The CPU has no dense kernel of its own; on a GPU the second run covers those that are no default."""
+    """On a GPU a second run covers the kernels that are no default."""
     return (None,) if backend == "cpu" else (None, "native")
 
 

@@ -6,7 +6,6 @@ import argparse
 import contextlib
 import fnmatch
 import importlib.util
-import json
 import sys
 import time
 from pathlib import Path
@@ -71,10 +70,7 @@ def _chosen_cases(options: argparse.Namespace, device: torch.device) -> suites.S
     if options.file:
         suite = suites.of_rows(workloads.load(options.file))
     elif options.shape:
-        try:
-            suite = suites.of_rows([workloads.from_row(json.loads(options.shape))])
-        except ValueError as error:
-            raise ValueError(f"--shape: {error}") from None
+        suite = suites.of_rows([workloads.from_option(options.shape)])
     elif "models" in options.suite and not all(
         map(importlib.util.find_spec, ("timm", "transformers", "diffusers"))
     ):

@@ -175,6 +175,14 @@ def from_row(row: Any) -> Workload:
     return _spelled_out(workload)
 
 
+def from_option(text: str) -> Workload:
+    """The row that a command was given as `--shape`."""
+    try:
+        return from_row(json.loads(text))
+    except (ValueError, RecursionError) as error:
+        raise WorkloadError(f"--shape: {error}") from None
+
+
 def load(path: str | os.PathLike[str] | None = None) -> list[Workload]:
     """The rows of a JSON file, by default the built-in ones."""
     path = BUILT_IN if path is None else Path(path)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import fnmatch
-import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -49,10 +48,7 @@ def _rows(options: argparse.Namespace) -> list[Workload | Mixer]:
     if options.shape is None:
         rows = [*workloads.load(options.workloads), *(MIXERS if options.workloads is None else ())]
     else:
-        try:
-            rows = [workloads.from_row(json.loads(options.shape))]
-        except (ValueError, RecursionError) as error:
-            raise WorkloadError(f"--shape: {error}") from None
+        rows = [workloads.from_option(options.shape)]
     names = [row.name for row in rows]
     for pattern in options.rows:
         if not fnmatch.filter(names, pattern):

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from convops import cuda, diagnostics, functional
 from convops.core import family, layout, problem, settings
-from convops.core.activations import DEFAULT_SLOPE
 from convops.core.family import Launch
 from convops.core.problem import Problem, Spec
 from convops.cuda.launch import KernelLaunch, Tensors
@@ -176,24 +175,6 @@ class Report:
         return y.numel * math.prod(weight.shape[1:]) / sum(filter(None, done))
 
 
-def _separately(p: problem.Backward) -> Iterator[tuple[str, Problem]]:
-    """The two primitives that a fused backward stands for."""
-    shared = {field.name: getattr(p, field.name) for field in dataclasses.fields(problem.Relation)}
-    plain: dict[str, Any] = {
-        "bias": None,
-        "residual": None,
-        "activation": None,
-        "negative_slope": DEFAULT_SLOPE,
-    }
-    tensors: dict[str, Any]
-    if p.grad_input is not None:
-        tensors = {"input": p.grad_output, "weight": p.weight, "output": p.grad_input}
-        yield family.ADJOINT, problem.Conv(**shared, **tensors, **plain, transposed=True)
-    if p.grad_weight is not None:
-        tensors = {"input": p.input, "grad_output": p.grad_output, "grad_weight": p.grad_weight}
-        yield family.WEIGHT_GRAD, problem.WeightGrad(**shared, **tensors)
-
-
 def inspect_call(
     fn: Callable[..., Any], args: Any, kwargs: Any, target: str = "sm_90", kernel: str | None = None
 ) -> list[Report]:
@@ -208,7 +189,8 @@ def inspect_call(
         if step.kind != "composed":
             problems.append((step.op, step.problem))
         if step.kind == "native" and isinstance(step.problem, problem.Backward):
-            problems += _separately(step.problem)
+            ops = {problem.Conv: family.ADJOINT, problem.WeightGrad: family.WEIGHT_GRAD}
+            problems += [(ops[type(part)], part) for part in step.problem.apart()]
     reports = []
     for op, p in dict.fromkeys(problems):
         p = dataclasses.replace(p, device=torch.device("meta"))
