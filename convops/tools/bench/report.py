@@ -138,6 +138,12 @@ def write_text(text: str, path: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
+def _speedup(record: dict[str, Any]) -> float | None:
+    """Of a compiled model, the back end's over Inductor; and else ours over stock eager."""
+    eager: float | None = record.get("peers", {}).get(STOCK, {}).get("speedup")
+    return record.get("ratios", {}).get("backend") or eager
+
+
 def write_chart(results: Results, path: Path) -> bool:
     """The speed-up over stock for each case. Returns False where matplotlib is not installed."""
     try:
@@ -149,7 +155,7 @@ def write_chart(results: Results, path: Path) -> bool:
     axes = figure.add_subplot(xscale="log", yticks=range(len(names)), yticklabels=names)
     for mode, shift, colour in ((FORWARD, -0.2, "#2166ac"), (TRAINING, 0.2, "#e08214")):
         records = {row + shift: results["cases"][name].get(mode, {}) for row, name in enumerate(names)}
-        found = {y: record.get("peers", {}).get(STOCK, {}).get("speedup") for y, record in records.items()}
+        found = {y: _speedup(record) for y, record in records.items()}
         ratios = {y: ratio for y, ratio in found.items() if ratio}
         shares = (_shown(_nearer_share(records[y]), " ({:.0%})").rstrip("-") for y in ratios)
         bars = axes.barh(
@@ -164,9 +170,14 @@ def write_chart(results: Results, path: Path) -> bool:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.use_sticky_edges = False
     axes.margins(x=0.14)
-    axes.set(
-        xlabel="stock eager's time over ours (share of the nearer ceiling)", ylim=(len(names) - 0.4, -0.6)
+    is_compiled = any("backend" in record.get("ratios", ()) for *_, record in _records(results))
+    label = (
+        "Inductor's time over the back end's"
+        if is_compiled
+        else "stock eager's time over ours (share of the nearer ceiling)"
     )
+    axes.set(xlabel=label, ylim=(len(names) - 0.4, -0.6))
+    axes.xaxis.set_minor_formatter("{x:g}×" if is_compiled else "")
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.set_title(heading(results), fontsize=8)
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
