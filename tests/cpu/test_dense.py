@@ -183,6 +183,13 @@ def test_it_is_chosen_where_it_multiplies_less(x, w, is_taken):
     assert (convops.explain(op, *args, padding="same").steps[0].family == "dense") == is_taken
 
 
+@pytest.mark.parametrize(("depth", "is_taken"), [(1, False), (4, True)])
+def test_a_weight_gradient_that_would_be_computed_twice_is_left_to_aten(depth, is_taken):
+    x, grad = torch.empty(2, 2, 64, depth, 48, 48)
+    args = (x, grad, *([n] * 3 for n in (3, 1, 1, 1)), 1, False, torch.float32)
+    assert (families_of(torch.ops.convops.conv_weight_grad, args, {}) == {"dense"}) == is_taken
+
+
 def test_a_stride_of_two_skips_the_products_of_absent_taps():
     layer = dense_sweep.layer_of(convops.conv1d, (1, 32, 400), (32, 32, 3), stride=2)
     assert {a.outputs: a.products for a in choices(layer.axes[2], False, True)}[4] == 9

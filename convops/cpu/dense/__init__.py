@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import sys
 
 import torch
 
 from convops.core import torch_private
+from convops.core.axes import Axis
 from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family
+from convops.core.geometry import ceil_div
 from convops.core.problem import Conv, WeightGrad
 from convops.cpu import launch
 from convops.cpu.dense import cost, plans
@@ -20,6 +23,7 @@ _FEWEST_MULTIPLY_ADDS = 1 << 21
 _CALL = 50_000  # nanoseconds of our Python, which stock does not spend
 # The least predicted gain, which covers the error of the prediction. That is larger for part of a panel.
 _MARGIN, _NARROW_MARGIN, _LONG_MARGIN = 1.25, 1.6, 0.9
+_LEAST_SHARE = 1 / 16  # a tap with fewer terms than this of the others' may drown in their rounding
 
 
 def _declines(problem: Conv | WeightGrad) -> str | None:
@@ -47,12 +51,23 @@ def _onednn_speed(dtype: torch.dtype) -> float:
     return 2 if launch.lanes() == 4 or (dtype == torch.bfloat16 and has("avx512_bf16")) else 1
 
 
+def _rarest_tap(axis: Axis) -> float:
+    """The share of the outputs for which an outermost tap meets the input, and not its padding."""
+    counts = (
+        min(ceil_div(axis.x_size - shift, axis.stride), axis.y_size) - max(ceil_div(-shift, axis.stride), 0)
+        for shift in (-axis.offset, axis.span - axis.offset)
+    )
+    return max(min(counts), 0) / axis.y_size
+
+
 def _defers(problem: Conv | WeightGrad) -> str | None:
     layer = Layer.of(problem)
     if not HAS_PRICES:
         return "ATen multiplies through Accelerate here, against which it has not been timed"
     if layer.multiply_adds < _FEWEST_MULTIPLY_ADDS:
         return "so small a call is all overhead"
+    if layer.is_weight_grad and math.prod(map(_rarest_tap, layer.axes)) < _LEAST_SHARE:
+        return "some taps meet little but padding, so the guard would have it computed twice"
     margin = _MARGIN if min(layer.channels, layer.filters) >= layer.panel else _NARROW_MARGIN
     if layer.is_weight_grad and parts.is_long(
         problem
