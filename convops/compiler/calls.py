@@ -220,7 +220,13 @@ def problem(op: str, tensors: Any, scalars: Any) -> Conv:
 
 
 def run(op: str, route: str, frozen: bool, *args: Any) -> Tensor:
-    """A primitive: as itself, or as what Inductor knows, if ATen is safe with it whatever Inductor does."""
+    """A primitive, which ignores autocast. `frozen` is said of our kernel's filters, or else of the graph."""
+    with torch_private.autocast_disabled():
+        return _run(op, route, frozen, *args)
+
+
+def _run(op: str, route: str, frozen: bool, *args: Any) -> Tensor:
+    """As itself, or as what Inductor knows, if ATen is safe with it whatever Inductor does."""
     input, weight, bias, residual = args[:4]
     itself = getattr(torch.ops.convops, op).default
     described = signature.signatures(args[:4]), signature.frozen(args[4:])

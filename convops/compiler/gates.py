@@ -63,13 +63,14 @@ def pre_gate(site: Site) -> Site | None:
 
 def post_gate(site: Site, node: Node) -> Site | None:
     gate = sites.other_operand(site.last, node, "mul")
-    if site.has("post_gate", "residual") or not _is_worth_reading(gate, node, "output" in site.flipped, site):
+    flipped = "output" in site.flipped
+    if site.has("post_gate", "residual") or not _is_worth_reading(gate, site.last, flipped, site):
         return None
     return site.then(node, "post-gate", post_gate=gate, gated=True)
 
 
 def late_residual(site: Site, node: Node) -> Site | None:
     term = sites.other_operand(site.last, node, "add")
-    if site.has("residual") or not _is_worth_reading(term, node, "output" in site.flipped, site):
+    if site.has("residual") or not _is_worth_reading(term, site.last, "output" in site.flipped, site):
         return None
     return site.then(node, "residual", residual=term, gated=True)

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import map_arg
 
@@ -73,6 +73,16 @@ def is_query(node: Node) -> bool:
 def only_user(node: Node) -> Node | None:
     users = [user for user in node.users if not is_query(user)]
     return users[0] if len(users) == 1 else None
+
+
+def constants(graph: Graph) -> set[Node]:
+    """What freezing folds: all that follows from parameters and buffers, which are then no arguments."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        sources = node.all_input_nodes[: 1 if spelling(node) in ("to", "type_as") else None]
+        if node.op != "placeholder" and found.issuperset(sources):
+            found.add(node)
+    return found
 
 
 @functools.cache

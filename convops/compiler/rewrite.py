@@ -6,7 +6,7 @@ is new memory with the strides that it was traced with, so each later view, copy
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -91,24 +91,33 @@ def _obstacle(node: Node, memory: Memory) -> str | None:
     return None
 
 
-def _facts(node: Node, is_ours: bool, frozen: bool) -> gains.Facts:
+def _is_frozen(node: Node, filters: list[Node], constants: set[Node]) -> bool:
+    """Whether a call's filters can be packed once. A frozen graph may yet switch gradients on."""
+    return constants.issuperset(filters) and not tensor(node).requires_grad
+
+
+def _facts(node: Node, is_ours: bool, filters: list[Node], constants: set[Node]) -> gains.Facts:
     operands = value(node.all_input_nodes)
     sizes = (n for t in operands for n in (t.shape[1:] if isinstance(t, torch.Tensor) else [t]))
-    return gains.Facts(is_ours, tensor(node).requires_grad, frozen, all(isinstance(n, int) for n in sizes))
+    is_static = all(isinstance(n, int) for n in sizes)
+    return gains.Facts(is_ours, tensor(node).requires_grad, _is_frozen(node, filters, constants), is_static)
 
 
-def _choose(site: Site, memory: Memory, frozen: bool) -> tuple[Site, str | None, str]:
+def _choose(site: Site, memory: Memory, constants: set[Node]) -> tuple[Site, str | None, str]:
     if reason := _obstacle(site.node, memory):
         return site, None, reason
     scalars = [given for name, given in site.call.items() if name not in Conv.OPERANDS]
     if any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(value(scalars))):
         return site, None, "one of its integers is a tensor's or NumPy's"
-    facts = _facts(site.node, site.is_ours, frozen)
+
+    def route_of(site: Site) -> tuple[str | None, str]:
+        return gains.route(_problem_of(site), _facts(site.node, site.is_ours, site.filters, constants))
+
     try:
         grown = _grown(site, memory)
-        route, reason = gains.route(_problem_of(grown), facts)
+        route, reason = route_of(grown)
         if route != gains.OURS:  # any other route takes the call as it was written
-            return site, *gains.route(_problem_of(site), facts)
+            return site, *route_of(site)
     except RuntimeError as refusal:  # of the few calls that stock takes beyond our limits
         return site, None, str(refusal)
     gated = gates.pre_gate(grown)
@@ -174,14 +183,19 @@ def _replace(site: Site, route: str, frozen: bool, memory: Memory) -> None:
             node.graph.erase_node(node)
 
 
-def _give_way(node: Node, memory: Memory, frozen: bool) -> None:
+def _give_way(node: Node, memory: Memory, frozen: bool, constants: set[Node]) -> None:
     """A primitive that the program calls itself, as one that was exported and decomposed does."""
     if node.kwargs or _obstacle(node, memory):
         return
     op, args = _PRIMITIVES[nodes.spelling(node)], value(node.args)
     described = torch_private.hints((signature.signatures(args[:4]), signature.frozen(args[4:])))
-    if route := gains.route(calls.problem(op, *described), _facts(node, True, frozen))[0]:
-        node.target, node.args = calls.run, (op, route, frozen, *node.args)
+    weight: Any = node.args[1]
+    facts = _facts(node, True, [weight], constants)
+    if route := gains.route(calls.problem(op, *described), facts)[0]:
+        node.target, node.args = (
+            calls.run,
+            (op, route, facts.is_frozen if route == gains.OURS else frozen, *node.args),
+        )
 
 
 def rewrite(graph: Graph, stock: bool, freezing: bool) -> list[Rewrite]:
@@ -191,13 +205,16 @@ def rewrite(graph: Graph, stock: bool, freezing: bool) -> list[Rewrite]:
         if (nodes.is_query(node) or node.target is getattr) and not node.users:  # Dynamo leaves these behind
             graph.erase_node(node)
     memory, frozen, report = Memory(graph), freezing and not torch.is_grad_enabled(), []
+    constants = nodes.constants(graph) if frozen else set()
     for node in list(graph.nodes):
         if nodes.spelling(node) in _PRIMITIVES:
-            _give_way(node, memory, frozen)
+            _give_way(node, memory, frozen, constants)
         elif (site := Site.at(node)) and (stock or site.is_ours):
-            site, route, reason = _choose(site, memory, frozen)
+            site, route, reason = _choose(site, memory, constants)
             absorbed = tuple(dict.fromkeys(filter(None, site.own.values())))
             report.append(Rewrite(nodes.layer(node), site.name, route, absorbed, reason))
-            if route is not None:
+            if route == gains.OURS:
+                _replace(site, route, _is_frozen(site.last, site.filters, constants), memory)
+            elif route is not None:
                 _replace(site, route, frozen, memory)
     return report

@@ -56,6 +56,14 @@ class Site:
         """The names of the tensors that the graph has as (B, L, C). The result's is "output"."""
         return self.call.get("flipped", ())  # type: ignore[no-any-return]
 
+    @property
+    def filters(self) -> list[Node]:
+        """What the filters are made of: the weight, and all that scales it."""
+        scales = (
+            step.get(name) for step in self.call.get("affine", ()) for name in ("running_var", "weight")
+        )
+        return [self.call["weight"], *filter(None, scales)]
+
     def has(self, *names: str) -> bool:
         return any(self.call.get(name) is not None for name in names)
 
@@ -174,6 +182,8 @@ def _activation_of(node: Node) -> tuple[str, Any]:
 def activation(site: Site, node: Node) -> Site | None:
     name, slope = _activation_of(node)
     if name not in activations.ACTIVATIONS or isinstance(slope, Node) or site.has("activation", "gated"):
+        return None
+    if nodes.arguments(node, "input").get("input") is not site.last:  # it is only the `out`
         return None
     if tensor(node).requires_grad and not activations.output_suffices(name, slope):
         taps = math.prod(torch_private.hints(tensor(site.call["weight"]).shape[1:]))

@@ -16,6 +16,7 @@ from convops.cpu.dense import packed, plans
 from convops.ops import frozen
 from convops.testing import reference
 from convops.testing.compare import assert_near
+from tests.compiler.graphs import Rewriting
 
 private = torch.ops.convops_private
 
@@ -69,6 +70,50 @@ def test_freezing_packs_the_filters_once_for_any_size():
     ]
 
 
+@pytest.fixture
+def packings():
+    """Freezes what is compiled, and counts the calls of `pack_filters`."""
+    with (
+        torch_private.config().patch(freezing=True),
+        torch.no_grad(),
+        mock.patch.object(packed, "pack", wraps=packed.pack) as pack,
+    ):
+        yield pack
+
+
+@pytest.mark.parametrize("scale", ["constant", "argument"])
+def test_only_constant_filters_are_packed(scale, packings):
+    model, x, given = Residual().eval(), torch.randn(2, 48, 28, 28), torch.randn(48, 1, 1)
+
+    def function(x, given):
+        y = model.norm(F.conv2d(x, model.conv.weight.tanh().type_as(x)))
+        return y * given if scale == "argument" else y + given
+
+    backend = Rewriting(freezing=True)
+    assert_near(torch.compile(function, backend=backend)(x, given), function(x, given))
+    assert backend.absorbed == [("batch norm",)] and packings.called == (scale == "constant")
+
+
+def test_a_frozen_graph_takes_weights_of_any_shape(packings):
+    compiled = torch.compile(lambda x, w: F.conv2d(x, w), backend=Rewriting(freezing=True), dynamic=True)
+    for filters in (48, 64):
+        x, w = torch.randn(2, 40, 28, 30), torch.randn(filters, 40, 3, 3)
+        assert_near(compiled(x, w), reference("conv2d", x, w))
+
+
+def test_a_frozen_graph_may_switch_gradients_on(packings):
+    x, w = torch.randn(2, 48, 28, 28, requires_grad=True), nn.Parameter(torch.randn(48, 48, 3, 3))
+
+    def function(x):
+        with torch.enable_grad():
+            return F.conv2d(x, w).square().sum()
+
+    backend = Rewriting(freezing=True)
+    (found,) = torch.autograd.grad(torch.compile(function, backend=backend)(x), x)
+    assert_near(found, *torch.autograd.grad(function(x), x))
+    assert backend.absorbed == [()]
+
+
 @pytest.fixture(params=["conv1d", "conv_transpose1d"])
 def call(request):
     """The arguments of a packed call but for its filters, and the right result."""
@@ -93,6 +138,13 @@ def test_filters_that_another_release_packed_are_passed_over(call):
     args, op, _, expected = call
     older = json.dumps(["another release", "whose recipes differ"])
     assert_near(private.conv_packed(*args, torch.zeros(16), op, older), expected)
+
+
+def test_filters_that_were_packed_for_another_stride_are_passed_over(call):
+    (x, w, *_), op, recipe, _ = call
+    expected = reference("conv1d" if op == "conv_forward" else "conv_transpose1d", x, w, groups=2)
+    args = (x, w, None, None, expected.shape[2:], [1], [0], [1], 2, False, None, 0.0)
+    assert_near(private.conv_packed(*args, private.pack_filters(w, recipe), op, recipe), expected)
 
 
 def test_filters_that_no_kernel_could_pack_give_the_right_result(call):

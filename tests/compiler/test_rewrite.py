@@ -131,6 +131,8 @@ CASES = {
     "residual before a gate": (lambda x, w, b: (causal(x, w) + x) * x, line(3), ("pad", "residual")),
     "gate that is never stored": (lambda x, w, b: causal(x.exp() * x, w) * x.cos(), line(3), ("pad",)),
     "gate that lies crosswise": (lambda x, w, b: causal(x, w) * x.contiguous(), line(3), ("pad",)),
+    "gate that broadcasts": (lambda x, w, b: causal(x[:1], w) * x, line(3), ("pad",)),
+    "term that broadcasts": (lambda x, w, b: causal(x[:1], w).tanh() + x, line(3), ("pad", "tanh")),
     "gated long filter": (lambda x, w, b: causal(x * x, w), line(9), ("pad",)),
     "gated centred filter": (lambda x, w, b: F.conv1d(x * x, w, padding=1, groups=C), line(3), ()),
     "image block": (in_place, plane(3, 3), ("pad", "batch norm", "residual", "relu")),
@@ -190,6 +192,12 @@ def test_a_call_is_not_moved_past_a_write_or_a_change_of_mode():
     backend = Rewriting()
     assert not torch.compile(other_grad_mode, backend=backend)(x, w, b).requires_grad
     assert backend.absorbed == [()]
+
+
+def test_an_activation_that_only_writes_the_result_stays_apart():
+    assert rewritten(
+        lambda x, w, b: torch.tanh(x, out=causal(x, w)), [t.contiguous() for t in line(3)]
+    ).absorbed == [("pad",)]
 
 
 def test_a_crop_does_not_pass_a_call_off_as_a_matrix_product():
@@ -465,18 +473,24 @@ def test_a_primitive_gives_way_too():
     assert ops_left(function, torch.randn(2, 4, 9), torch.randn(5, 4, 3)) == ["convolution"]
 
 
+def test_a_primitive_that_gives_way_ignores_autocast():
+    def function(x, w):
+        with torch.autocast("cpu"):
+            return torch.ops.convops.conv_forward(x, w, None, None, [9], [1], [2], [1], 1, True, None, 0.0)
+
+    rewritten(function, (torch.randn(2, 4, 9), torch.randn(5, 4, 3)))
+
+
 @pytest.mark.parametrize(
     "taps, activation, route", [(5, F.relu, None), (3, F.silu, "ours"), (7, F.relu, "ours")]
 )
 @torch.no_grad()
 @with_onednn
 def test_a_frozen_filter_is_left_where_onednn_is_as_fast(taps, activation, route):
-    def function(x, w):
-        return activation(F.conv2d(x, w, padding=taps // 2, groups=64))
-
-    compiled = torch.compile(function, backend="convops")
+    layer = nn.Conv2d(64, 64, taps, padding=taps // 2, groups=64, bias=False)
+    compiled = torch.compile(lambda x: activation(layer(x)), backend="convops")
     with torch._inductor.config.patch(freezing=True):
-        report = convops.explain(compiled, last(4, 64, 28, 28), torch.empty(64, 1, taps, taps))
+        report = convops.explain(compiled, last(4, 64, 28, 28))
     assert report.rewrites[0].route == route
 
 
@@ -495,21 +509,21 @@ def test_small_groups_are_rewritten_with_their_neighbours(members, stride, route
 
 @torch.no_grad()
 def test_without_onednn_nothing_is_left_to_it():
-    def function(x, w, dense):
+    def function(x):
         return convops.conv2d(F.conv2d(x, w, None, 2, 1, groups=16), dense)
 
     compiled, routes = torch.compile(function, backend="convops"), []
     for members in (1, 8):
         x, w, dense = (
             last(2, 16 * members, 28, 28),
-            last(16 * members, members, 3, 3),
-            last(8, 16 * members, 1, 1),
+            nn.Parameter(last(16 * members, members, 3, 3)),
+            nn.Parameter(last(8, 16 * members, 1, 1)),
         )
         for enabled in (True, False):
             with (
                 torch.backends.mkldnn.flags(enabled, allow_tf32=None),
                 torch._inductor.config.patch(freezing=True),
             ):
-                routes.append([entry.route for entry in convops.explain(compiled, x, w, dense).rewrites])
+                routes.append([entry.route for entry in convops.explain(compiled, x).rewrites])
     on = [None, "aten"] if torch.backends.mkldnn.is_available() else ["ours", None]
     assert routes == [on, ["ours", None]] * 2

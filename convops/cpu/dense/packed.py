@@ -36,7 +36,7 @@ def _frozen(problem: Conv) -> Layer:
 
 
 def recipe(problem: Conv) -> str:
-    """The transforms that are best at this problem's sizes. They serve any others too."""
+    """The transforms that are best at this problem's sizes. They serve any other input too."""
     layer = _frozen(problem)
     return json.dumps([_version(), layer, [(axis.points, axis.taps) for axis in cost.best(layer).axes]])
 
@@ -66,12 +66,18 @@ def pack(weight: Tensor, recipe: str) -> Tensor:
     return packed
 
 
+def _packed_for(layer: Layer) -> tuple[object, ...]:
+    """All that the order of packed filters depends on. A dynamic graph may change a stride."""
+    steps = [(axis.taps, axis.stride, axis.dilation) for axis in layer.axes]
+    return layer.lanes, layer.dims, layer.groups, layer.channels, layer.filters, steps
+
+
 def plan(problem: Conv, recipe: str) -> Launch | None:
     """A launch that takes the packed filters after the output, or None if they are of no use."""
     if json.loads(recipe)[0] != _version() or problem.empty or launch.unsupported(problem):
         return None
     layer, (made_for, transforms) = _frozen(problem), _read(recipe)
-    if (layer.lanes, layer.dims) != (made_for.lanes, made_for.dims):
+    if _packed_for(layer) != _packed_for(made_for):
         return None
     try:
         return plans.launcher(problem, _tiled(layer, transforms))
