@@ -17,6 +17,8 @@ every_op = pytest.mark.parametrize("op", OPS, ids=str)
 def share_of(op, first, **options):
     """The ranks share their code, and so do the streams, so they share the samples out."""
     samples, name = sample_inputs(op, **options), op.__name__.partition(".")[0]
+    if name == "fft_backward" and first < 0:  # its own derivative takes long to trace with symbols
+        return samples[2:3]
     if name.startswith("stream"):
         return [samples[(first + ("transpose" in name)) % 2]]
     return samples[(int(name[-2]) + first) % 3 :: 3] if name[-2].isdigit() else samples

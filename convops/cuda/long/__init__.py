@@ -76,10 +76,13 @@ def _plan(p: Fft | FftBackward) -> Launch:
     schedule, (rows, columns, warps) = Schedule(p), _TILES[_size(p)]
     (batch, channels, _), filters = p.input.shape, p.weight.shape[0]
 
+    options = {"num_warps": warps if limits.has_tensor_cores(p.arch) else 8}
+    if p.arch.startswith("sm_10"):  # left to itself, ptxas spills there to fit one more program
+        options["maxnreg"] = 255
+
     def add(kernel: Any, programs: int, **arguments: Any) -> None:
-        arguments |= {"ROWS": rows, "COLUMNS": columns}
         schedule.add(
-            KernelLaunch(kernel, [programs], arguments, warps if limits.has_tensor_cores(p.arch) else 8)
+            KernelLaunch(kernel, [programs], arguments | {"ROWS": rows, "COLUMNS": columns}, **options)
         )
 
     schedule.allocate("left", layout.dense((8, rows * rows), torch.bfloat16))

@@ -123,7 +123,7 @@ def _long(device: torch.device) -> Suite:
         (16, 512, 256),
         (4, 512, 1024),
         (2, 256, 4096),
-        (1, 160, 13107),
+        (1, 160, 12000),
         (2, 32, 32768),
         (1, 16, 131072),
     ]
@@ -136,7 +136,7 @@ def _long(device: torch.device) -> Suite:
     }
     return suite | {
         f"taps_{taps}": partial(cases.fft, (2 * scale, 256, 4096), taps=taps)
-        for taps in (16, 32, 64, 128, 256)
+        for taps in (4, 8, 16, 32, 64, 256)
     }
 
 
