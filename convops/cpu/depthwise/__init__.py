@@ -59,8 +59,11 @@ def _onednn_wins_on_depthwise(p: Relation) -> str | None:
         return None
     if p.input.dtype == torch.float32 and max(p.stride) > 1:
         return "a small strided filter does not pay for packing its tiles, which oneDNN does without"
-    if has_kernel and p.groups < 128 and p.input.shape[3] >= 48:
-        return "oneDNN multiplies bfloat16 where it lies, which is faster on long rows of few channels"
+    is_streamed = (
+        p.input.dtype == torch.float32 and build.instruction_set() == build.AVX2 and p.input.numel > 2**18
+    )
+    if (has_kernel or is_streamed) and p.groups < 128 and p.input.shape[3] >= 48:
+        return "oneDNN multiplies the input where it lies, which is faster on long rows of few channels"
     return None
 
 
