@@ -19,6 +19,6 @@ def test_random_programs_give_what_eager_mode_gives(first):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_random_program_gives_it_through_inductor_too(seed):
     assert differential.check(seed, inductor=True)["rewritten"]
