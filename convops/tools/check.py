@@ -11,6 +11,7 @@ import torch
 
 import convops
 from convops.core import settings
+from convops.cpu import build
 from convops.testing import sample_inputs
 from convops.testing.compare import assert_matches_reference, bound
 from convops.testing.layouts import LAYOUTS
@@ -47,8 +48,8 @@ def calls(device: str) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
 
 
 def kernels(backend: str) -> tuple[str | None, ...]:
-    """On a GPU a second run covers the kernels that are no default."""
-    return (None,) if backend == "cpu" else (None, "native")
+    """A second run reaches the kernels that are no default, or none for so small a call."""
+    return (None,) if backend == "cpu" and build.instruction_set() is None else (None, "native")
 
 
 def describe(op: Any, args: Any, kwargs: dict[str, Any]) -> str:

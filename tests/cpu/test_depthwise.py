@@ -141,7 +141,7 @@ def test_few_channels_defer_to_onednn_only_where_it_wins():
         assert [step.family for step in steps] == ["aten", "vector"]
         assert convops.explain(convops.conv2d, x.contiguous(), w, groups=3).steps[0].family == "vector"
         assert convops.explain(convops.conv2d, x, w, groups=3, activation="relu").steps[0].family == "vector"
-        x, w = torch.empty(8, 64, 64, 64).permute(0, 3, 1, 2), torch.empty(64, 1, 3, 3)
+        x, w = torch.empty(8, 64, 32, 64).permute(0, 3, 1, 2), torch.empty(64, 1, 3, 3)
         assert convops.explain(convops.conv2d, x, w, groups=64).steps[0].family == "vector"
         assert convops.explain(convops.conv2d, x, w, None, 2, 1, groups=64).steps[0].family == "aten"
 
@@ -174,6 +174,16 @@ def test_light_bfloat16_filters_defer_only_where_onednn_has_a_faster_kernel(chan
     for instructions in (build.AVX2, build.AVX512_BF16):
         with mock.patch.object(build, "instruction_set", return_value=instructions):
             assert bool(depthwise.FAMILY.defers(problem)) == (defers and instructions == build.AVX512_BF16)
+
+
+@pytest.mark.parametrize(("channels", "width", "defers"), [(72, 56, True), (144, 56, False), (72, 28, False)])
+@sweep.with_onednn
+def test_a_float32_3x3_on_long_rows_of_few_channels_defers_only_with_avx2(channels, width, defers):
+    x, w = torch.empty(8, 56, width, channels).movedim(-1, 1), torch.empty(channels, 1, 3, 3)
+    problem = convops.explain(convops.conv2d, x, w, groups=channels).steps[0].problem
+    for instructions in (build.AVX2, build.AVX512_BF16):
+        with mock.patch.object(build, "instruction_set", return_value=instructions):
+            assert bool(depthwise.FAMILY.defers(problem)) == (defers and instructions == build.AVX2)
 
 
 def test_a_dilation_far_beyond_the_input_needs_no_memory():

@@ -160,3 +160,5 @@ def test_sixteen_lanes_and_pairs_match_the_reference_on_any_processor(tmp_path, 
         sweep.sweep(kind, 12)
     assert any(plan.streams for plan in sweep.sweep_width((3, 1), torch.float32, "channels_last", 12))
     sweep.specialised_1d(13, torch.float32, "contiguous", count=3)
+    dense_sweep.sweep(10)
+    long_sweep.sweep(12)

@@ -1,5 +1,7 @@
 """`python -m convops check`."""
 
+import re
+
 import pytest
 import torch
 
@@ -17,6 +19,7 @@ def test_it_passes_and_prints_the_versions(capsys):
     output = capsys.readouterr().out
     assert f"torch {torch.__version__}" in output
     assert "cpu, default kernels" in output
+    assert re.search(r"cpu, native kernels: .* right \(.*dense, .*long, .*vector", output)
 
 
 @pytest.mark.triton

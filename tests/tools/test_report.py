@@ -74,7 +74,7 @@ def test_an_interrupted_run_keeps_what_it_found(tmp_path, monkeypatch):
     monkeypatch.setattr(InThisProcess, "stops_at", "random cases")
     status, document, summary = report(tmp_path, "--device", "cpu", "--quick")
     assert (status, document["verdict"], list(document["stages"])) == (130, "interrupted", ["check"])
-    assert [record["status"] for record in document["stages"]["check"].values()] == ["passed"] * 2
+    assert [record["status"] for record in document["stages"]["check"].values()] == ["passed"] * 4
     assert "interrupted, after" in summary
 
 
