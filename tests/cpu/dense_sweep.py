@@ -26,7 +26,7 @@ def layer_of(op, x, w, **options):
     with mock.patch.object(cost, "best", wraps=cost.best) as best, convops.use_kernel("dense"):
         shortcut.forget()
         convops.explain(op, *(torch.empty(()).expand(shape) for shape in (x, w)), padding="same", **options)
-    return best.call_args.args[0]
+    return best.call_args_list[0].args[0]  # the forward
 
 
 def _random_tiling(layer):

@@ -153,6 +153,15 @@ def test_one_sample_is_shared_among_all_threads(channels, size, threads):
     assert math.ceil(tiling.volume(shared.axes, "tiles") / shared.block) * shared.parts >= threads
 
 
+@pytest.mark.parametrize(
+    ("batch", "channels", "size", "packs_once"), [(2, 64, 40, True), (1, 512, 14, False)]
+)
+def test_filters_are_packed_once_where_tiles_outnumber_them(batch, channels, size, packs_once):
+    layer = dense_sweep.layer_of(convops.conv2d, (batch, channels, size, size), (channels, channels, 3, 3))
+    assert batch * tiling.volume(cost.best(layer).axes, "tiles") <= 128
+    assert cost.best(layer).packs_once == packs_once
+
+
 def test_scratch_space_does_not_grow_with_the_input():
     layers = [dense_sweep.layer_of(convops.conv2d, (n, 64, 128, 128), (64, 64, 3, 3)) for n in (1, 10, 1000)]
     assert all(cost.best(layer).block <= 128 for layer in layers)

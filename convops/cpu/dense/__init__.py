@@ -21,8 +21,7 @@ HAS_PRICES = sys.platform != "darwin"
 _MOST_TAPS, _LONGEST_STRIDE = 4096, 32  # which bound a tile's stage
 _FEWEST_MULTIPLY_ADDS = 1 << 21
 _CALL = 50_000  # nanoseconds of our Python, which stock does not spend
-# The least predicted gain, which covers the error of the prediction. That is larger for part of a panel.
-_MARGIN, _NARROW_MARGIN, _LONG_MARGIN = 1.25, 1.6, 0.9
+_LONG_MARGIN = 0.9  # ATen must take a long weight gradient in parts, and still rounds more
 _LEAST_SHARE = 1 / 16  # a tap with fewer terms than this of the others' may drown in their rounding
 
 
@@ -60,6 +59,19 @@ def _rarest_tap(axis: Axis) -> float:
     return max(min(counts), 0) / axis.y_size
 
 
+def _margin(layer: Layer) -> float:
+    """The least predicted gain, which covers the error of the prediction.
+
+    That is larger where copies outweigh products, since their time turns on what else uses the memory: in
+    part of a panel, and where strides have each tile read much input for few products.
+    """
+    strides = sum(axis.stride > 1 for axis in layer.axes)
+    if strides == 3:
+        return 1.8
+    reads_much = strides and cost.kind(layer) == "forward" and layer.filters <= layer.channels
+    return 1.6 if reads_much or min(layer.channels, layer.filters) < layer.panel else 1.25
+
+
 def _defers(problem: Conv | WeightGrad) -> str | None:
     layer = Layer.of(problem)
     if not HAS_PRICES:
@@ -68,10 +80,8 @@ def _defers(problem: Conv | WeightGrad) -> str | None:
         return "so small a call is all overhead"
     if layer.is_weight_grad and math.prod(map(_rarest_tap, layer.axes)) < _LEAST_SHARE:
         return "some taps meet little but padding, so the guard would have it computed twice"
-    margin = _MARGIN if min(layer.channels, layer.filters) >= layer.panel else _NARROW_MARGIN
-    if layer.is_weight_grad and parts.is_long(
-        problem
-    ):  # which ATen must take in parts, and still rounds more
+    margin = _margin(layer)
+    if layer.is_weight_grad and parts.is_long(problem):
         margin = _LONG_MARGIN
     elif all(axis.taps <= axis.stride for axis in layer.axes):
         return "its windows do not overlap, so they share no products"

@@ -109,7 +109,7 @@ def _of_weight_grad(layer: Layer, axes: Axes) -> Tiling:
     # Each part costs a copy of the gradient, and adds its blocks of tiles in one run, which must stay short.
     wanted = min(ceil_div(32, blocks()), math.isqrt(tiles // 48), tile_blocks)
     parts = max(1 << max(wanted.bit_length() - 1, 0), ceil_div(tile_blocks, 256))
-    while blocks() * parts < min(4, layer.multiply_adds >> 25) and tiling.filter_block >= 4 * layer.panel:
+    while blocks() * parts < min(4, layer.multiply_adds >> 23) and tiling.filter_block >= 4 * layer.panel:
         tiling = tiling._replace(filter_block=ceil_div(tiling.filter_block, 2 * layer.panel) * layer.panel)
     return tiling._replace(parts=parts)
 
@@ -119,7 +119,9 @@ def tiled(layer: Layer, axes: Axes) -> Tiling:
     if layer.is_weight_grad:
         return _of_weight_grad(layer, axes)
     packed = 4 * layer.groups * _packed_per_weight(axes) * math.prod(layer.padded)
-    is_reused = layer.batch * volume(axes, "tiles") > 128
+    # Either all packed filters pass through the last-level cache, or a block of up to 128 tiles does. The
+    # tiles go both ways, and threads that share a block each transform it.
+    is_reused = layer.batch * volume(axes, "tiles") > min(layer.filters // 2, 128)
     return _of_convolution(layer, axes, layer.is_frozen or (is_reused and packed <= _MOST_PACKED))
 
 
