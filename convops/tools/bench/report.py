@@ -177,7 +177,7 @@ def write_chart(results: Results, path: Path) -> bool:
         else "stock eager's time over ours (share of the nearer ceiling)"
     )
     axes.set(xlabel=label, ylim=(len(names) - 0.4, -0.6))
-    axes.xaxis.set_minor_formatter("{x:g}×" if is_compiled else "")
+    axes.xaxis.set_minor_formatter(lambda x, _: f"{x:g}×" if is_compiled and x > 1 else "")
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.set_title(heading(results), fontsize=8)
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
