@@ -10,7 +10,7 @@ import torch
 
 from convops.core import family, settings
 from convops.core.family import Family
-from convops.core.problem import Compiled, Conv
+from convops.core.problem import Compiled, Conv, Relation, WeightGrad
 from convops.core.torch_private import onednn_supports
 from convops.cpu import dense, depthwise, linear
 from convops.cpu.dense import packed
@@ -98,6 +98,17 @@ def _on_a_gpu(families: list[Family], p: Conv, facts: Facts) -> tuple[str | None
     return None, "our kernels do not take its dtype" if is_depthwise else "it is not depthwise"
 
 
+def _gradients(p: Conv) -> dict[str, Relation]:
+    """The primitives of a call's backward, and their problems."""
+    plain = dataclasses.replace(p, bias=None, residual=None, activation=None)
+    back = dataclasses.replace(plain, input=p.output, output=p.input, transposed=not p.transposed)
+    (x, w, y), shared = p.xwy, {field.name: getattr(p, field.name) for field in dataclasses.fields(Relation)}
+    return {
+        family.ADJOINT if back.transposed else family.FORWARD: back,
+        family.WEIGHT_GRAD: WeightGrad(input=x, grad_output=y, grad_weight=w, **shared),
+    }
+
+
 def packing(p: Conv) -> str | None:
     """How to pack the filters of a frozen call that is ours, if they are the dense family's."""
     facts = Facts(is_ours=True, is_trained=False, is_frozen=True, is_static=False)
@@ -117,7 +128,11 @@ def route(p: Conv, facts: Facts) -> tuple[str | None, str]:
     op, is_cpu = family.ADJOINT if p.transposed else family.FORWARD, backend.name == "cpu"
     families = [f for f in backend.families() if op in f.ops and not f.declines(p)]
     if now.forced == selection.NATIVE:
-        has_kernel = any(f.kind == "native" for f in families)
+        passes = {op: p, **(_gradients(p) if facts.is_trained and not facts.is_ours else {})}
+        has_kernel = all(
+            any(f.kind == "native" and name in f.ops and not f.declines(part) for f in backend.families())
+            for name, part in passes.items()
+        )
         return OURS if has_kernel else None, "use_kernel forces it" if has_kernel else "we have no kernel"
     if now.forced == selection.ATEN:
         chosen, reason = None, "use_kernel forces ATen"

@@ -24,7 +24,7 @@ private = torch.ops.convops_private
 class Residual(nn.Module):
     def __init__(self):
         super().__init__()
-        self.conv, self.norm = nn.Conv2d(48, 48, 3, padding=1, bias=False), nn.BatchNorm2d(48)
+        self.conv, self.norm = nn.Conv2d(64, 64, 3, padding=1, bias=False), nn.BatchNorm2d(64)
         self.norm.running_var.uniform_(0.5, 2), self.norm.running_mean.normal_()
 
     def forward(self, x):
@@ -42,7 +42,7 @@ def rewrites(function, *args):
 @torch.no_grad()
 def test_a_residual_block_becomes_one_call(freezing):
     with torch_private.config().patch(freezing=freezing):
-        told = rewrites(Residual().eval(), torch.randn(2, 48, 28, 28))
+        told = rewrites(Residual().eval(), torch.randn(2, 64, 28, 28))
     assert "our kernel, with its batch norm, residual, relu, as Toom-Cook" in told and "cpu: dense" in told
 
 
@@ -58,7 +58,7 @@ def test_16_bit_layers_leave_stock_where_it_has_no_instructions_for_them(dtype):
 @torch.no_grad()
 def test_freezing_packs_the_filters_once_for_any_size():
     torch.compiler.reset()
-    model, small, large = Residual().eval(), torch.randn(2, 48, 28, 30), torch.randn(3, 48, 33, 41)
+    model, small, large = Residual().eval(), torch.randn(2, 64, 28, 30), torch.randn(3, 64, 33, 41)
     compiled = torch.compile(model, backend="convops", dynamic=True)
     with torch_private.config().patch(freezing=True):
         assert_near(compiled(small), model(small))
@@ -83,7 +83,7 @@ def packings():
 
 @pytest.mark.parametrize("scale", ["constant", "argument"])
 def test_only_constant_filters_are_packed(scale, packings):
-    model, x, given = Residual().eval(), torch.randn(2, 48, 28, 28), torch.randn(48, 1, 1)
+    model, x, given = Residual().eval(), torch.randn(2, 64, 28, 28), torch.randn(64, 1, 1)
 
     def function(x, given):
         y = model.norm(F.conv2d(x, model.conv.weight.tanh().type_as(x)))
@@ -102,7 +102,7 @@ def test_a_frozen_graph_takes_weights_of_any_shape(packings):
 
 
 def test_a_frozen_graph_may_switch_gradients_on(packings):
-    x, w = torch.randn(2, 48, 28, 28, requires_grad=True), nn.Parameter(torch.randn(48, 48, 3, 3))
+    x, w = torch.randn(2, 64, 28, 28, requires_grad=True), nn.Parameter(torch.randn(64, 64, 3, 3))
 
     def function(x):
         with torch.enable_grad():
@@ -112,6 +112,23 @@ def test_a_frozen_graph_may_switch_gradients_on(packings):
     (found,) = torch.autograd.grad(torch.compile(function, backend=backend)(x), x)
     assert_near(found, *torch.autograd.grad(function(x), x))
     assert backend.absorbed == [()]
+
+
+@pytest.mark.parametrize(
+    ("taps", "dilation", "dtype"),
+    [(1, 1, torch.bfloat16), (3, 2, torch.float32)],
+    ids=["no adjoint", "no weight gradient"],
+)
+def test_forcing_our_kernels_leaves_a_stock_call_whose_backward_has_none(taps, dilation, dtype):
+    x, w = (torch.randn(shape, dtype=dtype, requires_grad=True) for shape in ((2, 12, 15), (12, 12, taps)))
+
+    def function(x, w):
+        return F.conv1d(x, w, stride=2, dilation=dilation).sum()
+
+    with convops.use_kernel("native"):
+        found = torch.autograd.grad(torch.compile(function, backend=Rewriting())(x, w), (x, w))
+    for actual, expected in zip(found, torch.autograd.grad(function(x, w), (x, w)), strict=True):
+        assert_near(actual, expected)
 
 
 @pytest.fixture(params=["conv1d", "conv_transpose1d"])
