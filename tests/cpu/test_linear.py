@@ -45,6 +45,14 @@ def test_only_large_patches_leave_onednn(patch, family):
     assert convops.explain(convops.conv2d, x, w, stride=patch).steps[0].family == family
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_a_long_stems_weight_gradient_is_a_matrix_product(layout):
+    x, grad = (LAYOUTS[layout](torch.rand(2, channels, 40_000)) for channels in (2, 96))
+    op, args = torch.ops.convops.conv_weight_grad.default, (x, grad, [3], [1], [1], [1], 1, False, x.dtype)
+    assert convops.explain(op, *args).steps[0].family == "linear"
+    assert_near(op(*args), reference(op, *args))
+
+
 @pytest.mark.parametrize("has_kernel", [True, False])
 def test_any_convolution_is_a_matrix_product(has_kernel, monkeypatch, restart):
     monkeypatch.setattr(products, "takes", lambda _: has_kernel)

@@ -10,6 +10,7 @@ import random
 import sys
 
 from convops.core import settings
+from convops.core.problem import Relation
 from convops.cpu.families import ATEN_POLICY
 from convops.dispatch import plans
 from convops.fallback import aten
@@ -26,7 +27,11 @@ _PROGRAMS = {"programs": 4000, "programs-inductor": 300}
 
 def _route(op, problem, family):
     """A kernel family and op; for ATen, also the class of problem if it runs channels-last."""
-    if family.kind == "aten" and aten.runs_channels_last(problem, ATEN_POLICY):
+    if (
+        family.kind == "aten"
+        and isinstance(problem, Relation)
+        and aten.runs_channels_last(problem, ATEN_POLICY)
+    ):
         kind = "depthwise" if problem.depthwise else "grouped" if problem.groups > 1 else "dense"
         return f"aten channels-last {problem.rank}d {kind} {op}"
     return f"{family.name} {op}"

@@ -20,7 +20,7 @@ from convops.core import activations, geometry, layout, settings
 from convops.core.family import ADJOINT, FORWARD, WEIGHT_GRAD, Family, KernelUnavailable, Launch
 from convops.core.problem import Conv, Ints, Relation, Spec, WeightGrad
 from convops.cpu.linear import products
-from convops.fallback import aten
+from convops.fallback import aten, parts
 
 Multiply = Callable[[Tensor, Tensor], Tensor]
 
@@ -52,6 +52,19 @@ def has_few_positions(problem: Relation) -> bool:
     return is_large and y.numel <= max(counts, default=1) * y.shape[1]
 
 
+def _is_long_stem(problem: Relation) -> bool:
+    """A long weight gradient of short windows and many filters, in parts whose y is a matrix as it lies."""
+    _, w, y = problem.xwy
+    is_one_sample = 2 * math.prod(y.shape[2:]) > parts.LONGEST_RUN
+    is_matrix = layout.is_channels_last(y) or (is_one_sample and math.prod(w.shape[2:]) > 1)
+    is_long = isinstance(problem, WeightGrad) and parts.is_long(problem)
+    return is_long and problem.groups == 1 and _has_short_windows(w) and is_matrix
+
+
+def _has_short_windows(w: Spec) -> bool:
+    return 16 * math.prod(w.shape[1:]) <= w.shape[0]
+
+
 def _suits_kernel(problem: Conv | WeightGrad) -> bool:
     return isinstance(problem, Conv) and has_few_positions(problem) and products.takes(problem)
 
@@ -76,7 +89,7 @@ def _defers(problem: Conv | WeightGrad) -> str | None:
 
 def _onednn_wins(problem: Conv | WeightGrad) -> str | None:
     """By timings of each primitive beside oneDNN's. Gathering channels-first patches is a transposition."""
-    if has_few_positions(problem):
+    if has_few_positions(problem) or _is_long_stem(problem):
         return None
     if not is_tiled(problem):
         return "it has neither few positions for a large weight, nor a stride that equals its size"
@@ -164,16 +177,18 @@ class _Product:
         return y.transpose(0, 1).reshape(*self.shape[1 : 2 + len(self.taps)], -1).movedim(-1, 1)
 
     def weight_grad(self, x: Tensor, y: Tensor) -> Tensor:
-        w = self.problem.xwy[1]
-        return (self._of_y(y).mT @ self._of_x(x)).as_strided(w.shape, w.strides)
+        w, rows, grads = self.problem.xwy[1], self._of_x(x), self._of_y(y)
+        # BLAS is slow on a result of few columns.
+        filters = (rows.mT @ grads).mT.contiguous() if _has_short_windows(w) else grads.mT @ rows
+        return filters.as_strided(w.shape, w.strides)
 
     def _layers(self) -> list[tuple[Any, ...]]:
         """Indices into the windows that part the taps, so that no element of x is twice in one part."""
         p = self.problem
         dims = zip(self.taps, p.xwy[2].shape[2:], p.stride, p.dilation, strict=True)
         counts = [k if n == 1 else geometry.ceil_div(s, d) for k, n, s, d in dims]
-        parts = ([slice(at, at + n) for at in range(0, k, n)] for k, n in zip(self.taps, counts, strict=True))
-        return [(..., *part, *[slice(None)] * self.channels_last) for part in itertools.product(*parts)]
+        cuts = ([slice(at, at + n) for at in range(0, k, n)] for k, n in zip(self.taps, counts, strict=True))
+        return [(..., *part, *[slice(None)] * self.channels_last) for part in itertools.product(*cuts)]
 
     def plan_adjoint(self) -> Launch:
         (first, *others), multiply = self._layers(), self.kernel or torch.bmm
