@@ -102,10 +102,10 @@ def _gradients(p: Conv) -> dict[str, Relation]:
     """The primitives of a call's backward, and their problems."""
     plain = dataclasses.replace(p, bias=None, residual=None, activation=None)
     back = dataclasses.replace(plain, input=p.output, output=p.input, transposed=not p.transposed)
-    (x, w, y), shared = p.xwy, {field.name: getattr(p, field.name) for field in dataclasses.fields(Relation)}
+    x, w, y = p.xwy
     return {
         family.ADJOINT if back.transposed else family.FORWARD: back,
-        family.WEIGHT_GRAD: WeightGrad(input=x, grad_output=y, grad_weight=w, **shared),
+        family.WEIGHT_GRAD: WeightGrad(input=x, grad_output=y, grad_weight=w, **p.shared()),
     }
 
 

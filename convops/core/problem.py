@@ -127,6 +127,10 @@ class Relation(Problem):
         """Each channel has one filter of its own; a channel multiplier does not count."""
         return self.xwy[1].shape[:2] == (self.groups, 1)
 
+    def shared(self) -> dict[str, Any]:
+        """The fields that every primitive of this relation has."""
+        return {field.name: getattr(self, field.name) for field in fields(Relation)}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Conv(Relation):
@@ -200,7 +204,7 @@ class Backward(Relation):
 
     def apart(self) -> list[Conv | WeightGrad]:
         """The adjoint and the weight's gradient that it stands for, if wanted, without the activation."""
-        shared: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(Relation)}
+        shared = self.shared()
         plain: dict[str, Any] = {"bias": None, "residual": None, "activation": None, "negative_slope": 0}
         x, w, y = self.xwy
         parts = (
