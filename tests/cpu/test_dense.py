@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import convops
+from convops.cpu import launch
 from convops.cpu.dense import cost, points, tiling
 from convops.cpu.dense.axes import choices, split
 from convops.ops import shortcut
@@ -56,8 +57,9 @@ def test_random_large_calls_reach_the_family_and_keep_to_their_windows():
     def is_ours(op, args, kwargs):
         return "dense" in families_of(op, args, kwargs)
 
-    checked = (seed for seed in range(120) if fuzz.check(random.Random(seed), CPU, [fuzz.dense], is_ours))
-    assert len(list(itertools.islice(checked, 12))) == 12  # wider vectors need larger calls
+    seeds = range(120 if launch.lanes() == 16 else 24)  # wider vectors take fewer of these calls
+    checked = (seed for seed in seeds if fuzz.check(random.Random(seed), CPU, [fuzz.dense], is_ours))
+    assert len(list(itertools.islice(checked, 12))) == 12
 
 
 @pytest.mark.parametrize(
